@@ -1,0 +1,1 @@
+"""Env files, expansion, layers and names."""

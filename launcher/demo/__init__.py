@@ -1,0 +1,1 @@
+"""The bundled engine's installer and draft proxy."""

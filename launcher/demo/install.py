@@ -1,0 +1,58 @@
+"""vLLM in an environment of its own, with the demo's plugin and model."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from launcher import storage, units
+from launcher.errors import ConfigError, LaunchError
+
+VLLM = "vllm==0.33.0"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEEDED_BYTES = 12 * 2**30
+_PLUGIN = Path(__file__).with_name("plugin")
+_FETCH = (
+    "import sys, huggingface_hub as hub; "
+    "hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', '*.safetensors'], ignore_patterns=['*/*'])"
+)
+
+
+def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
+    """Safe to repeat, and to interrupt: the stamp that marks it complete is written last."""
+    stamp, python = folder / "installed", str(folder / "bin/python")
+    wanted = storage.digest([VLLM, MODEL, *(path.read_text() for path in sorted(_PLUGIN.glob("*.*")))])
+    has_engine = (folder / "bin/vllm").exists() and os.path.exists(python)
+    if has_engine and stamp.exists() and stamp.read_text() == wanted:
+        return say(f"The demo is already installed in {folder}.")
+    if platform.machine() != "x86_64":
+        raise ConfigError("The demo needs Linux on x86-64. Elsewhere, name your own vLLM: see `launch init`.")
+    if not has_engine and free_bytes < NEEDED_BYTES:
+        raise LaunchError(
+            f"The demo needs {units.gib(NEEDED_BYTES)} of disk space, and {folder} has {units.gib(free_bytes)}. "
+            "Free some, or set LAUNCH_DEMO to a folder elsewhere."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    uv = find_uv_bin()
+    pip = [uv, "pip", "install", "--python", python, "--compile-bytecode"]
+    with storage.locked(folder), tempfile.TemporaryDirectory() as scratch:
+        plugin = str(shutil.copytree(_PLUGIN, Path(scratch, "plugin")))  # building writes beside the source
+        steps = {
+            f"Making an environment in {folder}": [uv, "venv", "--allow-existing", "--python", sys.executable, str(folder)],
+            f"Installing {VLLM} (about 9 GB)": [*pip, VLLM],
+            "Installing the CPU kernels and the draft hook": [*pip, "--reinstall", plugin],
+            f"Fetching {MODEL}": [python, "-c", _FETCH, MODEL],
+        }
+        env = {**os.environ, "UV_SYSTEM_CERTS": "1", "DO_NOT_TRACK": "1"}
+        for number, (title, argv) in enumerate(steps.items(), 1):
+            say(f"[{number}/{len(steps)}] {title}")
+            if subprocess.run(argv, env=env, stdout=sys.stderr, stdin=subprocess.DEVNULL, check=False).returncode:
+                raise LaunchError(f"{title} failed; the reason is above. `launch demo install` carries on from here.")
+        stamp.write_text(wanted)
+    return say("The demo is installed. Next: launch D-kv6-async-pack")

@@ -1,0 +1,64 @@
+"""What can be wrong, and the exit code that says so."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+
+class LaunchError(Exception):
+    code = 1
+
+
+class ConfigError(LaunchError):
+    code = 2
+
+
+class NotRunning(LaunchError):
+    code = 3
+
+
+class Busy(LaunchError):
+    """May pass by itself: a held GPU or port, a hold, a node or driver that is not up yet."""
+
+    code = 75
+
+
+BY_CODE = {kind.code: kind for kind in (LaunchError, ConfigError, NotRunning, Busy)}
+
+
+class Finding(NamedTuple):
+    level: Literal["error", "warning"]
+    where: str
+    message: str
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in self if part)
+
+
+class Findings(list[Finding]):
+    """Problems gathered so that all of them are reported at once."""
+
+    def error(self, where: str, message: str) -> None:
+        self._add(Finding("error", where, message))
+
+    def warn(self, where: str, message: str) -> None:
+        self._add(Finding("warning", where, message))
+
+    def _add(self, finding: Finding) -> None:
+        if finding not in self:
+            self.append(finding)
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.level == "error" for finding in self)
+
+    def raise_errors(self) -> None:
+        if self.failed:
+            raise ConfigError("\n".join(map(str, self)).removeprefix("error: "))
+
+
+def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:
+    """A sentence to append to a message, or nothing when no known word is near."""
+    import difflib
+
+    near = difflib.get_close_matches(word[:200], list(known), count, cutoff=0.6)
+    return f" Did you mean {' or '.join(near)}?" if near else ""

@@ -1,0 +1,1 @@
+"""GPUs, ports, leases, process trees, containers and other nodes."""

@@ -1,0 +1,69 @@
+"""Docker or podman, through its command line. Only containers that carry our label are ever touched."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from launcher import storage
+from launcher.errors import Busy, ConfigError
+from launcher.host import commands
+from launcher.host.gpus import Gpu
+
+
+@dataclass(frozen=True)
+class Container:
+    command: tuple[str, ...]
+    image: str
+    image_id: str = ""  # what runs, so that a moved tag changes no restart
+    args: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()  # `-v` values
+
+    def identify(self) -> str:
+        image = self.image_id or self.image
+        result = commands.run([*self.command, "image", "inspect", "--format", "{{.Id}}", image])
+        if result.returncode == 0:
+            return "sha256:" + result.stdout.strip().removeprefix("sha256:")
+        complaint = commands.complaint(result)
+        if "cannot connect" in complaint.lower():
+            raise Busy(f"The container engine is not up: {complaint}")
+        raise ConfigError(f"LAUNCH_IMAGE {image} is not on this machine ({complaint}). Pull it first.")
+
+    def wrap(
+        self, argv: Sequence[str], options: Iterable[str] = (), env: Mapping[str, str] = {}, secrets: Iterable[str] = ()
+    ) -> list[str]:
+        """A secret is given by name only; the client reads its value from its own environment."""
+        network = [] if any(arg.startswith("--net") for arg in self.args) else ["--network", "host"]
+        return [
+            *self.command, "run", "--rm", "--pull", "never", *network, *options,
+            *(word for mount in self.mounts for word in ("-v", mount)),
+            *(word for name, value in env.items() for word in ("-e", f"{name}={value}")),
+            *(word for name in secrets for word in ("-e", name)),
+            *self.args, "--entrypoint", argv[0], self.image_id or self.image, *argv[1:],
+        ]  # fmt: skip
+
+    def pinning(self, gpus: Sequence[Gpu], cpus: Sequence[int]) -> list[str]:
+        options = ["--cpuset-cpus", ",".join(map(str, cpus))] if cpus else []
+        if any("podman" in os.path.basename(word) for word in self.command):
+            return options + [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu.uuid}")]
+        return options + (["--gpus", f'"device={",".join(gpu.uuid for gpu in gpus)}"'] if gpus else [])
+
+    def read(self, name: str, path: str) -> str:
+        result = commands.run([*self.command, "exec", name, "cat", path], timeout=10)
+        return "" if result.returncode else result.stdout
+
+    def remove(self, label: str) -> None:
+        listing = [*self.command, "ps", "--all", "--quiet", "--filter", f"label={label}"]
+        if found := commands.output(listing).split():
+            commands.run([*self.command, "kill", *found])  # podman's `rm -f` would wait ten seconds first
+            removal = commands.run([*self.command, "rm", "--force", *found])
+            if removal.returncode and commands.output(listing).split():
+                raise Busy(f"container {found[0]} cannot be removed: {commands.complaint(removal)}")
+
+
+def run_label(run_id: str) -> str:
+    return f"launch.run={run_id}"
+
+
+def name_label(name: str) -> str:
+    """Shared by all runs of one name from this state folder, so that a new one clears what an old one left."""
+    return f"launch.name={name}@{storage.digest(str(storage.state_dir()))[:12]}"

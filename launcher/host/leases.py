@@ -1,0 +1,76 @@
+"""Who holds which GPUs and ports: one folder per host, shared by all users and state folders."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher import storage, units
+from launcher.errors import LaunchError
+from launcher.host.processes import Identity, boot_id, user_name
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: str
+    name: str
+    group: str  # the run that it serves; a node's part of a run has an id of its own
+    gpus: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
+    share: float | None = None  # the memory fraction of a run that shares its GPUs
+    holders: tuple[Identity, ...] = ()
+    loading: bool = False
+    kept_until: float = 0  # bridges the gap while a run's part on this node restarts
+    user: str = field(default_factory=user_name)
+    since: str = field(default_factory=units.timestamp)
+    boot: str = field(default_factory=boot_id)
+
+    @property
+    def live(self) -> bool:
+        return self.boot == boot_id() and (time.time() < self.kept_until or any(p.alive for p in self.holders))
+
+    def __str__(self) -> str:
+        return f"{self.name} (user {self.user}, since {units.clock(self.since)})"
+
+
+def folder() -> Path:
+    return Path(os.environ.get("LAUNCH_LEASES") or "/tmp/launch-leases")
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    """Held from looking at the leases to writing one, so that two launches never choose the same."""
+    with suppress(FileExistsError):
+        folder().mkdir(parents=True)
+        folder().chmod(0o1777)
+    with storage.locked(folder()):
+        yield
+
+
+def _stored() -> Iterator[Lease]:
+    for path in folder().glob("[!.]*.json"):
+        # Anyone can write here, so a stray file must not stop a launch.
+        with suppress(OSError, LaunchError, TypeError, AttributeError):
+            if path.is_file():
+                yield storage.decode(Lease, storage.read_json(path))
+
+
+def live() -> list[Lease]:
+    return sorted((lease for lease in _stored() if lease.live), key=lambda lease: lease.since)
+
+
+def write(lease: Lease) -> None:
+    storage.write_json(folder() / f"{lease.id}.json", lease, mode=0o644)
+
+
+def release(lease_id: str) -> None:
+    with suppress(OSError):  # another user's file stays, and counts for nothing once its processes are gone
+        (folder() / f"{lease_id}.json").unlink()
+
+
+def discard_lapsed() -> None:
+    for lease in _stored():
+        if not lease.live and os.sep not in lease.id:
+            release(lease.id)

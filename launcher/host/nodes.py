@@ -1,0 +1,71 @@
+"""Other machines, reached through the system's ssh or, in a Slurm allocation, through srun.
+
+A request travels as JSON on standard input, so values arrive byte for byte and secrets stay out of argv.
+"""
+
+import json
+import os
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from launcher import __version__, storage
+from launcher.errors import BY_CODE, Busy, ConfigError
+from launcher.host import commands
+
+REPLY = "launch-reply "  # sets our lines apart from whatever a login script prints
+_SSH_FAILED, _TIMED_OUT = 255, 124
+_SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
+
+
+class Unreachable(Busy):
+    pass
+
+
+def allocation() -> list[str]:
+    """The nodes of the Slurm job that this process runs in."""
+    if not (os.environ.get("SLURM_JOB_ID") and (listed := os.environ.get("SLURM_JOB_NODELIST"))):
+        return []
+    return commands.output(["scontrol", "show", "hostnames", listed]).split()
+
+
+@dataclass(frozen=True)
+class Link:
+    python: tuple[str, ...] = ()  # the launcher's interpreter on a node
+    ssh: tuple[str, ...] = ("ssh",)
+    slurm_nodes: tuple[str, ...] = ()
+
+    def command(self, node: str) -> list[str]:
+        agent = [*self.python, "-P", "-m", "launcher.operate.agent"]
+        if node in self.slurm_nodes:
+            return ["srun", "--overlap", "--unbuffered", "--nodes=1", "--ntasks=1", f"--nodelist={node}", *agent]
+        options = (word for option in _SSH_OPTIONS for word in ("-o", option))
+        return [*self.ssh, "-T", *options, "--", node, shlex.join(agent)]
+
+    def address(self, node: str) -> str:
+        """The host behind an ssh alias. This reads ssh's config, and contacts nothing."""
+        lines = [] if node in self.slurm_nodes else commands.run([*self.ssh, "-G", "--", node]).stdout.splitlines()
+        return next((line.split()[1] for line in lines if line.startswith("hostname ")), node.rpartition("@")[2])
+
+    def call(self, node: str, do: str, timeout: float = 60, **arguments: Any) -> Any:
+        result = commands.run(self.command(node), request(do, **arguments), timeout)
+        for line in result.stdout.splitlines():
+            if REPLY in line:
+                return unwrap(node, line)
+        if result.returncode in (_SSH_FAILED, _TIMED_OUT) or "srun: error: Unable" in result.stderr:
+            raise Unreachable(f"node {node} is unreachable: {commands.complaint(result)}")
+        raise ConfigError(
+            f"node {node} cannot run the launcher: {commands.complaint(result)}. "
+            "Install it there, and name its interpreter in LAUNCH_NODE_PYTHON."
+        )
+
+
+def request(do: str, **arguments: Any) -> str:
+    return storage.to_json({"do": do, "version": __version__, **arguments}) + "\n"
+
+
+def unwrap(node: str, line: str) -> Any:
+    reply = json.loads(line.partition(REPLY)[2])
+    if "error" in reply:
+        raise BY_CODE[reply["code"]](f"node {node}: {reply['error']}")
+    return reply["result"]

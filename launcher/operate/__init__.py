@@ -1,0 +1,1 @@
+"""Intent, holds, and the verbs built on them."""

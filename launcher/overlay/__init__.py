@@ -1,0 +1,1 @@
+"""Patched files laid over an installed engine."""

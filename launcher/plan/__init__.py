@@ -1,0 +1,1 @@
+"""From settings to a checked Plan, and from a Plan to a Placement."""

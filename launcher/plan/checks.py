@@ -1,0 +1,122 @@
+"""Mistakes that parse cleanly, and would cost a start or be silently ignored."""
+
+import re
+from collections import Counter
+
+from launcher.config import secrets
+from launcher.config.settings import Assignment, Settings
+from launcher.engines import dspark
+from launcher.engines.catalogue import Catalogue
+from launcher.errors import Finding
+from launcher.host import ports
+from launcher.plan import options, spellings
+from launcher.plan.arguments import Arguments, near_miss
+from launcher.plan.model import Plan
+from launcher.plan.variables import Variables, contributes
+
+PLACEHOLDER = re.compile(
+    r"CHANGE_?ME|/path/to/|\b(?:192\.0\.2|198\.51\.100|203\.0\.113)\.\d+|\b2001:db8:|\.example(?![\w.])|^<[\w -]+>$"
+)
+_FAMILY_WORDS, _MOST_NAMED_OF_A_FAMILY = 3, 2
+
+
+def placeholders(settings: Settings) -> list[Finding]:
+    """Each is reported where it was written, which is usually the site, not where it ends up."""
+    found = {}
+    for entry in settings.current.values():
+        matches = PLACEHOLDER.findall(entry.value) if not entry.key.startswith("_") else []
+        for text in (text for text in matches if not (text.startswith("<") and "__" in entry.key)):
+            sources = [settings.current[key] for key in (entry.key, *entry.reads) if key in settings.current]
+            origin = min((source for source in sources if text in source.value), key=lambda source: source.order)
+            found[origin.order] = Finding("error", origin.where, f"{origin.key} is a placeholder ({text}): fill it in.")
+    return [found[order] for order in sorted(found)]
+
+
+def check_variable_names(settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue) -> None:
+    for entry in variables.entries.values():
+        if not entry.key.startswith("ENV_") and (message := _misnamed(entry, arguments.title, catalogue)):
+            settings.findings.error(entry.where, message)
+
+
+def _misnamed(entry: Assignment, title: str, catalogue: Catalogue) -> str:
+    key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
+    meant = spellings.COMMON.get(key) or spellings.OLD_RENAMED.get(key)
+    if key in spellings.OLD:
+        here = f" (here it is {meant})" if meant else ""
+        return f"{key} belongs to the old bash files and would do nothing{here}. Convert the file with `launch import`."
+    if key in catalogue.removed:
+        return f"{key} is no longer a flag in {title}. Remove it."
+    if key.startswith("VLLM_") and key not in catalogue.variables and key[5:] in catalogue.keys:
+        meant = key[5:]
+    if meant:
+        return f"{key} would do nothing. Use {meant}. {force}"
+    if contributes(key) or (secrets.is_secret(key) and not near_miss(key, {"API_KEY"})) or key == "API_KEY":
+        return ""
+    ours = {*options.KEYS, "EXTRA_ARGS", "MODEL"}
+    prefixed = (prefix + key for prefix in ("LAUNCH_", "ENABLE_") if "_" in key)
+    near = next((name for name in prefixed if name in ours or name in catalogue.keys), None)
+    if near := near or near_miss(key.upper(), ours | set(catalogue.keys)):
+        return f"{key} is not a {title} flag. Did you mean {near}? {force}"
+    return ""
+
+
+def check_unread(settings: Settings, variables: Variables, prefix: str, read: set[str], title: str) -> None:
+    """`read` holds what the engine and its overlays mention. A mention that ends in _ is built on in code."""
+    stems = tuple(name for name in read if name.endswith("_") and name.count("_") >= _FAMILY_WORDS)
+    failed = {finding.where for finding in settings.findings if finding.level == "error"}
+    unread = []
+    for name, entry in variables.entries.items():
+        if name.startswith(prefix) and name not in read and not name.startswith(stems) and entry.where not in failed:
+            if name not in dspark.VARIABLES and (near := near_miss(name[len(prefix) :], _without(prefix, read))):
+                settings.findings.warn(entry.where, f"Nothing in {title} reads {name}. Did you mean {prefix}{near}?")
+            else:
+                unread.append(name)
+    if unread:
+        family = {name: "_".join(name.split("_")[:_FAMILY_WORDS]) for name in unread}
+        sizes = Counter(family.values())
+        listed = {f"{stem}* ({sizes[stem]})" if sizes[stem] > _MOST_NAMED_OF_A_FAMILY else name: 0 for name, stem in family.items()}
+        where = variables.entries[unread[-1]].where
+        settings.findings.warn(where, f"{title} ignores {', '.join(listed)}.")
+
+
+def _without(prefix: str, names: set[str]) -> set[str]:
+    return {name.removeprefix(prefix) for name in names}
+
+
+def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: Arguments) -> None:
+    findings, env = settings.findings, plan.ranks[0].env
+    for level, name, message in dspark.problems(env, arguments.document("speculative-config")):
+        where = variables.entries[name].where if name in variables.entries else ""
+        if not PLACEHOLDER.search(env.get(name, "")):
+            findings.append(Finding(level, where, message))
+    if env.get(dspark.REMOTE) and not plan.speculation:
+        findings.warn(settings.where(dspark.REMOTE), "The remote drafter goes unused, since speculation is off.")
+    drafter = re.sub(r"^\w+://|\?.*", "", env.get(dspark.REMOTE, ""))
+    for service in (program for program in plan.programs if drafter and program.ready.endswith(f"//{drafter}")):
+        where = settings.where(f"SERVICE_{service.name.upper()}_READY")
+        findings.warn(where, "A connection to the drafter's port can evict the engine's. Use log: or file:.")
+    if settings.get("VLLM_PORT") and (not arguments.given("port") or env.get("VLLM_PORT") == str(plan.port)):
+        message = "VLLM_PORT is vLLM's internal port. The API port is PORT. If you mean it, write ENV_VLLM_PORT."
+        findings.error(settings.where("VLLM_PORT"), message)
+    if not ports.is_loopback(plan.host) and not plan.api_key(variables.secret_values):
+        findings.warn(settings.where("HOST"), f"Anyone who reaches {plan.host} can use the engine. Set API_KEY.")
+    if settings.get("API_KEY") and not plan.kind.api_key_variable and not arguments.given("config"):
+        message = f"{plan.kind.title} reads no key from the environment. Also put `api-key:` in a file named by CONFIG."
+        findings.error(settings.where("API_KEY"), message)
+    if given := arguments.given("config"):
+        findings.warn(given.entry.where, "What that file sets is not checked or recorded. See `launch import`.")
+    if given := arguments.given("uds") or arguments.given("grpc") or (not plan.remote and arguments.given("headless")):
+        if given.words:
+            findings.error(given.entry.where, f"{given.flag.key} leaves no HTTP port to check. Remove it.")
+    if plan.policy.gpu_share and not arguments.given(plan.kind.fraction_flag):
+        findings.warn(settings.where("LAUNCH_GPU_SHARE"), f"Without --{plan.kind.fraction_flag}, this takes 0.9.")
+    _check_secret_use(settings, variables)
+
+
+def _check_secret_use(settings: Settings, variables: Variables) -> None:
+    for key, entry in settings.current.items():
+        source = next(filter(secrets.is_secret, sorted(entry.reads)), None)
+        leaks = source or secrets.URL_PASSWORD.search(entry.value)
+        if leaks and entry.value and key not in variables.secret_values and not key.startswith("_"):
+            message = f"{key} would put {source or 'a password'} in a command line or a record. Pass it as a variable."
+            settings.findings.error(entry.where, message)

@@ -1,0 +1,184 @@
+"""Name → Settings → Plan, with every finding on the way."""
+
+import math
+import os
+import re
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.config import secrets
+from launcher.config.names import Source
+from launcher.config.settings import COMMAND_LINE, Settings
+from launcher.engines.catalogue import Catalogue
+from launcher.engines.installation import Installation, Location
+from launcher.engines.kinds import ENGINES, Engine
+from launcher.errors import ConfigError, Finding, Findings
+from launcher.host.containers import Container
+from launcher.overlay.staging import Overlay
+from launcher.overlay.tree import Tree
+from launcher.plan import checks, options, overlays, paths, ranks, services
+from launcher.plan.arguments import Arguments
+from launcher.plan.model import Plan
+from launcher.plan.variables import Variables
+
+_RUN_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Composition:
+    plan: Plan
+    settings: Settings
+    arguments: Arguments
+    variables: Variables
+    installation: Installation
+
+    @property
+    def findings(self) -> Findings:
+        return self.settings.findings
+
+
+def run_name(name: str) -> str:
+    """What a set-up's runs are called. It names files, so its characters are limited."""
+    if name.endswith(".env") or "/" in name:
+        name = re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+") or "env"
+    if not _RUN_NAME.fullmatch(name):
+        raise ConfigError(f"{name[:130]!r} cannot name a run: use up to 120 letters, digits, '.', '_', '+' and '-'.")
+    return name
+
+
+def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
+    """Unless it is `to_run`, no node or image is contacted, nothing is staged, and placeholders only warn."""
+    settings = Settings.load(source)
+    findings, unfilled = settings.findings, checks.placeholders(settings)
+    findings += [Finding("error" if to_run else "warning", *finding[1:]) for finding in unfilled]
+    options.check_names(settings)
+    engine = settings.parse("LAUNCH_ENGINE", _engine, ENGINES["vllm"])
+    hosts, link = ranks.read_nodes(settings)
+    location = _location(settings, engine, hosts[0] if hosts else "")
+    location = replace(location, link=link)
+    is_elsewhere = bool(location.node or location.container)
+    if is_elsewhere and (unfilled or not to_run):
+        installation = location.remembered() or Installation(engine.name)
+    else:
+        installation = location.inspect()
+    if installation.problem:
+        findings.warn("", f"{engine.title} could not be asked for its flags ({installation.problem}).")
+    tree = Tree() if unfilled else overlays.read_tree(settings, location, installation.base, with_lock=to_run)
+    catalogue = installation.flags()
+    unseen = is_elsewhere and not catalogue.asked
+    arguments = Arguments(settings, engine, catalogue, unseen or any(settings.get(key).strip() for key in overlays.KEYS))
+    variables = Variables(settings, engine, arguments.flag_of)
+    model = _model(settings, is_local=not hosts)
+    argv = _engine_argv(settings, engine, location, model, arguments, catalogue)
+    engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, argv, hosts, link)
+    programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
+    port = arguments.value("port", str(engine.default_port))
+    config = Path(source.name).resolve() if source.name.endswith(".env") else settings.root / "configs"
+    plan = Plan(
+        name=run_name(name or source.name),
+        source=_storable(source, settings),
+        programs=programs,
+        engine=engine.name,
+        command=location.command,
+        folder=str(settings.root if config.is_relative_to(settings.root) else config.parent),
+        model=model,
+        served_name=arguments.value("served-model-name", model),
+        host=arguments.value("host", "127.0.0.1"),
+        port=int(port) if port.isdigit() else 0,
+        tls=bool(arguments.value("ssl-certfile")),
+        memory_fraction=float(arguments.value(engine.fraction_flag, "0.9")),
+        speculation=_speculation(engine, arguments),
+        shutdown_timeout=float(arguments.value("shutdown-timeout", "0")),
+        policy=options.read_policy(settings),
+        container=location.container and replace(location.container, image_id=installation.image_id),
+        overlay=Overlay(tree.hashes, tree.bases, installation.base) if tree.files else None,
+        link=link,
+        secrets=tuple(variables.secrets),
+        inherited=variables.inherited,
+        unset=tuple(variables.unset),
+    )
+    checks.check_variable_names(settings, variables, arguments, catalogue)
+    checks.check_plan(settings, plan, variables, arguments)
+    if not unseen and (to_run or not settings.get("LAUNCH_OVERLAY_LOCK")):
+        mention = re.compile(engine.variable_prefix.encode() + rb"[A-Z0-9_]+")
+        patched = {word.decode() for content in tree.files.values() for word in mention.findall(content)}
+        read = {*catalogue.variables, *installation.mentioned, *patched}
+        checks.check_unread(settings, variables, engine.variable_prefix, read, arguments.title)
+    if plan.overlay and to_run:
+        _stage(settings, plan.overlay, tree, location)
+    return Composition(plan, settings, arguments, variables, installation)
+
+
+def _engine(name: str) -> Engine:
+    if name.lower() not in ENGINES:
+        raise ValueError(f"expected {' or '.join(ENGINES)}")
+    return ENGINES[name.lower()]
+
+
+def _location(settings: Settings, engine: Engine, node: str) -> Location:
+    container = None
+    if image := settings.get("LAUNCH_IMAGE"):
+        default = "podman" if not node and shutil.which("podman") and not shutil.which("docker") else "docker"
+        client = paths.locate_command(settings, "LAUNCH_CONTAINER_CMD", {}, not node, default)
+        container = Container(client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True))
+    elif settings.get("LAUNCH_CONTAINER_ARGS"):
+        settings.findings.warn(settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE.")
+    is_local = not (node or container)
+    command = paths.locate_command(settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name)
+    python_path = settings.get("PYTHONPATH", os.environ.get("PYTHONPATH", "") if is_local else "")
+    return Location(engine.name, command, python_path, container, node)
+
+
+def _model(settings: Settings, is_local: bool) -> str:
+    if not (model := settings.get("MODEL")):
+        if not settings.findings.failed:
+            last = settings.label(Path(list(settings.layers)[-1]))
+            settings.findings.error(settings.where("MODEL") or f"{last}:1", "MODEL is not set. Name a model or a folder.")
+    elif model.startswith("-"):
+        settings.findings.error(settings.where("MODEL"), "MODEL cannot start with '-'.")
+    elif is_local and ((path := paths.locate(settings, "MODEL", model)).exists() or model.startswith((".", "~"))):
+        return str(path) if "/" in model or (path / "config.json").exists() else model
+    return model
+
+
+def _engine_argv(
+    settings: Settings, engine: Engine, location: Location, model: str, arguments: Arguments, catalogue: Catalogue
+) -> list[str]:
+    defaults = {option[2:]: [option] for option in engine.required_args}
+    defaults |= {"host": ["--host", "127.0.0.1"], "port": ["--port", str(engine.default_port)]}
+    if "shutdown-timeout" in catalogue.flags and "SHUTDOWN_TIMEOUT" not in settings.current:
+        patience = math.ceil(options.read_policy(settings).stop_timeout)
+        defaults["shutdown-timeout"] = ["--shutdown-timeout", str(patience)]
+    named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
+    return [*location.command, "serve", *named, *arguments.words(defaults, without=engine.model_flag or "model")]
+
+
+def _speculation(engine: Engine, arguments: Arguments) -> str:
+    for value in filter(None, map(arguments.value, engine.speculation_flags)):
+        is_json = value.lstrip().startswith("{")
+        return str((arguments.document("speculative-config") or {}).get("method", "draft")) if is_json else value
+    return ""
+
+
+def _storable(source: Source, settings: Settings) -> Source:
+    hidden = {entry.key for entry in settings.history if entry.file == COMMAND_LINE and settings.is_hidden(entry)}
+    keys = [re.split(r"\+?=", text)[0] for text in source.sets]
+    sets = (f"{key}={secrets.MASK}" if key in hidden else text for key, text in zip(keys, source.sets, strict=True))
+    name = str(Path(source.name).resolve()) if source.name.endswith(".env") or "/" in source.name else source.name
+    return replace(source, name=name, sets=tuple(sets))
+
+
+def _stage(settings: Settings, overlay: Overlay, tree: Tree, location: Location) -> None:
+    where = settings.where("LAUNCH_OVERLAYS") or settings.where("LAUNCH_OVERLAY_LOCK")
+    try:
+        if not overlay.base:
+            raise ConfigError(f"Overlays need an installed {location.engine} package, and none was found.")
+        found = overlays.engine_files(location, overlay.base, list({*overlay.files, *overlay.bases}))
+        overlay.check_bases(found)
+    except ConfigError as error:
+        settings.findings.error(where, str(error))
+        return
+    if not found and not overlay.bases:
+        settings.findings.warn(where, f"The overlay replaces no file of the engine. Is {next(iter(overlay.files))} right?")
+    overlay.stage(tree.files)

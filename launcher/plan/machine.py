@@ -1,0 +1,79 @@
+"""Whether this machine can run its share of a Plan."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher import storage, units
+from launcher.config.expansion import fill
+from launcher.errors import ConfigError, Findings
+from launcher.plan.model import Plan
+from launcher.plan.overlays import engine_files
+
+_LITTLE_SHM, _LITTLE_DISK = 2**30, 2**30
+_SHM_THAT_NCCL_FAILS_ON = 64 * 2**20
+
+
+def demo_dir() -> Path:
+    return Path(os.environ.get("LAUNCH_DEMO") or "~/.local/share/launch/demo").expanduser()
+
+
+def memory_shortage(plan: Plan) -> str:
+    if not (floor := plan.policy.min_free_ram) or not any(program.is_rank for program in plan.local):
+        return ""
+    import psutil
+
+    available = psutil.virtual_memory().available
+    return f"only {units.gib(available)} of memory is available; the floor is {units.gib(floor)}" if available < floor else ""
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def check(plan: Plan, where: Callable[[str], str] = lambda key: "") -> Findings:
+    """`where` gives a key's file and line. Ports, GPUs and memory may come free, so they are left to placement."""
+    findings = Findings()
+    _check_commands(plan, where, findings)
+    if ranks := [program for program in plan.local if program.is_rank]:
+        if plan.model.startswith("/") and not plan.container and not os.path.exists(plan.model):
+            findings.error(where("MODEL"), f"The model {plan.model} does not exist.")
+        shm = free_disk(Path("/dev/shm"))
+        if ranks[0].gpus.count > 1 and not plan.container and shm < _LITTLE_SHM:
+            report = findings.error if shm <= _SHM_THAT_NCCL_FAILS_ON else findings.warn
+            report("", f"/dev/shm has only {shm // 2**20} MiB free, and NCCL needs it between GPUs. Enlarge it.")
+        try:
+            check_pins(plan)
+        except ConfigError as error:
+            findings.error(where("LAUNCH_OVERLAYS") or where("LAUNCH_IMAGE"), str(error))
+    if (free := free_disk(storage.state_dir())) < _LITTLE_DISK:
+        findings.warn("", f"{storage.state_dir()} has only {free // 2**20} MiB free. See `launch runs --prune`.")
+    return findings
+
+
+def check_pins(plan: Plan) -> None:
+    """The image, the staged overlay and the engine's files beneath it are the ones that the Plan names."""
+    if plan.container:
+        plan.container.identify()
+    if plan.overlay:
+        plan.overlay.contents()
+        plan.overlay.check_bases(engine_files(plan.location, plan.overlay.base, list(plan.overlay.bases)))
+
+
+def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings) -> None:
+    needed = {f"SERVICE_{program.name.upper()}_CMD": program.argv for program in plan.local if not program.is_rank}
+    if any(program.is_rank for program in plan.local):
+        needed["LAUNCH_BEFORE_START"] = plan.policy.before_start
+        needed |= {"LAUNCH_CONTAINER_CMD": plan.container.command} if plan.container else {"LAUNCH_ENGINE_CMD": plan.command}
+    if plan.policy.on_event and "://" not in plan.policy.on_event[0]:
+        needed["LAUNCH_ON_EVENT"] = plan.policy.on_event
+    for key, argv in needed.items():
+        program = fill(argv[0], {"LAUNCH_PYTHON": sys.executable}) if argv else ""
+        search = os.pathsep.join(filter(None, (plan.programs[0].env.get("PATH"), plan.inherited.get("PATH"), os.environ.get("PATH", os.defpath))))
+        if program and not shutil.which(os.path.join(plan.folder, program) if "/" in program else program, path=search):
+            if Path(program).is_relative_to(demo_dir()):
+                findings.error(where(key), "The demo engine is not installed. Run `launch demo install`.")
+            else:
+                findings.error(where(key), f"{program} was not found, or is not executable. Set {key} to its path.")

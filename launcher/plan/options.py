@@ -1,0 +1,94 @@
+"""The launcher's own settings: LAUNCH_* and SWEEP_*."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from launcher import units
+from launcher.config.expansion import LATE, split_words
+from launcher.config.settings import Settings
+from launcher.errors import did_you_mean
+from launcher.plan.model import Policy
+
+NODE_VARIABLE = re.compile(r"LAUNCH_NODE_(\d+)_ENV_(.+)")
+_LEAST_FLOOR = 2**20
+
+
+def _duration(text: str) -> float:
+    if not (duration := units.seconds(text)):
+        raise ValueError("expected a time above zero")
+    return duration
+
+
+def _bytes(text: str) -> int:
+    if 0 < (amount := units.size(text)) < _LEAST_FLOOR and text.isdigit():
+        raise ValueError("that is in bytes; give a unit, such as 8GiB")
+    return amount
+
+
+def pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error}); in single quotes, write \\( for a bracket") from None
+
+
+def _patterns(text: str) -> tuple[str, ...]:
+    return tuple(pattern(line.strip()) for line in text.splitlines() if line.strip())
+
+
+def command(text: str) -> tuple[str, ...]:
+    words = split_words(text)
+    if operator := next((word for word in words if word in ("|", "||", "&&", "&", ">", ">>", "2>&1")), None):
+        raise ValueError(f"no shell runs this, so {operator} would be an argument; use sh -c '…'")
+    return tuple(words)
+
+
+def cpus(text: str) -> str:
+    return text if text in ("auto", "all") else ",".join(map(str, units.indices(text)))
+
+
+_POLICY: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("start_timeout", "health_interval", "health_timeout", "stable_after"), _duration),
+    **dict.fromkeys(("stop_timeout", "drain_timeout"), units.seconds),
+    **dict.fromkeys(("expect_log", "reject_log"), _patterns),
+    **dict.fromkeys(("before_start", "on_event"), command),
+    **dict.fromkeys(("min_free_ram", "log_max"), _bytes),
+    "health_failures": units.positive,
+    "max_restarts": units.count,
+    "gpu_share": units.boolean,
+    "warmup": lambda text: tuple(filter(None, units.indices(text))),
+}
+_OTHER = (
+    "USE UNSET ENGINE ENGINE_CMD GPUS CPUS OVERLAYS OVERLAY_LOCK OVERLAY_FROM IMAGE CONTAINER_CMD CONTAINER_ARGS "
+    "NODES NODE_PYTHON SSH_CMD MASTER_ADDR"
+)
+_SWEEP = (
+    "ARMS CONCURRENCY INPUT_TOKENS OUTPUT_TOKENS ROUNDS METRIC MARGIN PROMPTS BENCH_CMD BENCH_ARGS CELL_TIMEOUT "
+    "DEADLINE ALLOW_SAME"
+)
+KEYS = (
+    *(f"LAUNCH_{name.upper()}" for name in (*_POLICY, *_OTHER.split())),
+    *(f"SWEEP_{name}" for name in _SWEEP.split()),
+)
+_OF_THE_CALLER = ("LAUNCH_ROOT", "LAUNCH_SITE", "LAUNCH_STATE", "LAUNCH_LEASES", "LAUNCH_DEMO")
+
+
+def read_policy(settings: Settings) -> Policy:
+    return Policy(**{
+        name: settings.parse(f"LAUNCH_{name.upper()}", parser, getattr(Policy, name), as_words=parser is command)
+        for name, parser in _POLICY.items()
+    })  # fmt: skip
+
+
+def check_names(settings: Settings) -> None:
+    for key, entry in settings.current.items():
+        if key in _OF_THE_CALLER:
+            settings.findings.error(entry.where, f"{key} is read from the caller's environment, not from a file.")
+        elif key in LATE:
+            settings.findings.error(entry.where, f"{key} is filled in at the start, and cannot be set.")
+        elif key.startswith(("LAUNCH_", "SWEEP_")):
+            if key not in KEYS and not key.startswith("SWEEP_VARY_") and not NODE_VARIABLE.fullmatch(key):
+                settings.findings.error(entry.where, f"{key} is not a launcher setting.{did_you_mean(key, KEYS)}")
+            elif key.startswith("SWEEP_") and not settings.get("SWEEP_ARMS"):
+                settings.findings.error(entry.where, f"{key} does nothing outside a sweep file with SWEEP_ARMS.")

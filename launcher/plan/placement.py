@@ -1,0 +1,123 @@
+"""What is chosen at the start: ports, GPUs and CPUs."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from launcher import storage, units
+from launcher.errors import Busy, ConfigError
+from launcher.host import gpu_choice, gpus, ports, processes
+from launcher.host.gpus import Gpu
+from launcher.host.leases import Lease
+from launcher.plan.model import Plan, Program
+
+_LOCAL_PORT = re.compile(r"\w+://(?:127\.0\.0\.1|localhost):(\d+)")
+
+
+@dataclass(frozen=True)
+class Placement:
+    port: int = 0
+    spare_port: int = 0
+    url: str = ""
+    gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)  # by program
+    cpus: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def all_gpus(self) -> list[Gpu]:
+        return list({gpu.uuid: gpu for chosen in self.gpus.values() for gpu in chosen}.values())
+
+    def addresses(self) -> dict[str, str]:
+        return {"LAUNCH_URL": self.url, "LAUNCH_PORT": str(self.port), "LAUNCH_SPARE_PORT": str(self.spare_port)}
+
+    def late_values(self, program: str, run_dir: Path) -> dict[str, str]:
+        device = "cuda" if self.gpus.get(program) else "cpu"
+        here = {"LAUNCH_RUN_DIR": str(run_dir), "LAUNCH_PYTHON": sys.executable, "LAUNCH_DEVICE": device}
+        return self.addresses() | here
+
+
+def fixed_ports(plan: Plan) -> dict[int, str]:
+    """The ports that this machine's programs are known to listen on, each with its address."""
+    found = {int(match[1]): "127.0.0.1" for p in plan.local if (match := _LOCAL_PORT.match(p.ready))}
+    return found | ({plan.port: plan.host} if plan.port and plan.server in plan.local else {})
+
+
+def lease_for(plan: Plan, placement: Placement, run_id: str, group: str) -> Lease:
+    chosen = (placement.port if plan.server in plan.local else 0, placement.spare_port)
+    return Lease(
+        run_id,
+        plan.name,
+        group,
+        gpus=tuple(gpu.uuid for gpu in placement.all_gpus),
+        ports=tuple(sorted({*fixed_ports(plan), *chosen} - {0})),
+        share=plan.memory_fraction if plan.policy.gpu_share else None,
+    )
+
+
+def port_obstacle(host: str, port: int, held: list[Lease]) -> str:
+    if holder := next((lease for lease in held if port in lease.ports), None):
+        return f"Port {port} is held by {holder}. Use --replace, or --set PORT=auto."
+    return "" if ports.is_free(host, port) else f"Port {port} is in use by {ports.describe_listener(port)}."
+
+
+def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu) -> str:
+    label = f"GPU {gpu.visible_as}"
+    holders = [lease for lease in held if gpu.uuid in lease.gpus]
+    if gpu.unusable:
+        return f"{label} is {gpu.unusable}."
+    if holders and (not plan.policy.gpu_share or any(lease.share is None for lease in holders)):
+        return f"{label} is held by {holders[0]}. Use --replace, or --gpus auto."
+    if (taken := sum(lease.share or 0 for lease in holders)) + plan.memory_fraction > 1 + 1e-9:
+        return f"{label} is shared by {holders[0]}: {taken:g} of its memory is taken, so {plan.memory_fraction:g} does not fit."
+    if gpu.pids and not holders:
+        return f"{label} is in use by {', '.join(map(processes.describe, gpu.pids))}."
+    if program.is_rank and gpu.total and gpu.free is not None and gpu.free < gpu.total * plan.memory_fraction:
+        return f"{label} has {units.gib(gpu.free)} free, and the engine needs {units.gib(gpu.total * plan.memory_fraction)}."
+    return ""
+
+
+def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[str, str]) -> Placement:
+    """`held` are the leases to respect; what `leaving` holds counts as free. Raises Busy."""
+    for port, host in fixed_ports(plan).items():
+        is_leaving = any(port in lease.ports for lease in leaving)
+        if not is_leaving and (obstacle := port_obstacle(host, port, held)):
+            raise Busy(obstacle)
+    taken = {*fixed_ports(plan), *(port for lease in (*held, *leaving) for port in lease.ports)}
+    port = plan.port or (ports.pick(plan.host, taken) if plan.server in plan.local else 0)
+    wants_spare = "${LAUNCH_SPARE_PORT}" in storage.to_json(plan.programs)
+    chosen = _choose_gpus(plan, held, leaving, environ.get("CUDA_VISIBLE_DEVICES"))
+    return Placement(
+        port=port,
+        spare_port=ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0,
+        url=ports.url(plan.host, port, plan.tls) if plan.server in plan.local else "",
+        gpus=chosen,
+        cpus={program.name: _choose_cpus(program, chosen[program.name]) for program in plan.local},
+    )
+
+
+def _choose_gpus(plan: Plan, held: list[Lease], leaving: list[Lease], bound: str | None) -> dict[str, tuple[Gpu, ...]]:
+    present = gpus.discover() if any(program.gpus.count for program in plan.local) else []
+    vacated = {uuid for lease in leaving for uuid in lease.gpus}
+    present = [replace(gpu, pids=(), free=gpu.total) if gpu.uuid in vacated else gpu for gpu in present]
+    chosen: dict[str, tuple[Gpu, ...]] = {}
+    for program in sorted(plan.local, key=lambda program: (not program.gpus.named, not program.is_rank)):
+        ours = [] if program.gpus.named else [gpu for taken in chosen.values() for gpu in taken]
+        others = [replace(gpu, unusable="taken") if gpu in ours else gpu for gpu in present]
+        obstacle = partial(gpu_obstacle, plan, program, held)
+        chosen[program.name] = tuple(gpu_choice.choose(program.gpus, others, bound, obstacle, gpus.distance))
+    return chosen
+
+
+def _choose_cpus(program: Program, near: tuple[Gpu, ...]) -> tuple[int, ...]:
+    """Empty where the program may use them all."""
+    allowed = os.sched_getaffinity(0)
+    if program.cpus in ("auto", "all"):
+        close = allowed & {cpu for gpu in near for cpu in gpu.cpus}
+        return tuple(sorted(close)) if program.cpus == "auto" and close != allowed else ()
+    wanted = units.indices(program.cpus)
+    if missing := sorted(set(wanted) - allowed):
+        raise ConfigError(f"{program.name} is to run on CPU {missing[0]}, which is not available here. Check LAUNCH_CPUS.")
+    return tuple(wanted)

@@ -1,0 +1,54 @@
+"""What a stored Plan lacks and must find again: its secrets and the environment that it ran in."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config.names import Source
+from launcher.config.secrets import MASK
+from launcher.config.settings import COMMAND_LINE, Settings
+from launcher.errors import ConfigError, LaunchError
+from launcher.plan.model import CALLER, Plan, Secret
+from launcher.plan.variables import contributes
+
+
+def source_of(plan: Plan) -> Source:
+    """To compose anew. A secret that was given with --set now has to come from the environment."""
+    sets = []
+    for text in plan.source.sets:
+        key, _, value = text.partition("=")
+        if value == MASK and key not in os.environ:
+            raise ConfigError(f"The secret {key} was given with --set, and is not stored. Export {key}, and try again.")
+        sets.append(f"{key}={os.environ[key]}" if value == MASK else text)
+    return replace(plan.source, sets=tuple(sets))
+
+
+def environment(plan: Plan) -> dict[str, str]:
+    """This caller's environment, with the variables that bear on the engine as the first caller had them."""
+    return {name: value for name, value in os.environ.items() if not contributes(name)} | plan.inherited
+
+
+def secret_values(plan: Plan, still_running: Mapping[str, str] = {}) -> dict[str, str]:
+    values = {}
+    for secret in plan.secrets:
+        if not (value := still_running.get(secret.key) or next(filter(None, _candidates(plan, secret)), None)):
+            raise ConfigError(
+                f"{plan.name} needs the secret {secret.key}, which came from {secret.origin} and is not there now. "
+                f"Put it back, or export {secret.key}."
+            )
+        values[secret.key] = value
+    return values
+
+
+def _candidates(plan: Plan, secret: Secret) -> Iterator[str | None]:
+    if secret.origin not in (CALLER, COMMAND_LINE):
+        environ = {**os.environ, **plan.inherited}
+        with suppress(LaunchError):
+            yield Settings.load(plan.source, environ).get(secret.key).replace(MASK, "")
+        with suppress(LaunchError):  # the other files may be gone
+            alone = Settings(Path(plan.source.root), environ)
+            alone.apply(Path(secret.origin))
+            yield alone.get(secret.key)
+    yield os.environ.get(secret.key) or os.environ.get(secret.variable)

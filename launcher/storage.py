@@ -1,0 +1,129 @@
+"""The state folder: private or group-shared files, written atomically and versioned."""
+
+import dataclasses
+import fcntl
+import functools
+import json
+import os
+import stat
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+from launcher.errors import LaunchError
+
+FORMAT = 1
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def state_dir() -> Path:
+    base = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(os.environ.get("LAUNCH_STATE") or Path(base, "launch")).expanduser().absolute()
+
+
+def share_like_parent(path: Path) -> None:
+    """Private, unless the folder above is group-writable: then that group gets the owner's rights."""
+    parent = path.parent.stat()
+    shared = parent.st_mode & stat.S_IWGRP and path != state_dir()
+    with suppress(PermissionError):  # a colleague's file has the right mode already
+        if shared:
+            os.chown(path, -1, parent.st_gid)
+        path.chmod((0o2770 if shared else 0o700) if path.is_dir() else (0o660 if shared else 0o600))
+
+
+def make_dir(path: Path) -> Path:
+    if not path.is_dir():
+        if path != state_dir():
+            make_dir(path.parent)
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        share_like_parent(path)
+    return path
+
+
+def open_append(path: Path) -> int:
+    make_dir(path.parent)
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    share_like_parent(path)
+    return descriptor
+
+
+def write_text(path: Path, text: str, mode: int | None = None) -> None:
+    """Readers see the old content or the new, also after a crash or on a full disk."""
+    draft = make_dir(path.parent) / f".{path.name}.{os.urandom(4).hex()}"
+    try:
+        with open(open_append(draft), "w", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file)
+        if mode is not None:
+            draft.chmod(mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    def plain(item: Any) -> Any:
+        return str(item) if isinstance(item, Path) else dataclasses.asdict(item)
+
+    return json.dumps(value, indent=indent, default=plain)
+
+
+def write_json(path: Path, value: Any, mode: int | None = None) -> None:
+    fields = value if isinstance(value, dict) else dataclasses.asdict(value)
+    write_text(path, to_json({"format": FORMAT, **fields}, indent=1) + "\n", mode)
+
+
+def read_json(path: Path) -> Json:
+    try:
+        data: Json = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise LaunchError(f"{path} is damaged ({error}). Move it away.") from None
+    if data.get("format", FORMAT) > FORMAT:
+        raise LaunchError(f"{path} was written by a newer launcher. Upgrade this one.")
+    return data
+
+
+_hints = functools.cache(get_type_hints)
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Rebuild a dataclass from JSON. Missing fields take their defaults, so old files still open."""
+    return cast(T, _decode(kind, data))
+
+
+def _decode(kind: Any, data: Any) -> Any:
+    origin, inner = get_origin(kind), get_args(kind)
+    if data is None:
+        return None
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return kind(**{key: _decode(hint, data[key]) for key, hint in _hints(kind).items() if key in data})
+    if origin is types.UnionType:
+        return _decode(inner[0], data)
+    if origin in (tuple, list):
+        return origin(_decode(inner[0], item) for item in data)
+    if origin is dict:
+        return {key: _decode(inner[1], item) for key, item in data.items()}
+    return data
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """An exclusive lock that ends with this process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def digest(content: Any) -> str:
+    """SHA-256 of bytes, or of a value's canonical JSON."""
+    import hashlib
+
+    raw = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(raw).hexdigest()
