@@ -50,14 +50,15 @@ def open_append(path: Path) -> int:
     return descriptor
 
 
-def write_text(path: Path, text: str, mode: int | None = None) -> None:
+def write_text(path: Path, text: str, mode: int | None = None, durable: bool = True) -> None:
     """Readers see the old content or the new, also after a crash or on a full disk."""
     draft = make_dir(path.parent) / f".{path.name}.{os.urandom(4).hex()}"
     try:
         with open(open_append(draft), "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)
             file.flush()
-            os.fsync(file)
+            if durable:
+                os.fsync(file)
         if mode is not None:
             draft.chmod(mode)
         draft.replace(path)
@@ -72,9 +73,9 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, default=plain)
 
 
-def write_json(path: Path, value: Any, mode: int | None = None) -> None:
+def write_json(path: Path, value: Any, mode: int | None = None, durable: bool = True) -> None:
     fields = value if isinstance(value, dict) else dataclasses.asdict(value)
-    write_text(path, to_json({"format": FORMAT, **fields}, indent=1) + "\n", mode)
+    write_text(path, to_json({"format": FORMAT, **fields}, indent=1) + "\n", mode, durable)
 
 
 def read_json(path: Path) -> Json:

@@ -78,3 +78,12 @@ def clock(stamp: str) -> str:
     """A stored time in this machine's zone, with its date unless it is today."""
     moment = datetime.fromisoformat(stamp).astimezone()
     return moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%Y-%m-%d %H:%M")
+
+
+def ranges(numbers: tuple[int, ...]) -> str:
+    """The reverse of `indices`."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ",".join(
+        f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True)
+    )

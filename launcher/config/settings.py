@@ -173,7 +173,9 @@ class Settings:
             value, words = (lookup(key) or "") + value, (lookup(key, True) or "") + words
             check_length(len(os.fsencode(value)))
         for name in expander.unset:
-            self.findings.warn(where, f"${name} is not set, and expands to nothing. If so meant: ${{{name}-}}")
+            self.findings.warn(
+                where, f"${name} is not set, and expands to nothing. If so meant: ${{{name}-}}"
+            )
         return Assignment(
             key, value, words, file, statement.line, where, len(self.history),
             frozenset(reads), statement.appends, span=statement.span,
@@ -186,7 +188,9 @@ class Settings:
         for name in {key, *doomed}:
             self.current.pop(name, None)
             order = len(self.history)
-            self.history.append(Assignment(name, "", "", cause.file, cause.line, cause.where, order, removes=True))
+            self.history.append(
+                Assignment(name, "", "", cause.file, cause.line, cause.where, order, removes=True)
+            )
 
     def _use(self, name: str, where: str, using: tuple[Path, ...]) -> None:
         beside = using[-1].parent if using else Path.cwd()

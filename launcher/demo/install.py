@@ -44,7 +44,14 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
     with storage.locked(folder), tempfile.TemporaryDirectory() as scratch:
         plugin = str(shutil.copytree(_PLUGIN, Path(scratch, "plugin")))  # building writes beside the source
         steps = {
-            f"Making an environment in {folder}": [uv, "venv", "--allow-existing", "--python", sys.executable, str(folder)],
+            f"Making an environment in {folder}": [
+                uv,
+                "venv",
+                "--allow-existing",
+                "--python",
+                sys.executable,
+                str(folder),
+            ],
             f"Installing {VLLM} (about 9 GB)": [*pip, VLLM],
             "Installing the CPU kernels and the draft hook": [*pip, "--reinstall", plugin],
             f"Fetching {MODEL}": [python, "-c", _FETCH, MODEL],
@@ -52,7 +59,11 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
         env = {**os.environ, "UV_SYSTEM_CERTS": "1", "DO_NOT_TRACK": "1"}
         for number, (title, argv) in enumerate(steps.items(), 1):
             say(f"[{number}/{len(steps)}] {title}")
-            if subprocess.run(argv, env=env, stdout=sys.stderr, stdin=subprocess.DEVNULL, check=False).returncode:
-                raise LaunchError(f"{title} failed; the reason is above. `launch demo install` carries on from here.")
+            if subprocess.run(
+                argv, env=env, stdout=sys.stderr, stdin=subprocess.DEVNULL, check=False
+            ).returncode:
+                raise LaunchError(
+                    f"{title} failed; the reason is above. `launch demo install` carries on from here."
+                )
         stamp.write_text(wanted)
     return say("The demo is installed. Next: launch D-kv6-async-pack")

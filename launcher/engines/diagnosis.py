@@ -17,6 +17,7 @@ class Diagnosis:
     advice: str = ""
     keys: tuple[str, ...] = ()  # the settings that bear on it
     may_pass: bool = False
+    is_error: bool = True  # or else merely the log's last line
 
 
 _MEMORY = ("GPU_MEMORY_UTILIZATION", "KV_CACHE_MEMORY_BYTES")
@@ -64,18 +65,18 @@ _KNOWN = {
     ),
     r"No space left on device": Diagnosis("", "A disk or /dev/shm is full."),
 }  # fmt: skip
+_ANY_KNOWN = re.compile("|".join(_KNOWN))
 
 
 def diagnose(log: str) -> Diagnosis:
     lines = [_DECORATION.sub("", line[:2000]).strip() for line in log.splitlines()]
     lines = [line for line in lines if line and not _NOISE.match(line)]
     errors = [line for line in lines if _EXCEPTION.match(line) and not _ECHO.search(line)]
-    for line in errors + lines:
-        for pattern, known in _KNOWN.items():
-            if re.search(pattern, line):
-                return Diagnosis(line[:600], known.advice, known.keys + _named_keys(line), known.may_pass)
+    for line in filter(_ANY_KNOWN.search, errors + lines):
+        known = next(known for pattern, known in _KNOWN.items() if re.search(pattern, line))
+        return Diagnosis(line[:600], known.advice, known.keys + _named_keys(line), known.may_pass)
     cause = errors[0] if errors else lines[-1] if lines else ""
-    return Diagnosis(cause[:600], keys=_named_keys(cause))
+    return Diagnosis(cause[:600], keys=_named_keys(cause), is_error=bool(errors))
 
 
 def _named_keys(line: str) -> tuple[str, ...]:

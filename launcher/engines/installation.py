@@ -88,7 +88,11 @@ class Location:
         except LaunchError as error:
             return Installation(self.engine, image_id=image_id, problem=str(error))
         files = answer.pop("fingerprint", None)
-        answer |= {"engine": self.engine, "image_id": image_id, "fingerprint": files and storage.digest(files)}
+        answer |= {
+            "engine": self.engine,
+            "image_id": image_id,
+            "fingerprint": files and storage.digest(files),
+        }
         found = storage.decode(Installation, {key: value for key, value in answer.items() if value})
         return self._remember(replace(found, signature=image_id or self._signature(found)), files)
 
@@ -99,7 +103,9 @@ class Location:
         elif self.interpreter():
             encoded = self._ask(read=paths)
         else:
-            raise ConfigError(f"Cannot find the files of {self.command[0]}: it is no installed Python program.")
+            raise ConfigError(
+                f"Cannot find the files of {self.command[0]}: it is no installed Python program."
+            )
         return {path: base64.b64decode(content) for path, content in encoded.items()}
 
     def _ask(self, **request: Any) -> Json:
@@ -117,7 +123,13 @@ class Location:
         return answer
 
     def _cache(self) -> Path:
-        key = [self.engine, self.command, self.python_path, self.container and self.container.image, self.node]
+        key = [
+            self.engine,
+            self.command,
+            self.python_path,
+            self.container and self.container.image,
+            self.node,
+        ]
         return storage.state_dir() / "engines" / f"{storage.digest([*key, INQUIRY.read_text()])[:20]}.json"
 
     def _remember(self, found: Installation, files: Json | None) -> Installation:

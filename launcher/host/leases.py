@@ -22,6 +22,7 @@ class Lease:
     share: float | None = None  # the memory fraction of a run that shares its GPUs
     holders: tuple[Identity, ...] = ()
     loading: bool = False
+    is_reservation: bool = False  # keeps a displaced run's place; it yields only to the process that holds it
     kept_until: float = 0  # bridges the gap while a run's part on this node restarts
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
@@ -29,7 +30,9 @@ class Lease:
 
     @property
     def live(self) -> bool:
-        return self.boot == boot_id() and (time.time() < self.kept_until or any(p.alive for p in self.holders))
+        return self.boot == boot_id() and (
+            time.time() < self.kept_until or any(p.alive for p in self.holders)
+        )
 
     def __str__(self) -> str:
         return f"{self.name} (user {self.user}, since {units.clock(self.since)})"
@@ -39,12 +42,16 @@ def folder() -> Path:
     return Path(os.environ.get("LAUNCH_LEASES") or "/tmp/launch-leases")
 
 
-@contextmanager
-def locked() -> Iterator[None]:
-    """Held from looking at the leases to writing one, so that two launches never choose the same."""
+def _make_folder() -> None:
     with suppress(FileExistsError):
         folder().mkdir(parents=True)
         folder().chmod(0o1777)
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    """Held from looking at the leases to writing one, so that two launches never choose the same."""
+    _make_folder()
     with storage.locked(folder()):
         yield
 
@@ -62,7 +69,12 @@ def live() -> list[Lease]:
 
 
 def write(lease: Lease) -> None:
-    storage.write_json(folder() / f"{lease.id}.json", lease, mode=0o644)
+    _make_folder()
+    storage.write_json(folder() / f"{lease.id}.json", lease, mode=0o644, durable=False)
+
+
+def exists(lease_id: str) -> bool:
+    return (folder() / f"{lease_id}.json").exists()
 
 
 def release(lease_id: str) -> None:

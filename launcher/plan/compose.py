@@ -41,9 +41,14 @@ class Composition:
 def run_name(name: str) -> str:
     """What a set-up's runs are called. It names files, so its characters are limited."""
     if name.endswith(".env") or "/" in name:
-        name = re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+") or "env"
+        name = (
+            re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+")
+            or "env"
+        )
     if not _RUN_NAME.fullmatch(name):
-        raise ConfigError(f"{name[:130]!r} cannot name a run: use up to 120 letters, digits, '.', '_', '+' and '-'.")
+        raise ConfigError(
+            f"{name[:130]!r} cannot name a run: use up to 120 letters, digits, '.', '_', '+' and '-'."
+        )
     return name
 
 
@@ -53,10 +58,8 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     findings, unfilled = settings.findings, checks.placeholders(settings)
     findings += [Finding("error" if to_run else "warning", *finding[1:]) for finding in unfilled]
     options.check_names(settings)
-    engine = settings.parse("LAUNCH_ENGINE", _engine, ENGINES["vllm"])
-    hosts, link = ranks.read_nodes(settings)
-    location = _location(settings, engine, hosts[0] if hosts else "")
-    location = replace(location, link=link)
+    location, hosts = engine_location(settings)
+    engine, link = ENGINES[location.engine], location.link
     is_elsewhere = bool(location.node or location.container)
     if is_elsewhere and (unfilled or not to_run):
         installation = location.remembered() or Installation(engine.name)
@@ -67,7 +70,9 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     tree = Tree() if unfilled else overlays.read_tree(settings, location, installation.base, with_lock=to_run)
     catalogue = installation.flags()
     unseen = is_elsewhere and not catalogue.asked
-    arguments = Arguments(settings, engine, catalogue, unseen or any(settings.get(key).strip() for key in overlays.KEYS))
+    arguments = Arguments(
+        settings, engine, catalogue, unseen or any(settings.get(key).strip() for key in overlays.KEYS)
+    )
     variables = Variables(settings, engine, arguments.flag_of)
     model = _model(settings, is_local=not hosts)
     argv = _engine_argv(settings, engine, location, model, arguments, catalogue)
@@ -116,34 +121,52 @@ def _engine(name: str) -> Engine:
     return ENGINES[name.lower()]
 
 
-def _location(settings: Settings, engine: Engine, node: str) -> Location:
-    container = None
+def engine_location(settings: Settings) -> tuple[Location, list[str]]:
+    """Where rank 0's engine is, and the nodes of all ranks."""
+    engine = settings.parse("LAUNCH_ENGINE", _engine, ENGINES["vllm"])
+    hosts, link = ranks.read_nodes(settings)
+    node, container = hosts[0] if hosts else "", None
     if image := settings.get("LAUNCH_IMAGE"):
         default = "podman" if not node and shutil.which("podman") and not shutil.which("docker") else "docker"
         client = paths.locate_command(settings, "LAUNCH_CONTAINER_CMD", {}, not node, default)
-        container = Container(client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True))
+        container = Container(
+            client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True)
+        )
     elif settings.get("LAUNCH_CONTAINER_ARGS"):
-        settings.findings.warn(settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE.")
+        settings.findings.warn(
+            settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE."
+        )
     is_local = not (node or container)
-    command = paths.locate_command(settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name)
+    command = paths.locate_command(
+        settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name
+    )
     python_path = settings.get("PYTHONPATH", os.environ.get("PYTHONPATH", "") if is_local else "")
-    return Location(engine.name, command, python_path, container, node)
+    return Location(engine.name, command, python_path, container, node, link), hosts
 
 
 def _model(settings: Settings, is_local: bool) -> str:
     if not (model := settings.get("MODEL")):
         if not settings.findings.failed:
             last = settings.label(Path(list(settings.layers)[-1]))
-            settings.findings.error(settings.where("MODEL") or f"{last}:1", "MODEL is not set. Name a model or a folder.")
+            settings.findings.error(
+                settings.where("MODEL") or f"{last}:1", "MODEL is not set. Name a model or a folder."
+            )
     elif model.startswith("-"):
         settings.findings.error(settings.where("MODEL"), "MODEL cannot start with '-'.")
-    elif is_local and ((path := paths.locate(settings, "MODEL", model)).exists() or model.startswith((".", "~"))):
+    elif is_local and (
+        (path := paths.locate(settings, "MODEL", model)).exists() or model.startswith((".", "~"))
+    ):
         return str(path) if "/" in model or (path / "config.json").exists() else model
     return model
 
 
 def _engine_argv(
-    settings: Settings, engine: Engine, location: Location, model: str, arguments: Arguments, catalogue: Catalogue
+    settings: Settings,
+    engine: Engine,
+    location: Location,
+    model: str,
+    arguments: Arguments,
+    catalogue: Catalogue,
 ) -> list[str]:
     defaults = {option[2:]: [option] for option in engine.required_args}
     defaults |= {"host": ["--host", "127.0.0.1"], "port": ["--port", str(engine.default_port)]}
@@ -151,21 +174,37 @@ def _engine_argv(
         patience = math.ceil(options.read_policy(settings).stop_timeout)
         defaults["shutdown-timeout"] = ["--shutdown-timeout", str(patience)]
     named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
-    return [*location.command, "serve", *named, *arguments.words(defaults, without=engine.model_flag or "model")]
+    return [
+        *location.command,
+        "serve",
+        *named,
+        *arguments.words(defaults, without=engine.model_flag or "model"),
+    ]
 
 
 def _speculation(engine: Engine, arguments: Arguments) -> str:
     for value in filter(None, map(arguments.value, engine.speculation_flags)):
         is_json = value.lstrip().startswith("{")
-        return str((arguments.document("speculative-config") or {}).get("method", "draft")) if is_json else value
+        return (
+            str((arguments.document("speculative-config") or {}).get("method", "draft")) if is_json else value
+        )
     return ""
 
 
 def _storable(source: Source, settings: Settings) -> Source:
-    hidden = {entry.key for entry in settings.history if entry.file == COMMAND_LINE and settings.is_hidden(entry)}
+    hidden = {
+        entry.key for entry in settings.history if entry.file == COMMAND_LINE and settings.is_hidden(entry)
+    }
     keys = [re.split(r"\+?=", text)[0] for text in source.sets]
-    sets = (f"{key}={secrets.MASK}" if key in hidden else text for key, text in zip(keys, source.sets, strict=True))
-    name = str(Path(source.name).resolve()) if source.name.endswith(".env") or "/" in source.name else source.name
+    sets = (
+        f"{key}={secrets.MASK}" if key in hidden else text
+        for key, text in zip(keys, source.sets, strict=True)
+    )
+    name = (
+        str(Path(source.name).resolve())
+        if source.name.endswith(".env") or "/" in source.name
+        else source.name
+    )
     return replace(source, name=name, sets=tuple(sets))
 
 
@@ -180,5 +219,7 @@ def _stage(settings: Settings, overlay: Overlay, tree: Tree, location: Location)
         settings.findings.error(where, str(error))
         return
     if not found and not overlay.bases:
-        settings.findings.warn(where, f"The overlay replaces no file of the engine. Is {next(iter(overlay.files))} right?")
+        settings.findings.warn(
+            where, f"The overlay replaces no file of the engine. Is {next(iter(overlay.files))} right?"
+        )
     overlay.stage(tree.files)

@@ -31,7 +31,11 @@ class Placement:
         return list({gpu.uuid: gpu for chosen in self.gpus.values() for gpu in chosen}.values())
 
     def addresses(self) -> dict[str, str]:
-        return {"LAUNCH_URL": self.url, "LAUNCH_PORT": str(self.port), "LAUNCH_SPARE_PORT": str(self.spare_port)}
+        return {
+            "LAUNCH_URL": self.url,
+            "LAUNCH_PORT": str(self.port),
+            "LAUNCH_SPARE_PORT": str(self.spare_port),
+        }
 
     def late_values(self, program: str, run_dir: Path) -> dict[str, str]:
         device = "cuda" if self.gpus.get(program) else "cpu"
@@ -98,7 +102,9 @@ def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[
     )
 
 
-def _choose_gpus(plan: Plan, held: list[Lease], leaving: list[Lease], bound: str | None) -> dict[str, tuple[Gpu, ...]]:
+def _choose_gpus(
+    plan: Plan, held: list[Lease], leaving: list[Lease], bound: str | None
+) -> dict[str, tuple[Gpu, ...]]:
     present = gpus.discover() if any(program.gpus.count for program in plan.local) else []
     vacated = {uuid for lease in leaving for uuid in lease.gpus}
     present = [replace(gpu, pids=(), free=gpu.total) if gpu.uuid in vacated else gpu for gpu in present]
@@ -119,5 +125,7 @@ def _choose_cpus(program: Program, near: tuple[Gpu, ...]) -> tuple[int, ...]:
         return tuple(sorted(close)) if program.cpus == "auto" and close != allowed else ()
     wanted = units.indices(program.cpus)
     if missing := sorted(set(wanted) - allowed):
-        raise ConfigError(f"{program.name} is to run on CPU {missing[0]}, which is not available here. Check LAUNCH_CPUS.")
+        raise ConfigError(
+            f"{program.name} is to run on CPU {missing[0]}, which is not available here. Check LAUNCH_CPUS."
+        )
     return tuple(wanted)

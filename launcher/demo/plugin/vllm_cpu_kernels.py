@@ -18,14 +18,24 @@ def spans(ends: Tensor) -> list[tuple[int, int, int]]:
     return [(i, a, b) for i, (a, b) in enumerate(pairwise([0, *ends.tolist()]))]
 
 
-def slot_mapping(query_start_loc: Tensor, positions: Tensor, block_table: Tensor, out: Tensor, block_size: int) -> None:
+def slot_mapping(
+    query_start_loc: Tensor, positions: Tensor, block_table: Tensor, out: Tensor, block_size: int
+) -> None:
     counts = query_start_loc.diff().long()
     request = torch.repeat_interleave(torch.arange(len(counts)), counts)
     at = positions[: len(request)]
     out[: len(request)] = block_table[request, at // block_size] * block_size + at % block_size
 
 
-def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: object, **__: object) -> None:
+def write_kv(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *_: object,
+    **__: object,
+) -> None:
     size = key_cache.shape[2]
     rows = (slots >= 0).nonzero().squeeze(1)
     block, offset = slots[rows] // size, slots[rows] % size
@@ -33,7 +43,18 @@ def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor,
     value_cache[block, :, offset] = value[rows]
 
 
-def attention(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Tensor, query_start_loc: Tensor, seq_lens: Tensor, scale: float, block_table: Tensor, **_: object) -> None:
+def attention(
+    *,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    block_table: Tensor,
+    **_: object,
+) -> None:
     size, starts = key_cache.shape[2], query_start_loc.tolist()
     for i, length in enumerate(seq_lens.tolist()):
         a, b = starts[i], starts[i + 1]
@@ -65,21 +86,48 @@ def keep_until_refused(row: Tensor, drafts: Tensor, kept: Tensor, fallback: Tens
     row[len(drafts)] = bonus
 
 
-def verify_greedy(out: Tensor, ends: Tensor, drafts: Tensor, target: Tensor, bonus: Tensor, is_greedy: Tensor | None, _max_len: int) -> None:
+def verify_greedy(
+    out: Tensor,
+    ends: Tensor,
+    drafts: Tensor,
+    target: Tensor,
+    bonus: Tensor,
+    is_greedy: Tensor | None,
+    _max_len: int,
+) -> None:
     for i, a, b in spans(ends):
         if is_greedy is None or is_greedy[i]:
             kept = drafts[a:b] == target[a:b]
             keep_until_refused(out[i], drafts[a:b], kept, target[a:b], bonus.view(-1)[i])
 
 
-def verify_sampled(out: Tensor, ends: Tensor, drafts: Tensor, _draft_probs: Tensor | None, probs: Tensor, bonus: Tensor, recovered: Tensor, uniform: Tensor, is_greedy: Tensor, *_: object) -> None:
+def verify_sampled(
+    out: Tensor,
+    ends: Tensor,
+    drafts: Tensor,
+    _draft_probs: Tensor | None,
+    probs: Tensor,
+    bonus: Tensor,
+    recovered: Tensor,
+    uniform: Tensor,
+    is_greedy: Tensor,
+    *_: object,
+) -> None:
     kept = (drafts >= 0) & (probs[torch.arange(len(drafts)), drafts.long()] >= uniform)
     for i, a, b in spans(ends):
         if not is_greedy[i]:
             keep_until_refused(out[i], drafts[a:b], kept[a:b], recovered[a:b], bonus.view(-1)[i])
 
 
-def recover(out: Tensor, ends: Tensor, drafts: Tensor, _draft_probs: Tensor | None, probs: Tensor, inverse_noise: Tensor, *_: object) -> None:
+def recover(
+    out: Tensor,
+    ends: Tensor,
+    drafts: Tensor,
+    _draft_probs: Tensor | None,
+    probs: Tensor,
+    inverse_noise: Tensor,
+    *_: object,
+) -> None:
     rest = probs.scatter(1, drafts.long().clamp(min=0)[:, None], 0.0)
     for i, a, b in spans(ends):
         out[a:b] = (rest[a:b] * inverse_noise[i]).argmax(-1)

@@ -1,0 +1,94 @@
+"""The table of commands. Only the group that is asked for is built, since typer is slow to build them all."""
+
+import importlib
+import os
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from launcher import __version__
+from launcher.errors import ConfigError, did_you_mean
+
+GROUPS = {
+    "starting": ("Start", "up replay"),
+    "understanding": ("Understand", "list show explain check diff gpus doctor"),
+    "setting_up": ("Set up", "init import export demo"),
+    "overlaying": ("Set up", "overlay"),
+    "operating": ("Operate", "status logs stop restart ensure rollback hold release"),
+    "looking_back": ("Look back", "runs"),
+    "measuring": ("Measure", "sweep report"),
+}
+COMMANDS = {name: module for module, (_, names) in GROUPS.items() for name in names.split()}
+_COMPLETING = "_LAUNCH_COMPLETE"
+_VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name")
+_OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+
+
+class Commands(TyperGroup):
+    """Completes set-ups beside commands, since `launch NAME` is `launch up NAME`."""
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> Any:
+        offered = super().shell_complete(ctx, incomplete)
+        up = self.get_command(ctx, "up")
+        return offered + (
+            up.params[0].shell_complete(ctx, incomplete) if up and not incomplete.startswith("-") else []
+        )
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Run vLLM on your own GPUs. `launch NAME` starts a set-up, and `launch list` shows the names.
+
+    Example: launch D-kv6-async-pack
+    """
+
+
+def build(only: str | None = None) -> typer.Typer:
+    app = typer.Typer(
+        cls=Commands, callback=_top, no_args_is_help=True, pretty_exceptions_enable=False, add_completion=not only,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )  # fmt: skip
+    for name, module in COMMANDS.items():
+        if only in (None, name):
+            found = vars(importlib.import_module(f"launcher.cli.{module}"))
+            command, panel = found.get(f"{name}_command") or found[name], GROUPS[module][0]
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name, rich_help_panel=panel)
+            else:
+                app.command(name, rich_help_panel=panel)(command)
+    return app
+
+
+def with_command_first(arguments: list[str]) -> list[str]:
+    """`launch NAME` is `launch up NAME`, and `--root DIR` may come before the command."""
+    if not arguments or arguments[0] in _OWN_OPTIONS:
+        return arguments
+    words = (
+        at
+        for at, word in enumerate(arguments)
+        if word[:1] != "-" and (not at or arguments[at - 1] not in _VALUED_OPTIONS)
+    )
+    at = next(words, None)
+    if at is not None and arguments[at] in COMMANDS:
+        return [arguments[at], *arguments[:at], *arguments[at + 1 :]]
+    return ["up", *arguments]
+
+
+def run(arguments: list[str]) -> int:
+    ordered = with_command_first(arguments)
+    only = ordered[0] if ordered and ordered[0] in COMMANDS and _COMPLETING not in os.environ else None
+    try:
+        build(only)(ordered, prog_name="launch")
+    except ConfigError as error:
+        is_guess = len(ordered) > len(arguments) and str(error).startswith("There is no config")
+        hint = did_you_mean(arguments[0], COMMANDS).replace("mean", "mean the command") if is_guess else ""
+        raise ConfigError(f"{error}{hint}") from None
+    return 0

@@ -1,0 +1,119 @@
+"""A launch as a systemd unit, a crontab, a shell script or a Slurm job, each quoted for its reader."""
+
+import os
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher import storage
+from launcher.errors import ConfigError
+from launcher.host.processes import user_name
+from launcher.plan.model import Plan
+
+_CALLERS_OWN = ("LAUNCH_LEASES", "LAUNCH_DEMO")
+
+
+@dataclass(frozen=True)
+class Export:
+    plan: Plan
+    options: list[str]  # the name, and everything that chooses its files
+    is_sweep: bool = False
+
+    @property
+    def env(self) -> dict[str, str]:
+        kept = {name: os.environ[name] for name in _CALLERS_OWN if name in os.environ}
+        inherited = {
+            name: value for name, value in self.plan.inherited.items() if name != "CUDA_VISIBLE_DEVICES"
+        }
+        return {"LAUNCH_STATE": str(storage.state_dir()), **kept, **inherited}
+
+    def argv(self, *command: str) -> list[str]:
+        script = Path(sys.executable).with_name("launch")
+        launch = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "launcher"]
+        return [
+            *launch,
+            *(("sweep",) if self.is_sweep else command[:1]),
+            *self.options,
+            *(() if self.is_sweep else command[1:]),
+        ]
+
+    def exports(self) -> list[str]:
+        return [f"export {name}={shlex.quote(value)}" for name, value in self.env.items()]
+
+
+def _unit_word(word: str, in_command: bool = True) -> str:
+    escaped = (
+        word.replace("\\", "\\\\")
+        .replace('"', '\\"')
+        .replace("\n", "\\n")
+        .replace("\r", "\\r")
+        .replace("%", "%%")
+    )
+    escaped = escaped.replace("$", "$$") if in_command else escaped
+    return escaped if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII) else f'"{escaped}"'
+
+
+def systemd(export: Export) -> str:
+    plan, policy = export.plan, export.plan.policy
+    if export.is_sweep:
+        raise ConfigError("A sweep is exported for cron, shell or slurm.")
+    environment = "\n".join(
+        f"Environment={_unit_word(f'{name}={value}', False)}" for name, value in export.env.items()
+    )
+    program, *arguments = export.argv("up", "--foreground")
+    return f"""\
+# Save as /etc/systemd/system/launch-{plan.name}.service
+[Unit]
+Description=launch {plan.name}
+Wants=network-online.target
+After=network-online.target
+
+[Service]
+Type=notify
+User={user_name()}
+{environment}
+ExecStart={_unit_word(program, False)} {" ".join(map(_unit_word, arguments))}
+TimeoutStartSec={policy.start_timeout + 60:.0f}
+TimeoutStopSec={policy.drain_timeout + max(policy.stop_timeout, plan.shutdown_timeout) + 60:.0f}
+KillMode=mixed
+# The launcher restarts the engine itself. 75 means that a GPU, driver or node was not ready yet.
+RestartForceExitStatus=75
+RestartSec=30
+
+[Install]
+WantedBy=multi-user.target"""
+
+
+def cron(export: Export) -> str:
+    words = [*(f"{name}={value}" for name, value in export.env.items()), *export.argv("ensure")]
+    if any("\n" in word or "\r" in word for word in words):
+        raise ConfigError("A crontab cannot hold a line break. Put that value in a file.")
+    # cron ends a command at a bare %, and takes a backslash before one for its own escape.
+    quoted = [shlex.quote(word).replace("\\%", "\\''%").replace("%", "\\%") for word in words]
+    command = " ".join(["/usr/bin/env", *quoted])
+    if export.is_sweep:
+        return f"# Mails only failures and regressions.\n0 1 * * * {command} --replace --quiet"
+    return f"# Silent while {export.plan.name} is well.\n@reboot {command}\n* * * * * {command}"
+
+
+def shell(export: Export) -> str:
+    return "\n".join(["#!/bin/sh", *export.exports(), f'exec {shlex.join(export.argv("up"))} "$@"'])
+
+
+def slurm(export: Export) -> str:
+    ranks = export.plan.ranks
+    wanted = ranks[0].gpus
+    directives = [
+        f"--job-name={export.plan.name}",
+        f"--nodes={len(ranks)}",
+        "--ntasks-per-node=1",
+        "--exclusive",
+    ]
+    directives += [f"--gpus-per-node={wanted.count}"] if wanted.count else []
+    lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives), *export.exports()]
+    return "\n".join([*lines, f"exec {shlex.join(export.argv('up', '--foreground'))}"])
+
+
+TARGETS = {"systemd": systemd, "cron": cron, "shell": shell, "slurm": slurm}

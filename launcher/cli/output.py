@@ -1,0 +1,89 @@
+"""Results go to stdout; progress and warnings go to stderr, plain where that is no terminal."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from launcher import storage, units
+from launcher.storage import Json
+
+_COLOURS = {
+    "ready": 32,
+    "better": 32,
+    "degraded": 33,
+    "starting": 33,
+    "restarting": 33,
+    "failed": 31,
+    "worse": 31,
+}
+_HEARTBEAT = 60
+
+
+def say(*lines: object) -> None:
+    with suppress(OSError):  # a closed terminal must not cut a rollback short
+        for line in lines:
+            print(line, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(storage.to_json(value, indent=2))
+
+
+def coloured(word: str) -> str:
+    is_wanted = word in _COLOURS and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m" if is_wanted else word
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Never wrapped or cut, so that ids and paths can be copied."""
+    cells = [
+        list(header),
+        *(["" if cell is None else " ".join(str(cell).split("\n")) for cell in row] for row in rows),
+    ]
+    cells = [row for row in cells if row]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        [coloured(cell) + " " * (width - len(cell)) for cell, width in zip(row, widths, strict=True)]
+        for row in cells
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+class Progress:
+    """A run's phase and the elapsed time: one line that is redrawn on a terminal, else a line for each phase."""
+
+    def __init__(self, is_quiet: bool = False) -> None:
+        self._is_quiet, self._is_live = is_quiet, sys.stderr.isatty()
+        self._began = self._told_at = time.monotonic()
+        self._told = ""
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
+
+    def __call__(self, status: Json) -> None:
+        now, phase = time.monotonic(), status.get("phase")
+        if self._is_quiet or not (phase or self._is_live):
+            return
+        text = f"{status['name']}: {phase or status['state']}"
+        line = f"[{units.span(now - self._began):>5}] {text}"
+        if self._is_live:
+            self._draw(line)
+        elif text != self._told or now - self._told_at > _HEARTBEAT:
+            say(line)
+            self._told, self._told_at = text, now
+
+    def _draw(self, line: str) -> None:
+        if self._is_live and not self._is_quiet:
+            with suppress(OSError):
+                print(
+                    f"\r\x1b[K{line[: (os.get_terminal_size(2).columns or 80) - 1]}",
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )

@@ -1,0 +1,185 @@
+"""The launcher on another node: one request on stdin, replies on stdout.
+
+A node runs its part of a Plan as an ordinary run, in the folder `node` of its state folder.
+"""
+
+import base64
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from launcher import __version__, storage
+from launcher.config import secrets
+from launcher.engines.installation import Location, fingerprint_path
+from launcher.errors import Busy, ConfigError, LaunchError
+from launcher.host import leases
+from launcher.host.nodes import REPLY
+from launcher.host.processes import Identity
+from launcher.operate import custody, intent, prune, start
+from launcher.operate.request import Request
+from launcher.plan import machine, placement
+from launcher.plan.model import Plan
+from launcher.records import runs
+from launcher.records.runs import ENDED, Run
+from launcher.storage import Json
+from launcher.supervise.spawn import spawn
+
+_LOG_BYTES_A_REPLY = 2**20
+_PARTS_KEPT = 50
+
+
+def reply(**fields: Any) -> None:
+    print(REPLY + storage.to_json(fields), flush=True)
+
+
+def inspect(request: Json) -> Json:
+    found = storage.decode(Location, request["location"]).inspect()
+    return {
+        "installation": found,
+        "fingerprint": found.fingerprint and storage.read_json(fingerprint_path(found.fingerprint)),
+    }
+
+
+def read(request: Json) -> Json:
+    files = storage.decode(Location, request["location"]).read(request["paths"])
+    return {path: base64.b64encode(content).decode() for path, content in files.items()}
+
+
+def _leftovers(plan: Plan, origin: str) -> list[Run]:
+    """Earlier parts of the same name from the same head, which it may have failed to reach."""
+    return [
+        run for run in runs.unfinished() if (run.record["name"], run.record["origin"]) == (plan.name, origin)
+    ]
+
+
+def check(request: Json) -> Json:
+    plan = storage.decode(Plan, request["plan"])
+    if (
+        plan.container
+        and (here := replace(plan.container, image_id="").identify()) != plan.container.image_id
+    ):
+        try:
+            plan.container.identify()
+        except ConfigError:
+            raise ConfigError(
+                f"{plan.container.image} is {here[:19]} here, but {plan.container.image_id[:19]} on rank 0."
+            ) from None
+    if plan.overlay:
+        plan.overlay.stage(
+            {target: base64.b64decode(content) for target, content in request["files"].items()}
+        )
+    machine.check(plan).raise_errors()
+    leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
+    leaving += [run.record["lease_id"] for run in _leftovers(plan, request["origin"])]
+    if not leaving and (shortage := machine.memory_shortage(plan)):
+        raise Busy(shortage)
+    return {
+        "port": placement.place(plan, *start.split_leases([*leaving, *_lingering(plan)]), os.environ).port
+    }
+
+
+def _lingering(plan: Plan) -> list[str]:
+    """Leases that this name keeps through a restart, with no process behind them."""
+    return [
+        lease.id
+        for lease in leases.live()
+        if lease.name == plan.name and not any(p.alive for p in lease.holders)
+    ]
+
+
+def run(request: Json) -> None:
+    """Start the part unless it has been, then report its status and log until it ends."""
+    part = Run(request["part_id"])
+    with intent.lock():
+        if request["is_new"] and not part.exists:
+            _start(part, request)
+        elif not part.exists:
+            raise LaunchError("the node no longer knows this run")
+        custody.tend(part, needs_secrets=False)
+    signal.signal(signal.SIGTERM, lambda *_: custody.tell(part, "stop", now=True, why="stopped by SIGTERM"))
+    offset, told = request["offset"], None
+
+    def report(status: Json) -> None:
+        nonlocal offset, told
+        log = b""
+        with suppress(FileNotFoundError), part.log(part.plan.programs[0].name).open("rb") as file:
+            offset = offset if offset <= os.fstat(file.fileno()).st_size else 0
+            log = os.pread(file.fileno(), _LOG_BYTES_A_REPLY, offset)
+        log = log if status["state"] in ENDED else log[: max(log.rfind(b"\n"), log.rfind(b"\r")) + 1]
+        offset += len(log)
+        if log or status != told:
+            text = secrets.redact(log.decode(errors="replace"), request["secrets"].values())
+            reply(result={"status": status, "log": text, "offset": offset})
+            told = status
+        elif _is_hung_up():
+            raise BrokenPipeError
+
+    report(custody.wait(part, lambda status: False, report))
+
+
+def _is_hung_up() -> bool:
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+def _start(part: Run, request: Json) -> None:
+    plan = storage.decode(Plan, request["plan"])
+    machine.check(plan).raise_errors()
+    leftovers = start.live_runs(_leftovers(plan, request["origin"]))
+    for old in leftovers:
+        custody.tell(old, "stop", now=True, why="left over")
+        custody.wait_for_exit(Identity(**old.status()["supervisor"]), patience=60)
+    for lease_id in set(_lingering(plan)) - {request["lease_id"]}:
+        leases.release(lease_id)
+    facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")} | {
+        "verb": "part"
+    }
+    wanted = Request(plan, request["secrets"], {**os.environ, **plan.inherited}, facts)
+    spawn(start.create(wanted, part, []), wanted.secrets, wanted.environ)
+
+
+def stop(request: Json) -> None:
+    part = Run(request["part_id"])
+    with intent.lock():
+        is_live = part.exists and custody.tend(part, needs_secrets=False)
+    if is_live:
+        custody.tell(part, "stop", request["now"])
+        custody.wait_until_ended(part)
+
+
+def release(request: Json) -> None:
+    leases.release(request["lease_id"])
+    prune.prune(keep=_PARTS_KEPT)
+
+
+VERBS: dict[str, Callable[[Json], Any]] = {
+    verb.__name__: verb for verb in (inspect, read, check, run, stop, release)
+}
+
+
+def main() -> None:
+    os.environ["LAUNCH_STATE"] = str(storage.make_dir(storage.state_dir() / "node"))
+    request = json.loads(sys.stdin.readline())
+    with suppress(BrokenPipeError):
+        try:
+            if request["version"] != __version__ and request["do"] == "check":
+                raise ConfigError(
+                    f"it has launcher {__version__}, and this machine {request['version']}. Upgrade it."
+                )
+            result = VERBS[request["do"]](request)
+            if request["do"] != "run":
+                reply(result=result)
+        except (LaunchError, PermissionError) as error:
+            reply(error=str(error), code=getattr(error, "code", 1))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""A recorded Plan, held against the machine as it is now."""
+
+import socket
+from contextlib import suppress
+from dataclasses import replace
+
+from launcher.errors import LaunchError
+from launcher.host import gpus
+from launcher.operate.request import Request
+from launcher.plan.compose import run_name
+from launcher.records import diff, provenance
+from launcher.records.runs import Run
+
+
+def request_for(run: Run, name: str = "") -> Request:
+    request = Request.again(run, "replay")
+    return replace(request, plan=replace(request.plan, name=run_name(name))) if name else request
+
+
+def differences(run: Run, request: Request) -> list[diff.Difference]:
+    """Of what a Plan does not fix: the installed engine, the model's files and the machine."""
+    whole, plan = run.whole(), request.plan
+    then = diff.engine_facts(whole["engine"]) | {
+        "machine": {"host": whole["host"], "driver": whole["driver"]}
+    }
+    now = diff.engine_facts(request.facts["engine"]) | {"machine": {"host": socket.gethostname()}}
+    with suppress(LaunchError):
+        present = {gpu.name for gpu in gpus.discover()} if whole["gpu_details"] else set()
+        now["machine"]["driver"] = gpus.driver_version() if whole["driver"] else None
+        for gpu in whole["gpu_details"]:
+            then["machine"]["GPU"] = gpu["name"]
+            now["machine"]["GPU"] = gpu["name"] if gpu["name"] in present else ", ".join(present) or None
+    if whole.get("model_revision") and not plan.remote:
+        server = plan.ranks[0]
+        then["model"] = {"revision": whole["model_revision"]}
+        now["model"] = {
+            "revision": provenance.model_revision(plan.model, server.argv, request.environ | server.env)
+        }
+    return diff.compare(then, now)

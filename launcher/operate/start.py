@@ -1,0 +1,178 @@
+"""Starting a run: what it displaces, its placement, its lease, its record and its supervisor."""
+
+import os
+import socket
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+
+from launcher import __version__, storage
+from launcher.errors import Busy, ConfigError
+from launcher.host import gpus, leases, processes
+from launcher.host.leases import Lease
+from launcher.host.processes import Identity
+from launcher.operate import custody, fleet, intent
+from launcher.operate.intent import Intent
+from launcher.operate.request import Request
+from launcher.plan import machine, placement
+from launcher.plan.model import Plan
+from launcher.plan.placement import Placement
+from launcher.records import runs
+from launcher.records.runs import Run
+from launcher.supervise import control
+from launcher.supervise.spawn import spawn
+
+
+@dataclass(frozen=True)
+class Started:
+    run: Run
+    is_new: bool = True
+    displaced: tuple[Run, ...] = ()
+
+
+def origin() -> str:
+    """Tells this state folder's runs from others' on a node."""
+    return f"{socket.gethostname()}:{storage.state_dir()}"
+
+
+def live_runs(among: Iterable[Run]) -> list[Run]:
+    return [run for run in among if custody.tend(run, needs_secrets=False)]
+
+
+def begin(
+    request: Request, displace: bool = False, anywhere: bool = False, has_intent: bool = True
+) -> Started:
+    """`anywhere` lets it displace a run of another root or site. Call it under the lock."""
+    plan = request.plan
+    namesakes = live_runs(run for run in runs.unfinished() if run.record["name"] == plan.name)
+    for run in namesakes:
+        if (control.ask(run, "status") or {}).get("state", "stopping") == "stopping":
+            continue
+        if is_unchanged(run, request) and request.facts["verb"] != "reload":
+            return Started(run, is_new=False)
+        if not displace:
+            raise Busy(
+                f"{plan.name} is running with other settings (launch diff {run.id} {plan.source.name}). "
+                "Use --replace to put these in its place."
+            )
+    displaced = list(dict.fromkeys((*namesakes, *(in_the_way(plan) if displace else ()))))
+    for run in displaced if displace and not anywhere else ():
+        refuse_other_source(run.plan, plan)
+    live_runs(displaced)
+    fixed = fleet.check(plan, [run.id for run in displaced], origin())
+    run = create(request, Run(runs.new_id()), displaced, fixed)
+    try:
+        for old in displaced:
+            if (wish := intent.of(old.record["name"])) and wish.run_id == old.id:
+                wish.withdraw()
+        if has_intent:
+            Intent(plan.name, run.id, root=plan.source.root).write()
+        spawn(run, request.secrets, request.environ)
+    except OSError:
+        leases.release(run.id)
+        raise
+    for old in displaced:
+        custody.tell(old, "stop", now=not request.facts.get("drains", True), why=f"replaced by {plan.name}")
+    return Started(run, displaced=tuple(displaced))
+
+
+def is_unchanged(run: Run, request: Request) -> bool:
+    secrets = storage.digest(sorted(request.secrets.values()))
+    is_same_plan = storage.to_json(run.plan.essence()) == storage.to_json(request.plan.essence())
+    return is_same_plan and bool((control.ask(run, "compare", secrets=secrets) or {}).get("same"))
+
+
+def refuse_other_source(running: Plan, plan: Plan) -> None:
+    """From the wrong folder, or under cron, the packaged demo would otherwise take production's place."""
+    old, new = running.source, plan.source
+    if (old.root, old.site) != (new.root, new.site):
+        raise ConfigError(
+            f"{running.name} runs from root {old.root} (site {old.site_name}), and {plan.name} would come from "
+            f"{new.root} (site {new.site_name}). If you mean that, say so with --root or --site."
+        )
+
+
+def split_leases(leaving: Iterable[str]) -> tuple[list[Lease], list[Lease]]:
+    """The leases to respect, and those that count as free."""
+    own, leaving = Identity.own(), set(leaving)
+    held = [lease for lease in leases.live() if not (lease.is_reservation and own in lease.holders)]
+    return [lease for lease in held if lease.id not in leaving], [
+        lease for lease in held if lease.id in leaving
+    ]
+
+
+def in_the_way(plan: Plan) -> list[Run]:
+    """This state folder's runs that hold what the Plan needs: its port, and no more GPUs than it takes."""
+    others = {run.id: run for run in runs.unfinished()}
+    nodes = {program.node for program in plan.remote}
+    held, ports = split_leases(())[0], set(placement.fixed_ports(plan))
+    chosen = [lease.id for lease in held if lease.id in others and ports & set(lease.ports)]
+    for run in others.values():
+        rivals = [program for program in run.plan.remote if program.node in nodes]
+        if run.record["name"] == plan.name or (
+            rivals and (run.plan.port == plan.port or any(p.gpus.count for p in rivals))
+        ):
+            chosen.append(run.id)
+    spare = [lease.id for lease in held if lease.id in others and lease.gpus and lease.id not in chosen]
+    if spare and not _fits(plan, chosen):
+        needed = list(spare)
+        for candidate in spare:
+            if _fits(plan, [*chosen, *(other for other in needed if other != candidate)]):
+                needed.remove(candidate)
+        chosen += needed
+    return [others[run_id] for run_id in dict.fromkeys(chosen)]
+
+
+def _fits(plan: Plan, leaving: list[str]) -> bool:
+    try:
+        placement.place(plan, *split_leases(leaving), os.environ)
+    except Busy:
+        return False
+    return True
+
+
+def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | None = None) -> Run:
+    """`fixed` has the address of an engine on another node."""
+    plan = request.plan
+    facts = {"lease_id": run.id, "group": run.id, "origin": origin()} | request.facts
+    replaces = [old.record["lease_id"] for old in displaced]
+    if not displaced and (shortage := machine.memory_shortage(plan)):
+        raise Busy(f"LAUNCH_MIN_FREE_RAM: {shortage}.")
+    if any(program.gpus.count for program in plan.local):
+        gpus.driver_version()  # loads NVML before the lock that every launch on this host waits for
+    with leases.locked():
+        leases.discard_lapsed()
+        chosen = placement.place(plan, *split_leases([*replaces, facts["lease_id"]]), request.environ)
+        chosen = replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
+        lease = placement.lease_for(plan, chosen, facts["lease_id"], facts["group"])
+        leases.write(replace(lease, holders=(Identity.own(),)))
+    used = chosen.all_gpus
+    record = {
+        "name": plan.name,
+        "user": processes.user_name(),
+        "uid": os.getuid(),
+        "host": socket.gethostname(),
+        "launcher_version": __version__,
+        "plan": plan,
+        "placement": chosen,
+        "gpu_details": [
+            {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "memory": gpu.total} for gpu in used
+        ],
+        "driver": gpus.driver_version() if used else None,
+        "replaces": [lease_id for lease_id in replaces if lease_id != facts["lease_id"]],
+    }
+    indices = [gpu.index for gpu in chosen.gpus.get("engine", used)]
+    run.create(record | facts, url=chosen.url, gpus=indices, starter=asdict(Identity.own()))
+    return run
+
+
+def reserve(displaced: Iterable[Run]) -> None:
+    """Keep these runs' GPUs and ports for as long as this process lives, so that they can come back."""
+    for run in displaced:
+        lease = placement.lease_for(run.plan, run.placement, f"{run.id}-reserved-{os.getpid()}", run.id)
+        leases.write(replace(lease, holders=(Identity.own(),), is_reservation=True))
+
+
+def release_reservations() -> None:
+    for lease in leases.live():
+        if lease.is_reservation and Identity.own() in lease.holders:
+            leases.release(lease.id)

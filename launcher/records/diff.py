@@ -1,0 +1,78 @@
+"""What differs between two set-ups or two runs."""
+
+import shlex
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from launcher import storage
+from launcher.engines.installation import fingerprint_path
+from launcher.plan.arguments import group_options
+from launcher.plan.model import ENGINE, Plan
+from launcher.storage import Json
+
+Facts = dict[str, dict[str, Any]]  # section: name: value
+
+
+@dataclass(frozen=True)
+class Difference:
+    section: str
+    name: str
+    a: Any
+    b: Any
+
+
+def plan_facts(plan: Plan, settings: Json) -> Facts:
+    server = plan.ranks[0]
+    arguments = {
+        option or "command": shlex.join(values) for option, values in group_options(list(server.argv))
+    }
+    others = [program for program in plan.programs if program.name != ENGINE]
+    return {
+        "settings": {key: entry["value"] for key, entry in settings.items() if not key.startswith("_")},
+        "arguments": {option: value or "on" for option, value in arguments.items()},
+        "variables": plan.tuning | server.env | {secret.variable: "<secret>" for secret in plan.secrets},
+        "processes": {p.name: f"on {p.node}" if p.is_rank else shlex.join(p.argv) for p in others},
+        "policy": asdict(plan.policy),
+        "overlay files": plan.overlay.files if plan.overlay else {},
+        "image": {"id": plan.container.image_id or plan.container.image} if plan.container else {},
+    }
+
+
+def engine_facts(engine: Json) -> Facts:
+    stored: Json = {}
+    with suppress(FileNotFoundError):
+        stored = storage.read_json(fingerprint_path(engine.get("fingerprint", "")))
+    packages = stored.get("packages", {}) | ({"python": stored["python"]} if stored else {})
+    return {"packages": packages, "engine files": stored.get("files", {})}
+
+
+def machine_facts(record: Json) -> Facts:
+    gpus = {f"GPU {gpu['index']}": f"{gpu['name']} {gpu['uuid']}" for gpu in record.get("gpu_details", ())}
+    return {"machine": {"host": record.get("host"), "driver": record.get("driver"), **gpus}}
+
+
+def run_facts(whole: Json) -> Facts:
+    measured = {
+        "start-up seconds": whole.get("start_seconds"),
+        "KV cache tokens": whole.get("kv_cache_tokens"),
+    }
+    return {
+        **plan_facts(storage.decode(Plan, whole["plan"]), whole.get("settings", {})),
+        **engine_facts(whole["engine"]),
+        **machine_facts(whole),
+        "caller's environment": whole["plan"]["inherited"],
+        "model": {"revision": whole.get("model_revision")},
+        "measured": measured,
+    }
+
+
+def compare(a: Facts, b: Facts) -> list[Difference]:
+    """Only the sections that both sides have, so that a name can be compared with a run."""
+    return [
+        Difference(section, name, a[section].get(name), b[section].get(name))
+        for section in a
+        if section in b
+        for name in sorted({*a[section], *b[section]})
+        if a[section].get(name) != b[section].get(name)
+    ]

@@ -1,0 +1,135 @@
+"""A run is a folder of plain files: what was asked for, how it stands, what happened, and the logs."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher import storage, units
+from launcher.errors import ConfigError, LaunchError
+from launcher.host.processes import Identity
+from launcher.storage import Json
+
+if TYPE_CHECKING:
+    from launcher.plan.model import Plan
+    from launcher.plan.placement import Placement
+
+ENDED = ("stopped", "failed")
+SERVING = ("ready", "degraded")
+
+
+def new_id() -> str:
+    """Sorts by time, in UTC."""
+    now = time.time()
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03}{os.urandom(2).hex()}"
+
+
+def identity(data: Json | None) -> Identity | None:
+    return Identity(**data) if data else None
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+
+    @property
+    def dir(self) -> Path:
+        return storage.state_dir() / "runs" / self.id
+
+    @property
+    def exists(self) -> bool:
+        return (self.dir / "status.json").exists()
+
+    @property
+    def marker(self) -> str:
+        return f"{self.id}/"
+
+    @cached_property
+    def record(self) -> Json:
+        return storage.read_json(self.dir / "record.json")
+
+    @cached_property
+    def plan(self) -> "Plan":
+        from launcher.plan.model import Plan
+
+        return storage.decode(Plan, self.record["plan"])
+
+    @cached_property
+    def placement(self) -> "Placement":
+        from launcher.plan.placement import Placement
+
+        return storage.decode(Placement, self.record["placement"])
+
+    def log(self, program: str) -> Path:
+        return self.dir / f"{program}.log"
+
+    def status(self) -> Json:
+        return storage.read_json(self.dir / "status.json")
+
+    def create(self, record: Json, **status: Any) -> None:
+        head = {"run_id": self.id, "name": record["name"], "started_at": units.timestamp()}
+        storage.write_json(self.dir / "record.json", head | record)
+        self.write_status(
+            head | {"state": "starting", "reason": "", "restarts": 0, "processes": [], **status}
+        )
+        os.close(storage.open_append(storage.state_dir() / "live" / self.id))
+
+    def write_status(self, status: Json) -> None:
+        storage.write_json(self.dir / "status.json", status)
+        if status["state"] in ENDED:
+            (storage.state_dir() / "live" / self.id).unlink(missing_ok=True)
+
+    def events(self) -> list[Json]:
+        events = []
+        with suppress(FileNotFoundError):
+            for line in (self.dir / "events.jsonl").read_text().splitlines():
+                with suppress(ValueError):  # a full disk can cut a line short
+                    events.append(json.loads(line))
+        return events
+
+    def whole(self) -> Json:
+        evidence = sorted(map(str, self.dir.glob("evidence/*.json")))
+        return (
+            self.record
+            | self.status()
+            | {"dir": str(self.dir), "events": self.events(), "evidence": evidence}
+        )
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(storage.state_dir() / folder) if name[0] != ".")
+    except FileNotFoundError:
+        return []
+
+
+def unfinished() -> list[Run]:
+    """Runs that have not recorded an end, oldest first. Their processes may be gone all the same."""
+    return [run for run in map(Run, names_in("live")) if run.exists]
+
+
+def newest_first() -> Iterator[tuple[Run, Json]]:
+    for run in map(Run, reversed(names_in("runs"))):
+        with suppress(OSError, LaunchError):  # one damaged folder must not hide the rest
+            yield run, run.status()
+
+
+def find(text: str) -> Run:
+    """By id, by a unique start or end of one, or the newest of a name."""
+    ids = names_in("runs")
+    if text in ids:
+        return Run(text)
+    if named := next((run for run, status in newest_first() if status["name"] == text), None):
+        return named
+    matches = [
+        run_id for run_id in ids if len(text) > 3 and (run_id.startswith(text) or run_id.endswith(text))
+    ]
+    if len(matches) != 1:
+        problem = f"{len(matches)} runs match" if matches else "There is no run"
+        raise ConfigError(f"{problem} {text!r}. `launch runs` lists them.")
+    return Run(matches[0])

@@ -1,0 +1,95 @@
+"""What the supervisor does in each state. An action runs until it has an event to report, or is cancelled."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from launcher.errors import Busy, LaunchError
+from launcher.host import gpus
+from launcher.supervise import lifetime, resources
+from launcher.supervise.child import Failure
+from launcher.supervise.context import Context
+from launcher.supervise.group import Group
+from launcher.supervise.startup import Startup, fresh_draft_health
+from launcher.supervise.states import Event, Machine
+
+_RETRY_SECONDS = 2.0
+
+
+class Actions:
+    def __init__(self, context: Context, group: Group, post: Callable[[Event, str], None]) -> None:
+        self._context, self._group, self._post = context, group, post
+        self._xids = gpus.XidWatch(context.placement.all_gpus)
+        context.drafts = fresh_draft_health(context)
+
+    async def start(self) -> Event:
+        await Startup(self._context, self._group).run(patience=self._context.policy.start_timeout)
+        return Event.UP
+
+    async def watch(self) -> Event:
+        from launcher.supervise.watch import Watch
+
+        watch = Watch(self._context, self._group, self._xids, self._post)
+        await lifetime.all_of(watch.run(), self._note_engine_change())
+        return Event.DIED
+
+    async def recover(self, machine: Machine) -> Event:
+        from launcher.supervise.watch import HOLD_POLL, hold_on
+
+        await self._persist(self._group.clear)
+        self._context.publish(phase=f"backing off for {machine.backoff:g} s" if machine.backoff else "")
+        await asyncio.sleep(machine.backoff)
+        while hold := hold_on(self._context):
+            self._context.publish(phase=f"not restarting while {hold}", waiting=True)
+            await asyncio.sleep(HOLD_POLL)
+        return await self.restart()
+
+    async def cycle(self, now: bool) -> Event:
+        await self._persist(lambda: self._group.clear(drain=not now))
+        return await self.restart()
+
+    async def restart(self) -> Event:
+        """What may pass by itself is waited out, and spends no restart."""
+        self._context.publish(waiting=False)
+        self._xids.take()
+
+        async def attempt() -> None:
+            try:
+                await Startup(self._context, self._group).run(patience=math.inf)
+            except Failure as failure:
+                if failure.code != Busy.code:
+                    raise
+                await self._group.clear()
+                raise Busy(str(failure)) from None
+
+        await self._persist(attempt)
+        return Event.UP
+
+    async def shut_down(self, now: bool) -> Event:
+        await self._persist(lambda: self._group.clear(drain=not now))
+        while resources.predecessor(self._context):  # or a stop would return with that run still on the GPUs
+            await asyncio.sleep(0.05)
+        return Event.CLEARED
+
+    async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await attempt()
+                return self._context.publish(waiting=False)
+            except Busy as obstacle:
+                self._context.publish(phase=self._context.redact(str(obstacle)), waiting=True)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _note_engine_change(self) -> None:
+        """A restart runs whatever is installed by then, and the record has to say so."""
+        from launcher.records.provenance import of_engine
+
+        context = self._context
+        was = context.status.get("engine") or context.run.record.get("engine", {})
+        if context.status["restarts"] and was.get("fingerprint") and not context.plan.container:
+            with suppress(LaunchError, OSError):
+                now = of_engine(await lifetime.in_thread(context.plan.location.inspect))
+                if now["fingerprint"] and now != was:
+                    context.note("the installed engine has changed", before=was, after=now)
+                    context.publish(engine=now)

@@ -1,0 +1,81 @@
+"""One program of a run, as the supervisor sees it."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from launcher.errors import LaunchError
+from launcher.host.processes import Identity
+from launcher.plan.model import ENGINE, Program
+from launcher.storage import Json
+from launcher.supervise.context import Context
+from launcher.supervise.logs import Log
+
+
+class Failure(LaunchError):
+    """Why a run cannot go on as it is, and whose log tells more."""
+
+    def __init__(self, reason: str, program: str = "", code: int = 1) -> None:
+        super().__init__(reason)
+        self.program, self.code = program, code
+
+
+class Child(ABC):
+    def __init__(
+        self, context: Context, program: Program, changed: Callable[[], None], exits: "asyncio.Queue[Failure]"
+    ) -> None:
+        self.context, self.program, self.name = context, program, program.name
+        self.log = Log(context.run.log(program.name), context.secret_values.values())
+        self.state = "stopped"  # or starting, ready, stopping
+        self.has_served = False  # since its last start; such a program is given time to finish its work
+        self.started = 0.0
+        self._changed, self._exits = changed, exits
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in ("starting", "ready")
+
+    def set_state(self, state: str) -> None:
+        self.state = state
+        self.has_served = state == "ready" or (self.has_served and state == "stopping")
+        self._changed()
+
+    def report_exit(self, how: str, code: int = 1) -> None:
+        if self.is_running:
+            self._exits.put_nowait(Failure(f"{self.name} {how}", self.name, code))
+        self.set_state("stopped")
+
+    def new_lines(self) -> list[str]:
+        lines = self.log.new_lines()
+        for line in lines if self.name == ENGINE and not self.program.node else ():
+            self.context.drafts.see_line(line)
+        return lines
+
+    def begin(self) -> None:
+        self.log.begin()
+        self.started = time.time()
+
+    def adopt(self, saved: Json) -> None:
+        self.log.begin(saved["log_offset"])
+        self.started, self.state = saved["started"], saved["state"]
+        self.has_served = self.state == "ready"
+
+    def summary(self) -> dict[str, Any]:
+        return {"name": self.name, "state": self.state, "started": self.started, "log_offset": self.log.start}
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def terminate(self, patience: float, drain: bool = False) -> None:
+        """Returns once nothing of it is left. Raises Busy while that cannot be done."""
+
+    @abstractmethod
+    def trouble(self) -> str:
+        """What is wrong with it although it runs."""
+
+    def family(self) -> list[Identity]:
+        return []

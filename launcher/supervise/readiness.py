@@ -1,0 +1,72 @@
+"""When a program counts as ready."""
+
+import asyncio
+import os
+from urllib.parse import urlsplit
+
+from launcher.host import ports
+from launcher.supervise import lifetime
+from launcher.supervise.child import Child, Failure
+from launcher.supervise.context import Context
+from launcher.supervise.local_child import LocalChild
+
+POLL = 0.02  # a refused connection costs microseconds, and every poll saved is downtime
+_SETTLE = 0.1  # a service with no check must at least not exit at once
+_ERRORS_TO_GIVE_UP = 5
+_STILL_STARTING = (None, 503)
+_CLOCK_TICK = 0.02  # file times come from a coarser clock
+
+
+async def until_token(context: Context, engine: LocalChild) -> None:
+    host, port, errors = context.plan.host, context.placement.port, 0
+    while True:
+        while not ports.accepts(host, port):
+            await asyncio.sleep(POLL)
+        from launcher.engines.api import ProbeFailed
+
+        # A container's processes belong to its runtime. There, the lease and a test bind stand in for this.
+        is_ours = engine.container or ports.is_listener((member.pid for member in engine.family()), port)
+        if not is_ours and ports.accepts(host, port):
+            raise Failure(f"port {port} is answered by {ports.describe_listener(port)}, not by our engine")
+        try:
+            await lifetime.in_thread(context.api.probe, context.policy.start_timeout)
+            return
+        except ProbeFailed as failure:
+            context.publish(last_probe=context.redact(str(failure)))
+            errors += failure.status not in _STILL_STARTING
+            if errors >= _ERRORS_TO_GIVE_UP:
+                raise Failure(f"the engine gives no token: {failure}", engine.name) from None
+            await asyncio.sleep(POLL if failure.status in _STILL_STARTING else 0.4)
+
+
+def answers(url: str, timeout: float) -> bool:
+    import httpx
+
+    from launcher.engines.api import client
+
+    try:
+        with client() as http:
+            return http.get(url, timeout=timeout).status_code < 400
+    except (httpx.HTTPError, httpx.InvalidURL):
+        return False
+
+
+async def until_service(context: Context, service: Child) -> None:
+    """For every check but `log:`, which the reader of the log decides."""
+    check = context.fill(service.program.ready, service.name)
+    if not check:
+        await asyncio.sleep(0 if service.program.is_rank else _SETTLE)
+    while check and not await lifetime.in_thread(_passes, check, context.plan.folder, service.started):
+        await asyncio.sleep(POLL * 2)
+
+
+def _passes(check: str, folder: str, started: float) -> bool:
+    if check.startswith("file:"):  # one that an earlier start left does not count
+        path = os.path.join(folder, check.removeprefix("file:"))
+        return os.path.exists(path) and os.path.getmtime(path) >= started - _CLOCK_TICK
+    address = urlsplit(check)
+    return (
+        ports.accepts(address.hostname or "", address.port or 0)
+        if address.scheme == "tcp"
+        else answers(check, 5)
+    )

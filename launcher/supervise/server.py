@@ -1,0 +1,63 @@
+"""The supervisor's socket, from inside. The run folder's permissions decide who may connect."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from launcher import storage
+from launcher.errors import ConfigError, LaunchError
+from launcher.plan import machine
+from launcher.storage import Json
+from launcher.supervise import lifetime
+from launcher.supervise.control import PROTOCOL
+from launcher.supervise.states import Event
+from launcher.supervise.supervisor import Message, Supervisor
+
+_MOST_UNREAD = 2**20  # a follower that has stopped reading gets no more
+
+
+async def serve(supervisor: Supervisor, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    context = supervisor.context
+
+    def send(reply: Json | None = None) -> None:
+        if not writer.is_closing() and writer.transport.get_write_buffer_size() < _MOST_UNREAD:
+            writer.write(storage.to_json(reply or context.status).encode() + b"\n")
+
+    with suppress(OSError, ValueError, KeyError):
+        request = json.loads(await reader.readline())
+        try:
+            send(await _answer(supervisor, request))
+        except LaunchError as error:
+            send({"error": str(error), "code": error.code})
+        if request["do"] == "follow":
+            context.followers.append(send)
+            try:
+                await reader.read()
+            finally:
+                context.followers.remove(send)
+    writer.close()
+
+
+async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
+    context, do = supervisor.context, request["do"]
+    if request["protocol"] > PROTOCOL or do not in (
+        "status",
+        "follow",
+        "compare",
+        "restart",
+        "stop",
+        "abandon",
+    ):
+        raise LaunchError(
+            f"This run's supervisor is too old for that. Run `launch ensure {context.plan.name}`."
+        )
+    if do == "compare":
+        return {"same": request["secrets"] == storage.digest(sorted(context.secret_values.values()))}
+    if do == "restart":
+        if len(context.secret_values) < len(context.plan.secrets):
+            raise ConfigError("This run's secrets were not found again. Stop it, and start it anew.")
+        (await lifetime.in_thread(machine.check, context.plan)).raise_errors()
+    if do in ("restart", "stop", "abandon"):
+        supervisor.inbox.put_nowait(Message(Event(do), request["reason"], request.get("now", False)))
+        await asyncio.sleep(0)
+    return None

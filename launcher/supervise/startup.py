@@ -1,0 +1,193 @@
+"""One start: the programs in order, their readiness, the gates and the warm-up."""
+
+import asyncio
+import re
+import time
+from collections import defaultdict
+
+from launcher import storage, units
+from launcher.engines import dspark
+from launcher.engines.draft_health import DraftHealth
+from launcher.host.processes import Identity
+from launcher.plan import machine
+from launcher.plan.model import ENGINE
+from launcher.records.provenance import model_revision
+from launcher.supervise import lifetime, readiness, resources
+from launcher.supervise.child import Child, Failure
+from launcher.supervise.context import Context
+from launcher.supervise.group import Group
+from launcher.supervise.logs import Log
+from launcher.supervise.remote_child import RemoteChild
+
+WARMUP_TOKENS = 16
+_LOG_POLL = 0.05
+
+
+def fresh_draft_health(context: Context) -> DraftHealth:
+    server = context.plan.server
+    return DraftHealth(context.plan.speculation, bool(server and server.env.get(dspark.REMOTE)))
+
+
+async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
+    """For a service or a rank. `lines` is its log so far, which the caller keeps extending."""
+    if isinstance(child, RemoteChild):
+        while not child.is_up:
+            await asyncio.sleep(readiness.POLL)
+    elif child.program.ready.startswith("log:"):
+        pattern = re.compile(child.program.ready.removeprefix("log:"))
+        while not any(map(pattern.search, lines)):
+            lines.clear()
+            await asyncio.sleep(readiness.POLL)
+    else:
+        await readiness.until_service(context, child)
+
+
+class Startup:
+    def __init__(self, context: Context, group: Group) -> None:
+        self._context, self._group, self._policy = context, group, context.policy
+        self._ready = {name: asyncio.Event() for name in group.children}
+        self._unread: dict[str, list[str]] = defaultdict(list)
+        self._expected = list(context.policy.expect_log) if group.engine else []
+        self._timings: dict[str, float] = {}
+        self._phase, self._phase_began = "", time.monotonic()
+
+    async def run(self, patience: float) -> None:
+        """Programs that already run, as after an adoption, are only waited for."""
+        context, group = self._context, self._group
+        is_new = not any(child.is_running for child in group.children.values())
+        if is_new:
+            await resources.wait_for(context, group, patience)
+            if context.status["restarts"] and any(program.is_rank for program in context.plan.local):
+                await self._check_pins()
+        began, context.drafts = time.monotonic(), fresh_draft_health(context)
+        try:
+            async with asyncio.timeout(self._policy.start_timeout):
+                await lifetime.first_of(self._first_exit(), self._bring_up(is_new), self._read_logs_forever())
+        except TimeoutError:
+            late = next((name for name, ready in self._ready.items() if not ready.is_set()), "the warm-up")
+            doing = context.status.get("last_probe") or context.status.get("phase")
+            limit = f"{units.span(self._policy.start_timeout)} (LAUNCH_START_TIMEOUT)"
+            raise Failure(f"{late} was not ready within {limit}; last: {doing}") from None
+        self._enter("")
+        if group.engine:
+            program = group.engine.program
+            context.publish(
+                model_revision=model_revision(context.plan.model, program.argv, context.environ | program.env)
+            )
+        context.publish(start_seconds=round(time.monotonic() - began, 3), last_probe="")
+        group.keep_lease(loading=False)
+
+    async def _check_pins(self) -> None:
+        if self._context.plan.overlay or self._context.plan.container:
+            await lifetime.in_thread(machine.check_pins, self._context.plan)
+
+    async def _first_exit(self) -> None:
+        raise await self._group.exits.get()
+
+    async def _bring_up(self, is_new: bool) -> None:
+        if (
+            is_new
+            and self._policy.before_start
+            and any(program.is_rank for program in self._context.plan.local)
+        ):
+            await self._before_start()
+        await lifetime.all_of(*map(self._start, self._group.children.values()))
+        if self._group.engine and self._policy.warmup:
+            await self._warm_up()
+        self._read_logs()
+        if self._expected:
+            raise Failure(f"the engine never logged {self._expected[0]!r} (LAUNCH_EXPECT_LOG)")
+
+    async def _start(self, child: Child) -> None:
+        for name in child.program.after:
+            await self._ready[name].wait()
+        if not child.is_running:
+            await child.start()
+        if child.state != "ready":
+            self._enter(f"starting {child.name}")
+            if child is self._group.engine:
+                await readiness.until_token(self._context, self._group.engine)
+                self._context.note("first token")
+            else:
+                await until_ready(self._context, child, self._unread[child.name])
+            if not child.is_running:
+                await asyncio.Future()  # its exit is on the way, with the reason
+            child.set_state("ready")
+        self._ready[child.name].set()
+
+    async def _before_start(self) -> None:
+        context, log = self._context, Log(self._context.run.log("hook"), self._context.secret_values.values())
+        self._enter("LAUNCH_BEFORE_START")
+        rank = context.plan.ranks[0]
+        env = {name: context.fill(value, rank.name) for name, value in rank.env.items()}
+        env = context.environ | env | context.plan.secret_env(rank.name, context.secret_values)
+        log.begin()
+        try:
+            with open(storage.open_append(log.path), "ab") as output:
+                argv = [context.fill(word) for word in self._policy.before_start]
+                hook = lifetime.spawn(
+                    argv, env, f"{context.run.marker}hook", stdout=output, stderr=output, cwd=context.folder
+                )
+        except OSError as error:
+            raise Failure(f"LAUNCH_BEFORE_START could not be started: {error}") from None
+        await lifetime.exit_of(Identity.of(hook.pid))
+        how, said = lifetime.how_it_ended(hook), log.tail().strip().rpartition("\n")[2]
+        if hook.returncode:
+            raise Failure(
+                f"LAUNCH_BEFORE_START {how}: {said}".rstrip(": "), code=75 if hook.returncode == 75 else 1
+            )
+
+    async def _warm_up(self) -> None:
+        from launcher.engines.api import ProbeFailed
+
+        api, timeout = self._context.api, self._policy.start_timeout
+
+        def request(number: int) -> None:
+            if api.embeds:
+                api.probe(timeout)
+            elif (
+                tokens := api.complete(f"Warm-up {number}: count on.", WARMUP_TOKENS, timeout, True)[1]
+            ) != WARMUP_TOKENS:
+                raise ProbeFailed(f"{tokens} of {WARMUP_TOKENS} tokens came back")
+
+        for concurrency in self._policy.warmup:
+            self._enter(f"warm-up at concurrency {concurrency}")
+            try:
+                await lifetime.all_of(*(lifetime.in_thread(request, number) for number in range(concurrency)))
+            except ProbeFailed as failure:
+                raise Failure(f"the warm-up at concurrency {concurrency} failed: {failure}") from None
+
+    async def _read_logs_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_LOG_POLL)
+            self._read_logs()
+
+    def _read_logs(self) -> None:
+        for child in self._group.children.values():
+            lines = child.new_lines() if child.is_running and not child.program.node else []
+            if child.state == "starting" and child.program.ready.startswith("log:"):
+                self._unread[child.name] += lines
+            for line in lines:
+                self._expected = [pattern for pattern in self._expected if not re.search(pattern, line)]
+                if rejected := next((p for p in self._policy.reject_log if re.search(p, line)), None):
+                    raise Failure(
+                        f"{child.name} logged {rejected!r} (LAUNCH_REJECT_LOG): {line.strip()[:300]}"
+                    )
+                if child.name == ENGINE and child.state == "starting":
+                    self._see_progress(line)
+            child.log.cap(self._policy.log_max)
+
+    def _see_progress(self, line: str) -> None:
+        kind = self._context.plan.kind
+        if phase := next((phase for fragment, phase in kind.phases.items() if fragment in line), None):
+            self._enter(phase)
+        if size := re.search(kind.kv_pattern, line):
+            self._context.publish(kv_cache_tokens=int(size[1].replace(",", "")))
+
+    def _enter(self, phase: str) -> None:
+        now = time.monotonic()
+        if self._phase:
+            self._timings[self._phase] = round(self._timings.get(self._phase, 0) + now - self._phase_began, 3)
+        self._phase, self._phase_began = phase, now
+        is_mirrored = isinstance(self._group.children.get(ENGINE), RemoteChild)
+        self._context.publish(phase=phase, **({} if is_mirrored else {"timings": dict(self._timings)}))
