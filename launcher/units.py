@@ -84,6 +84,4 @@ def ranges(numbers: tuple[int, ...]) -> str:
     """The reverse of `indices`."""
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
-    return ",".join(
-        f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True)
-    )
+    return ",".join(f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))

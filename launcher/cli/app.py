@@ -31,9 +31,7 @@ class Commands(TyperGroup):
     def shell_complete(self, ctx: Any, incomplete: str) -> Any:
         offered = super().shell_complete(ctx, incomplete)
         up = self.get_command(ctx, "up")
-        return offered + (
-            up.params[0].shell_complete(ctx, incomplete) if up and not incomplete.startswith("-") else []
-        )
+        return offered + (up.params[0].shell_complete(ctx, incomplete) if up and not incomplete.startswith("-") else [])
 
 
 def _version(wanted: bool) -> None:

@@ -18,8 +18,6 @@ def render(differences: list[Difference], a: str, b: str) -> str:
     blocks = [f"a: {a}\nb: {b}"]
     for section, group in itertools.groupby(differences, lambda difference: difference.section):
         rows = [(f"  {entry.name}", f"{_shown(entry.a)} -> {_shown(entry.b)}") for entry in group]
-        more = [(f"  and {len(rows) - _MOST_A_SECTION} more", "(--json lists them)")] * (
-            len(rows) > _MOST_A_SECTION
-        )
+        more = [(f"  and {len(rows) - _MOST_A_SECTION} more", "(--json lists them)")] * (len(rows) > _MOST_A_SECTION)
         blocks.append(f"{section}\n{table((), rows[:_MOST_A_SECTION] + more)}")
     return "\n".join(blocks) if differences else "No differences."

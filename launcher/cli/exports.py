@@ -24,9 +24,7 @@ class Export:
     @property
     def env(self) -> dict[str, str]:
         kept = {name: os.environ[name] for name in _CALLERS_OWN if name in os.environ}
-        inherited = {
-            name: value for name, value in self.plan.inherited.items() if name != "CUDA_VISIBLE_DEVICES"
-        }
+        inherited = {name: value for name, value in self.plan.inherited.items() if name != "CUDA_VISIBLE_DEVICES"}
         return {"LAUNCH_STATE": str(storage.state_dir()), **kept, **inherited}
 
     def argv(self, *command: str) -> list[str]:
@@ -45,11 +43,7 @@ class Export:
 
 def _unit_word(word: str, in_command: bool = True) -> str:
     escaped = (
-        word.replace("\\", "\\\\")
-        .replace('"', '\\"')
-        .replace("\n", "\\n")
-        .replace("\r", "\\r")
-        .replace("%", "%%")
+        word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r").replace("%", "%%")
     )
     escaped = escaped.replace("$", "$$") if in_command else escaped
     return escaped if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII) else f'"{escaped}"'
@@ -59,9 +53,7 @@ def systemd(export: Export) -> str:
     plan, policy = export.plan, export.plan.policy
     if export.is_sweep:
         raise ConfigError("A sweep is exported for cron, shell or slurm.")
-    environment = "\n".join(
-        f"Environment={_unit_word(f'{name}={value}', False)}" for name, value in export.env.items()
-    )
+    environment = "\n".join(f"Environment={_unit_word(f'{name}={value}', False)}" for name, value in export.env.items())
     program, *arguments = export.argv("up", "--foreground")
     return f"""\
 # Save as /etc/systemd/system/launch-{plan.name}.service
@@ -94,7 +86,7 @@ def cron(export: Export) -> str:
     quoted = [shlex.quote(word).replace("\\%", "\\''%").replace("%", "\\%") for word in words]
     command = " ".join(["/usr/bin/env", *quoted])
     if export.is_sweep:
-        return f"# Mails only failures and regressions.\n0 1 * * * {command} --replace --quiet"
+        return f"# Mails only failures and regressions.\n0 1 * * * {command} --replace --against previous --quiet"
     return f"# Silent while {export.plan.name} is well.\n@reboot {command}\n* * * * * {command}"
 
 
@@ -105,12 +97,7 @@ def shell(export: Export) -> str:
 def slurm(export: Export) -> str:
     ranks = export.plan.ranks
     wanted = ranks[0].gpus
-    directives = [
-        f"--job-name={export.plan.name}",
-        f"--nodes={len(ranks)}",
-        "--ntasks-per-node=1",
-        "--exclusive",
-    ]
+    directives = [f"--job-name={export.plan.name}", f"--nodes={len(ranks)}", "--ntasks-per-node=1", "--exclusive"]
     directives += [f"--gpus-per-node={wanted.count}"] if wanted.count else []
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives), *export.exports()]
     return "\n".join([*lines, f"exec {shlex.join(export.argv('up', '--foreground'))}"])

@@ -19,12 +19,10 @@ from launcher.plan.compose import compose
 from launcher.records.runs import Run
 
 
-def launch(
-    request: Request, replace: bool, anywhere: bool, foreground: bool = False, no_wait: bool = False
-) -> int:
+def launch(request: Request, replace: bool, anywhere: bool, foreground: bool = False, no_wait: bool = False) -> int:
     interruption = Interruption(foreground)
     with intent.lock():
-        kept = {}
+        kept: dict[str, Request] = {}
         for old in start.in_the_way(request.plan) if replace else ():
             try:
                 kept |= verbs.keepsakes([old], "rollback")
@@ -43,10 +41,7 @@ def launch(
         print(f"{request.plan.name} is starting at {run.placement.url} (run {run.id})", flush=True)
         if not started.displaced or not _detach():
             return 0
-    if foreground:
-        code = attend(run)
-    else:
-        code = outcome.wait_until_up(run)
+    code = attend(run) if foreground else outcome.wait_until_up(run)
     status = run.status() if code else {}
     is_ours_to_undo = status.get("state") == "failed" or interruption.happened
     if started.displaced and code and is_ours_to_undo and not status.get("ready_at"):

@@ -19,9 +19,7 @@ from launcher.storage import Json
 from launcher.supervise.states import State
 
 _LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason")
-Moment = Annotated[
-    str | None, typer.Option(help="A date or time (2026-12-24, 2026-12-24T18:00), or an age (12h, 7d).")
-]
+Moment = Annotated[str | None, typer.Option(help="A date or time (2026-12-24, 2026-12-24T18:00), or an age (12h, 7d).")]
 
 
 def _moment(text: str) -> float:
@@ -35,12 +33,15 @@ def runs_command(
     run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="An id, or a name for its newest run.")] = None,
     name: Annotated[str | None, typer.Option(help="Only runs of this name.")] = None,
     state: Annotated[State | None, typer.Option(help="Only runs in this state.")] = None,
-    since: Moment = None, until: Moment = None,
+    since: Moment = None,
+    until: Moment = None,
     limit: Annotated[int, typer.Option("--limit", "-n", min=0, help="How many to list; 0 for all.")] = 50,
     prune: Annotated[bool, typer.Option("--prune", help="Delete old runs, but never a live or last good one.")] = False,
     keep: Annotated[int, typer.Option(min=0, help="With --prune: also keep this many of the newest.")] = 20,
-    as_json: AsJson = False, root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    as_json: AsJson = False,
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """List runs, newest first, or tell one run's story.
 
     Example: launch runs --state failed --since 7d
@@ -68,7 +69,9 @@ def runs_command(
         if name in (None, status["name"])
     )
     wanted = (status for status in current if state in (None, status["state"]) and began(status) <= before)
-    listed = [{key: status.get(key) for key in _LISTED} for status in itertools.islice(wanted, limit or None)]
+    listed: list[Json] = [
+        {key: status.get(key) for key in _LISTED} for status in itertools.islice(wanted, limit or None)
+    ]
     rows = (
         (r["run_id"], r["name"], r["state"], units.clock(r["started_at"]), r["restarts"], r["reason"][:100])
         for r in listed
@@ -89,12 +92,8 @@ def _story(run: Run, whole: Json) -> str:
         "layers": " ".join(layer["path"].removeprefix(source["root"] + "/") for layer in whole["layers"]),
         "engine": f"{engine['name']} {engine['version']} {engine['fingerprint'][:12]}",
         "model": f"{whole['plan']['model']} {whole.get('model_revision') or ''}",
-        "GPUs": ", ".join(
-            f"{gpu['index']} {gpu['name']} (driver {whole['driver']})" for gpu in whole["gpu_details"]
-        ),
-        "start-up": ", ".join(
-            f"{phase} {seconds:.1f}s" for phase, seconds in whole.get("timings", {}).items()
-        ),
+        "GPUs": ", ".join(f"{gpu['index']} {gpu['name']} (driver {whole['driver']})" for gpu in whole["gpu_details"]),
+        "start-up": ", ".join(f"{phase} {seconds:.1f}s" for phase, seconds in whole.get("timings", {}).items()),
         "KV cache": f"{whole['kv_cache_tokens']:,} tokens" if whole.get("kv_cache_tokens") else "",
         "folder": whole["dir"],
     }
@@ -107,6 +106,4 @@ def _happening(event: Json) -> str:
         return f"{event['state']}: {event.get('reason', '')}".rstrip(": ")
     if "pid" in event:
         return f"  {event['process']} (pid {event['pid']}) {event.get('how', 'started')}"
-    return f"  {event['event']} " + " ".join(
-        str(value) for key, value in event.items() if key not in ("event", "at")
-    )
+    return f"  {event['event']} " + " ".join(str(value) for key, value in event.items() if key not in ("event", "at"))

@@ -7,20 +7,7 @@ import typer
 
 from launcher import units
 from launcher.cli import common
-from launcher.cli.common import (
-    Alias,
-    AnyRoot,
-    AnySite,
-    AsJson,
-    Gpus,
-    Name,
-    Now,
-    NoWait,
-    Root,
-    Running,
-    Sets,
-    Site,
-)
+from launcher.cli.common import Alias, AnyRoot, AnySite, AsJson, Gpus, Name, Now, NoWait, Root, Running, Sets, Site
 from launcher.cli.output import Progress, say
 from launcher.errors import Busy, ConfigError, LaunchError, did_you_mean
 from launcher.operate import intent, overview
@@ -34,11 +21,13 @@ Held = Annotated[str, typer.Argument(help="Default: the whole node.", show_defau
 
 
 def status(
-    name: Running = None, as_json: AsJson = False,
+    name: Running = None,
+    as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date.")] = False,
     prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics for a textfile collector.")] = False,
-    root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """Show what is live or should be. Exits 0 if all is ready, 1 if not, and 3 if nothing runs.
 
     Example: launch status --watch
@@ -54,9 +43,12 @@ def logs(
     name: Running = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="The last lines of each log; 0 for all.")] = 200,
-    process: Annotated[str | None, typer.Option("--process", "-p", help="engine, a service, a rank, hook or supervisor.")] = None,
-    root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    process: Annotated[
+        str | None, typer.Option("--process", "-p", help="engine, a service, a rank, hook or supervisor.")
+    ] = None,
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """Print the logs of a name's newest run, or of a run id.
 
     Example: launch logs -f --process proxy
@@ -76,10 +68,15 @@ def logs(
 
 
 def stop(
-    name: Running = None, every: Annotated[bool, typer.Option("--all", help="Stop every run.")] = False, now: Now = False,
-    abandon: Annotated[bool, typer.Option("--abandon", help="Give up on a node or process that cannot be reached.")] = False,
-    root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    name: Running = None,
+    every: Annotated[bool, typer.Option("--all", help="Stop every run.")] = False,
+    now: Now = False,
+    abandon: Annotated[
+        bool, typer.Option("--abandon", help="Give up on a node or process that cannot be reached.")
+    ] = False,
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """Drain a run and stop it, leaving no process behind. `ensure` will not bring it back.
 
     Example: launch stop D-kv6-async-pack
@@ -103,10 +100,13 @@ def stop(
 
 
 def restart(
-    name: Running = None, now: Now = False, no_wait: NoWait = False,
+    name: Running = None,
+    now: Now = False,
+    no_wait: NoWait = False,
     reload: Annotated[bool, typer.Option("--reload", help="Compose anew from the files.")] = False,
-    root: Root = None, site: Site = None,
-) -> None:  # fmt: skip
+    root: Root = None,
+    site: Site = None,
+) -> None:
     """Restart with the Plan and environment that are running. It checks first, then drains.
 
     Example: launch restart
@@ -150,9 +150,7 @@ def ensure(
         raise Busy(f"{called} is {now['state']}, and waits: {now['phase']}")
 
 
-def rollback(
-    name: Running = None, no_wait: NoWait = False, root: AnyRoot = None, site: AnySite = None
-) -> None:
+def rollback(name: Running = None, no_wait: NoWait = False, root: AnyRoot = None, site: AnySite = None) -> None:
     """Put the last good Plan back in place of a run.
 
     Example: launch rollback
@@ -162,9 +160,7 @@ def rollback(
 
     run = overview.find(name, stopped_too=True)
     if not (targets := verbs.rollback_targets(run)):
-        raise LaunchError(
-            f"No earlier Plan came up under the name or port of {run.record['name']}. See `launch runs`."
-        )
+        raise LaunchError(f"No earlier Plan came up under the name or port of {run.record['name']}. See `launch runs`.")
     say(*(f"Bringing back {old.record['name']} (the Plan of run {old.id})." for old in targets))
     with intent.lock():
         restored = verbs.rollback(run, targets)
@@ -172,10 +168,12 @@ def rollback(
 
 
 def hold(
-    name: Held = "", reason: Annotated[str, typer.Option("--reason", help="Shown to whoever meets the hold.")] = "",
+    name: Held = "",
+    reason: Annotated[str, typer.Option("--reason", help="Shown to whoever meets the hold.")] = "",
     duration: Annotated[str | None, typer.Option("--for", help="Such as 90m. Default: until released.")] = None,
-    root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """Keep automatic restarts, `ensure` and sweeps away from a name or the node.
 
     Example: launch hold --reason "driver upgrade" --for 2h

@@ -10,15 +10,7 @@ from typing import Any
 from launcher import storage, units
 from launcher.storage import Json
 
-_COLOURS = {
-    "ready": 32,
-    "better": 32,
-    "degraded": 33,
-    "starting": 33,
-    "restarting": 33,
-    "failed": 31,
-    "worse": 31,
-}
+_COLOURS = {"ready": 32, "better": 32, "degraded": 33, "starting": 33, "restarting": 33, "failed": 31, "worse": 31}
 _HEARTBEAT = 60
 
 
@@ -39,15 +31,11 @@ def coloured(word: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Never wrapped or cut, so that ids and paths can be copied."""
-    cells = [
-        list(header),
-        *(["" if cell is None else " ".join(str(cell).split("\n")) for cell in row] for row in rows),
-    ]
+    cells = [list(header), *(["" if cell is None else " ".join(str(cell).split("\n")) for cell in row] for row in rows)]
     cells = [row for row in cells if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     padded = (
-        [coloured(cell) + " " * (width - len(cell)) for cell, width in zip(row, widths, strict=True)]
-        for row in cells
+        [coloured(cell) + " " * (width - len(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells
     )
     return "\n".join("  ".join(row).rstrip() for row in padded)
 

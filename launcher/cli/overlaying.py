@@ -16,16 +16,12 @@ from launcher.plan.checks import placeholders
 from launcher.plan.compose import engine_location
 from launcher.storage import digest
 
-overlay = typer.Typer(
-    no_args_is_help=True, help="Pinned patches.\n\nExample: launch overlay verify inputs.lock.json"
-)
+overlay = typer.Typer(no_args_is_help=True, help="Pinned patches.\n\nExample: launch overlay verify inputs.lock.json")
 LockFile = Annotated[Path, typer.Argument(metavar="LOCK", help="The lock file.")]
 From = Annotated[
     list[str] | None,
     typer.Option(
-        "--from",
-        metavar="ROOT=DIR",
-        help="repo (default: above the lock), donor, image (default: the site's engine).",
+        "--from", metavar="ROOT=DIR", help="repo (default: above the lock), donor, image (default: the site's engine)."
     ),
 ]
 
@@ -37,9 +33,7 @@ def _roots(lock: Lock, pairs: list[str] | None, root: Path | None, site: str | N
         if site_file := names.find_site(folder, site):
             settings.apply(Path(site_file))
         location = engine_location(settings)[0]
-        settings.findings.extend(
-            finding for finding in placeholders(settings) if location.node or location.container
-        )
+        settings.findings.extend(finding for finding in placeholders(settings) if location.node or location.container)
         settings.findings.raise_errors()
         return location.read(paths) if location.node or location.interpreter() else {}
 
@@ -47,9 +41,7 @@ def _roots(lock: Lock, pairs: list[str] | None, root: Path | None, site: str | N
 
 
 @overlay.command()
-def verify(
-    lock: LockFile, pairs: From = None, site: Site = None, root: Root = None, as_json: AsJson = False
-) -> None:
+def verify(lock: LockFile, pairs: From = None, site: Site = None, root: Root = None, as_json: AsJson = False) -> None:
     """List every pin that is missing or has drifted, and check the donor's commit.
 
     Example: launch overlay verify inputs.lock.json --from repo=. --from donor=../donor
@@ -64,11 +56,14 @@ def verify(
 
 @overlay.command()
 def build(
-    lock: LockFile, pairs: From = None,
+    lock: LockFile,
+    pairs: From = None,
     out: Annotated[Path, typer.Option("--out", help="Gets MANIFEST.json and overlay/.")] = Path("overlay-build"),
     manifest: Annotated[Path | None, typer.Option(help="A manifest whose files are laid over the seed.")] = None,
-    site: Site = None, root: Root = None, as_json: AsJson = False,
-) -> None:  # fmt: skip
+    site: Site = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
     """Verify a lock, apply its patches without fuzz, and write the tree with its manifest.
 
     Example: launch overlay build inputs.lock.json --from repo=. --out overlays/pack
@@ -82,10 +77,14 @@ def build(
 
 @overlay.command("lock")
 def lock_command(
-    lock: LockFile, pairs: From = None,
-    patches: Annotated[list[Path] | None, typer.Option("--patch", exists=True, dir_okay=False, help="Add a -p1 patch as a step.")] = None,
-    site: Site = None, root: Root = None,
-) -> None:  # fmt: skip
+    lock: LockFile,
+    pairs: From = None,
+    patches: Annotated[
+        list[Path] | None, typer.Option("--patch", exists=True, dir_okay=False, help="Add a -p1 patch as a step.")
+    ] = None,
+    site: Site = None,
+    root: Root = None,
+) -> None:
     """Write or refresh a lock's pins from today's files.
 
     Example: launch overlay lock patches/fix.lock.json --patch patches/fix.patch

@@ -33,9 +33,7 @@ def example_placement(plan: Plan) -> Placement:
         return tuple(Gpu(int(name) if name.isdigit() else -1, name, "") for name in names)
 
     chosen = {program.name: gpus(program) for program in plan.programs}
-    cpus = {
-        p.name: tuple(map(int, p.cpus.split(","))) for p in plan.programs if p.cpus not in ("auto", "all")
-    }
+    cpus = {p.name: tuple(map(int, p.cpus.split(","))) for p in plan.programs if p.cpus not in ("auto", "all")}
     return Placement(port, _EXAMPLE_SPARE_PORT, ports.url(plan.host, port, plan.tls), chosen, cpus)
 
 
@@ -61,9 +59,7 @@ def describe(composition: Composition, placement: Placement | None = None) -> Js
         "argv": ranks[0]["argv"],
         "env": ranks[0]["env"],
         "services": [entry(program) for program in plan.programs if not program.is_rank],
-        "warnings": [
-            f"{finding.where}: {finding.message}".removeprefix(": ") for finding in composition.findings
-        ],
+        "warnings": [f"{finding.where}: {finding.message}".removeprefix(": ") for finding in composition.findings],
         "ranks": ranks,
         "overlay": list(plan.overlay.files) if plan.overlay else [],
     }
@@ -71,10 +67,9 @@ def describe(composition: Composition, placement: Placement | None = None) -> Js
 
 def command_text(entry: Json, separator: str = " \\\n  ") -> str:
     """A secret is taken from the variable of its name."""
-    argv, env = entry.get("container_argv", entry["argv"]), {} if "container_argv" in entry else entry["env"]
+    argv, env = entry.get("container_argv") or entry["argv"], {} if "container_argv" in entry else entry["env"]
     assignments = [
-        f'{name}="${name}"' if value == MASK else f"{name}={shlex.quote(value)}"
-        for name, value in env.items()
+        f'{name}="${name}"' if value == MASK else f"{name}={shlex.quote(value)}" for name, value in env.items()
     ]
     lines: list[str] = []
     for word in argv:
@@ -103,9 +98,7 @@ def text(description: Json) -> str:
 def try_placement(plan: Plan, displace: bool = False) -> Placement:
     """As a launch would place it now, without taking anything. Raises as that launch would."""
     leaving = (
-        start.in_the_way(plan)
-        if displace
-        else [run for run in runs.unfinished() if run.record["name"] == plan.name]
+        start.in_the_way(plan) if displace else [run for run in runs.unfinished() if run.record["name"] == plan.name]
     )
     fixed = fleet.check(plan, [run.id for run in leaving], start.origin())
     if not leaving and (shortage := machine.memory_shortage(plan)):
@@ -117,9 +110,7 @@ def try_placement(plan: Plan, displace: bool = False) -> Placement:
 def dry_run(composition: Composition, displace: bool, as_json: bool) -> int:
     composition.findings.raise_errors()
     problems = machine.check(composition.plan, composition.settings.where)
-    description = describe(
-        composition, None if problems.failed else try_placement(composition.plan, displace)
-    )
+    description = describe(composition, None if problems.failed else try_placement(composition.plan, displace))
     print_json(description) if as_json else print(text(description))
     say(*composition.findings, *problems)
     return 2 if problems.failed else 0

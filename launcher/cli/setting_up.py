@@ -37,10 +37,13 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
 
 
 def import_command(
-    file: Annotated[str, typer.Argument(help="An env file, a file with a `vllm serve` command (- for stdin), or YAML.")],
+    file: Annotated[
+        str, typer.Argument(help="An env file, a file with a `vllm serve` command (- for stdin), or YAML.")
+    ],
     base: Annotated[Path | None, typer.Option(help="An env file to source first, such as the old site file.")] = None,
-    root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """Print a plain config for a file in another format. An env file is evaluated by bash, so its commands RUN.
 
     Example: launch import old/exp-12.env --base old/site.env > configs/exp-12.env
@@ -63,10 +66,17 @@ def import_command(
 
 
 def export(
-    target: Literal["systemd", "cron", "slurm", "shell"], name: Name,
-    sweep: Annotated[bool, typer.Option("--sweep", help="NAME is a sweep, although a config has that name too.")] = False,
-    sets: Sets = None, gpus: Gpus = None, site: Site = None, root: Root = None, alias: Alias = "",
-) -> None:  # fmt: skip
+    target: Literal["systemd", "cron", "slurm", "shell"],
+    name: Name,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="NAME is a sweep, although a config has that name too.")
+    ] = False,
+    sets: Sets = None,
+    gpus: Gpus = None,
+    site: Site = None,
+    root: Root = None,
+    alias: Alias = "",
+) -> None:
     """Print a systemd unit, crontab lines, an sbatch script or a shell script for a set-up or a sweep.
 
     Example: launch export systemd D-kv6-async-pack
@@ -78,9 +88,7 @@ def export(
 
     source = common.source(name, root, site, sets, gpus, alias)
     folder = Path(source.root)
-    if sweep := sweep or (
-        name in names.files_in(folder / "configs/sweeps") and name not in names.configs(folder)
-    ):
+    if sweep := sweep or (name in names.files_in(folder / "configs/sweeps") and name not in names.configs(folder)):
         from launcher.sweep.spec import Spec
 
         spec = Spec.load(source)
@@ -90,14 +98,9 @@ def export(
         name = composition.plan.source.name
     plan = replace(composition.plan, name=run_name(alias or name))
     if any(text.endswith(f"={MASK}") for text in plan.source.sets):
-        raise ConfigError(
-            "A secret given with --set would end up in the export. Put it in a file that the site uses."
-        )
+        raise ConfigError("A secret given with --set would end up in the export. Put it in a file that the site uses.")
     options = [name, "--root", source.root, *(("--site", source.site) if source.site else ())]
-    options += [
-        *(word for text in source.sets for word in ("--set", text)),
-        *(("--name", alias) if alias else ()),
-    ]
+    options += [*(word for text in source.sets for word in ("--set", text)), *(("--name", alias) if alias else ())]
     print(TARGETS[target](Export(plan, options, sweep)), flush=True)
     say(*composition.findings)
     say(

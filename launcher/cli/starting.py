@@ -9,17 +9,24 @@ from launcher.cli.common import Alias, AnyRoot, AnySite, Gpus, Name, NoWait, Rep
 from launcher.cli.output import say
 from launcher.errors import ConfigError, LaunchError
 
-Foreground = Annotated[
-    bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C or SIGTERM.")
-]
+Foreground = Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C or SIGTERM.")]
 
 
 def up(
-    name: Name, sets: Sets = None, gpus: Gpus = None, site: Site = None, root: Root = None, alias: Alias = "",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print what would run, and start nothing.")] = False,
-    foreground: Foreground = False, no_wait: NoWait = False, replace: Replace = False,
+    name: Name,
+    sets: Sets = None,
+    gpus: Gpus = None,
+    site: Site = None,
+    root: Root = None,
+    alias: Alias = "",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and print what would run, and start nothing.")
+    ] = False,
+    foreground: Foreground = False,
+    no_wait: NoWait = False,
+    replace: Replace = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
-) -> None:  # fmt: skip
+) -> None:
     """Start a set-up, and return once a real token has come back. `launch NAME` does the same.
 
     Example: launch up D-kv6-async-pack --set MAX_NUM_SEQS=8 --gpus 4-7
@@ -46,9 +53,13 @@ def up(
 def replay(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="An id from `launch runs`.")],
     strict: Annotated[bool, typer.Option("--strict", help="Refuse if the engine, model or machine differs.")] = False,
-    replace: Replace = False, alias: Alias = "", foreground: Foreground = False, no_wait: NoWait = False,
-    root: AnyRoot = None, site: AnySite = None,
-) -> None:  # fmt: skip
+    replace: Replace = False,
+    alias: Alias = "",
+    foreground: Foreground = False,
+    no_wait: NoWait = False,
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
     """Start a recorded Plan again, even if its files are gone, and say what differs now.
 
     Example: launch replay 20261224-031500-1234abc --strict

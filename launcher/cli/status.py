@@ -25,11 +25,7 @@ def gather(name: str | None) -> tuple[list[Json], list[str]]:
     rows, notes = [], []
     try:
         rows = [overview.describe(run) for run in ([overview.find(name)] if name else overview.current())]
-        notes += [
-            f"hold: {hold}"
-            for hold in holds.stored()
-            if hold.stands and (not name or hold.name in (name, ""))
-        ]
+        notes += [f"hold: {hold}" for hold in holds.stored() if hold.stands and (not name or hold.name in (name, ""))]
     except NotRunning as absence:
         notes.append(str(absence))
     except PermissionError as error:
@@ -55,9 +51,7 @@ def show(name: str | None, form: str) -> int:
 
 def text(rows: list[Json], notes: list[str]) -> str:
     lines = [line for row in rows for line in _describe(row)] + notes
-    return "\n".join(
-        lines if rows or any("not running" in note for note in notes) else ["Nothing is running.", *lines]
-    )
+    return "\n".join(lines if rows or any("not running" in note for note in notes) else ["Nothing is running.", *lines])
 
 
 def _describe(row: Json) -> list[str]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from launcher.config.settings import Assignment
     from launcher.plan.compose import Composition
     from launcher.records.diff import Facts
+    from launcher.storage import Json
 
 
 def list_command(root: Root = None, site: Site = None, as_json: AsJson = False) -> None:
@@ -30,30 +31,20 @@ def list_command(root: Root = None, site: Site = None, as_json: AsJson = False) 
     files = {"configs": names.configs(folder), "profiles": names.profiles(folder)}
     files |= {kind: names.files_in(folder / "configs" / kind) for kind in ("sites", "sweeps")}
     listing = {
-        kind: [
-            {"name": name, "summary": summary(path), "path": path}
-            for name, path in found.items()
-            if path.is_file()
-        ]
+        kind: [{"name": name, "summary": summary(path), "path": path} for name, path in found.items() if path.is_file()]
         for kind, found in files.items()
     }
     if as_json:
         return print_json({"root": folder, **listing})
     say(f"root {folder}")
     for kind, entries in listing.items():
-        print(
-            f"{kind}\n{table((), ((f'  ' + str(entry['name']), entry['summary']) for entry in entries))}".rstrip()
-        )
+        rows = ((f"  {entry['name']}", entry["summary"]) for entry in entries)
+        print(f"{kind}\n{table((), rows)}".rstrip())
     return None
 
 
 def show(
-    name: Name,
-    sets: Sets = None,
-    gpus: Gpus = None,
-    site: Site = None,
-    root: Root = None,
-    as_json: AsJson = False,
+    name: Name, sets: Sets = None, gpus: Gpus = None, site: Site = None, root: Root = None, as_json: AsJson = False
 ) -> None:
     """Print the command line that a name stands for, ready to paste. It contacts nothing.
 
@@ -74,16 +65,19 @@ def _became(composition: "Composition", key: str) -> str:
     variable = next((name for name, entry in composition.variables.entries.items() if entry.key == key), None)
     kinds = {"MODEL": "the model", "EXTRA_ARGS": "more arguments"}
     return (
-        f"variable {variable}"
-        if variable
-        else kinds.get(key, "helper" if key.startswith("_") else "launcher setting")
+        f"variable {variable}" if variable else kinds.get(key, "helper" if key.startswith("_") else "launcher setting")
     )
 
 
 def explain(
-    name: Name, key: Annotated[str | None, typer.Argument(help="Default: every key.")] = None,
-    sets: Sets = None, gpus: Gpus = None, site: Site = None, root: Root = None, as_json: AsJson = False,
-) -> None:  # fmt: skip
+    name: Name,
+    key: Annotated[str | None, typer.Argument(help="Default: every key.")] = None,
+    sets: Sets = None,
+    gpus: Gpus = None,
+    site: Site = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
     """Say where each value comes from, what it overrode, and what it becomes.
 
     Example: launch explain D-kv6-async-pack KV_CACHE_MEMORY_BYTES
@@ -109,27 +103,21 @@ def explain(
         if not history and not callers:
             raise ConfigError(f"{name} does not set {key}.{did_you_mean(key, settings.current)}")
     if as_json:
-        origins = {
+        origins: dict[str, list[Json]] = {
             name: [{"file": "environment", "line": 0, "value": value}] for name, value in callers.items()
         }
         for found, entries in history.items():
             values = [
-                {"file": e.file, "line": e.line, "value": None if e.removes else settings.shown(e)}
-                for e in entries
+                {"file": e.file, "line": e.line, "value": None if e.removes else settings.shown(e)} for e in entries
             ]
             origins[found] = origins.get(found, []) + values
         print_json(origins[key] if key else origins)
     else:
         for *earlier, last in history.values():
             print(f"{last.key} is unset" if last.removes else f"{last.key}={settings.shown(last)}")
-            print(
-                f"  from {last.where}"
-                + ("" if last.removes else f", becomes {_became(composition, last.key)}")
-            )
+            print(f"  from {last.where}" + ("" if last.removes else f", becomes {_became(composition, last.key)}"))
             for entry in {e.where: e for e in reversed(earlier) if e.where != last.where}.values():
-                print(
-                    f"  {'adds to' if last.appends else 'overrides'} {entry.where}: {settings.shown(entry)}"
-                )
+                print(f"  {'adds to' if last.appends else 'overrides'} {entry.where}: {settings.shown(entry)}")
         for found, value in callers.items():
             print(f"{found}={value}\n  from the caller's environment")
     say(*(finding for finding in composition.findings if finding.level == "error"))
@@ -138,9 +126,7 @@ def explain(
 
 def _report(findings: dict[str, Findings], as_json: bool) -> None:
     if as_json:
-        print_json(
-            [{"name": name, **finding._asdict()} for name, found in findings.items() for finding in found]
-        )
+        print_json([{"name": name, **finding._asdict()} for name, found in findings.items() for finding in found])
     for name, found in findings.items() if not as_json else ():
         say(*found)
         errors = sum(finding.level == "error" for finding in found)
@@ -177,9 +163,12 @@ def check(
 
 
 def diff(
-    a: Annotated[str, typer.Argument(help="A name or a run id.")], b: Annotated[str, typer.Argument(help="Another.")],
-    site: Site = None, root: Root = None, as_json: AsJson = False,
-) -> None:  # fmt: skip
+    a: Annotated[str, typer.Argument(help="A name or a run id.")],
+    b: Annotated[str, typer.Argument(help="Another.")],
+    site: Site = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
     """Say what differs between two names or runs: settings, arguments, overlay and engine files, machine.
 
     Example: launch diff D-kv6-async-process-nap-lazy D-kv6-async-pack
@@ -228,8 +217,12 @@ def gpus(as_json: AsJson = False) -> None:
 
 def doctor(
     name: Annotated[str | None, typer.Argument(help="Default: the config vllm, or else the first.")] = None,
-    sets: Sets = None, gpus: Gpus = None, site: Site = None, root: Root = None, as_json: AsJson = False,
-) -> None:  # fmt: skip
+    sets: Sets = None,
+    gpus: Gpus = None,
+    site: Site = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
     """Check this machine for a set-up: engine, driver, model, port, GPUs, memory, /dev/shm and disk.
 
     Example: launch doctor D-kv6-async-pack
@@ -249,10 +242,7 @@ def doctor(
             try_placement(composition.plan)
         except LaunchError as error:
             findings.error("", str(error))
-    facts = {
-        "files": common.where_from(composition),
-        **machine.survey(composition.plan, composition.installation),
-    }
+    facts = {"files": common.where_from(composition), **machine.survey(composition.plan, composition.installation)}
     if as_json:
         print_json({"name": name, **facts, "findings": [finding._asdict() for finding in findings]})
     else:

@@ -65,8 +65,7 @@ def statements(text: str, label: str, findings: Findings) -> Iterator[Statement]
         except Unsupported as problem:
             errors += 1
             findings.error(
-                f"{label}:{line}",
-                f"cannot read {problem}. For a file that needs a shell, use `launch import`.",
+                f"{label}:{line}", f"cannot read {problem}. For a file that needs a shell, use `launch import`."
             )
             end = text.find("\n", start) + 1 or len(text)
         reader.position = Position(end, line)

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from launcher.config import envfile, names, secrets
-from launcher.config.expansion import Expander, check_length
+from launcher.config.expansion import Expander, check_length, split_words
 from launcher.config.values import Value
 from launcher.errors import ConfigError, Findings, did_you_mean
 from launcher.storage import digest
 
 T = TypeVar("T")
+Default = TypeVar("Default")
 MAX_DEPTH = 32
 MAX_APPLICATIONS = 1000  # files that each use another twice would otherwise take for ever
 COMMAND_LINE = "--set"
@@ -62,8 +63,9 @@ class Settings:
         config, *profiles = names.resolve(root, source.name)
         overrides = [_split_override(text) for text in source.sets]
         settings._forced = {key: value for key, appends, value in overrides if not appends}
-        for path in filter(None, (source.site, config)):
-            settings.apply(Path(path))
+        if source.site:
+            settings.apply(Path(source.site))
+        settings.apply(config)
         settings._apply_profiles(profiles)
         for key, appends, value in overrides:
             statement = envfile.Statement(key, Value((value,), False), appends, 0, (0, 0))
@@ -78,7 +80,7 @@ class Settings:
     def where(self, key: str) -> str:
         return self.current[key].where if key in self.current else ""
 
-    def parse(self, key: str, parser: Callable[[str], T], default: T, as_words: bool = False) -> T:
+    def parse(self, key: str, parser: Callable[[str], T], default: Default, as_words: bool = False) -> T | Default:
         """A typed value. A bad one becomes a finding, so that the other checks still run."""
         if not self.get(key):
             return default
@@ -88,6 +90,9 @@ class Settings:
         except ValueError as error:
             self.findings.error(entry.where, f"{key}={self.shown(entry)[:200]}: {error}.")
             return default
+
+    def words(self, key: str) -> list[str]:
+        return self.parse(key, split_words, list[str](), as_words=True)
 
     def label(self, path: Path) -> str:
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
@@ -173,9 +178,7 @@ class Settings:
             value, words = (lookup(key) or "") + value, (lookup(key, True) or "") + words
             check_length(len(os.fsencode(value)))
         for name in expander.unset:
-            self.findings.warn(
-                where, f"${name} is not set, and expands to nothing. If so meant: ${{{name}-}}"
-            )
+            self.findings.warn(where, f"${name} is not set, and expands to nothing. If so meant: ${{{name}-}}")
         return Assignment(
             key, value, words, file, statement.line, where, len(self.history),
             frozenset(reads), statement.appends, span=statement.span,
@@ -188,9 +191,7 @@ class Settings:
         for name in {key, *doomed}:
             self.current.pop(name, None)
             order = len(self.history)
-            self.history.append(
-                Assignment(name, "", "", cause.file, cause.line, cause.where, order, removes=True)
-            )
+            self.history.append(Assignment(name, "", "", cause.file, cause.line, cause.where, order, removes=True))
 
     def _use(self, name: str, where: str, using: tuple[Path, ...]) -> None:
         beside = using[-1].parent if using else Path.cwd()

@@ -59,11 +59,7 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
         env = {**os.environ, "UV_SYSTEM_CERTS": "1", "DO_NOT_TRACK": "1"}
         for number, (title, argv) in enumerate(steps.items(), 1):
             say(f"[{number}/{len(steps)}] {title}")
-            if subprocess.run(
-                argv, env=env, stdout=sys.stderr, stdin=subprocess.DEVNULL, check=False
-            ).returncode:
-                raise LaunchError(
-                    f"{title} failed; the reason is above. `launch demo install` carries on from here."
-                )
+            if subprocess.run(argv, env=env, stdout=sys.stderr, stdin=subprocess.DEVNULL, check=False).returncode:
+                raise LaunchError(f"{title} failed; the reason is above. `launch demo install` carries on from here.")
         stamp.write_text(wanted)
     return say("The demo is installed. Next: launch D-kv6-async-pack")

@@ -35,17 +35,13 @@ class Api:
     def _request(self, path: str, timeout: float, body: dict[str, Any] | None = None) -> httpx.Response:
         try:
             method = "POST" if body else "GET"
-            response = self._client.request(
-                method, self._url + path, json=body, headers=self._headers, timeout=timeout
-            )
+            response = self._client.request(method, self._url + path, json=body, headers=self._headers, timeout=timeout)
         except httpx.TimeoutException:
             raise ProbeFailed(f"{path} gave no answer in {timeout:g} s") from None
         except httpx.HTTPError as error:
             raise ProbeFailed(f"{path}: {error}") from None
         if response.status_code != 200:
-            raise ProbeFailed(
-                f"{path} answered {response.status_code}: {response.text[:200]}", response.status_code
-            )
+            raise ProbeFailed(f"{path} answered {response.status_code}: {response.text[:200]}", response.status_code)
         return response
 
     def metrics(self, timeout: float = 5) -> Metrics:
@@ -68,9 +64,7 @@ class Api:
             text = answer["choices"][0]["text"]
             return text, (answer.get("usage") or {}).get("completion_tokens", int(bool(text)))
         except (ValueError, LookupError, TypeError):
-            raise ProbeFailed(
-                f"/v1/completions answered without a completion: {response.text[:200]}", 200
-            ) from None
+            raise ProbeFailed(f"/v1/completions answered without a completion: {response.text[:200]}", 200) from None
 
     def probe(self, timeout: float) -> None:
         """Returns once the model itself has produced something."""

@@ -53,8 +53,8 @@ class Catalogue:
         # Each spelling of a flag, and whether it turns the flag off.
         self._options: dict[str, tuple[Flag, bool]] = {}
         for flag in self.flags.values():
-            self._options |= {option: (flag, False) for option in (f"--{flag.name}", *flag.aliases)}
-            self._options |= {option: (flag, True) for option in flag.negations}
+            self._options |= dict.fromkeys((f"--{flag.name}", *flag.aliases), (flag, False))
+            self._options |= dict.fromkeys(flag.negations, (flag, True))
         self.keys = {key_of(option): found for option, found in self._options.items() if option[1] == "-"}
         for flag in self.flags.values():
             verb, _, rest = flag.key.partition("_")

@@ -11,9 +11,7 @@ COLLAPSED_ACCEPTANCE = 0.03  # healthy drafters reach 0.2 to 0.6; collapsed ones
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
 _TOKENS_NEVER_DRAFTED = 2  # of each request, the first and perhaps the last
 
-_GOOD_LINES = re.compile(
-    r"remote DSpark async mode on|remote DSpark proxy process running|through proxy process pid"
-)
+_GOOD_LINES = re.compile(r"remote DSpark async mode on|remote DSpark proxy process running|through proxy process pid")
 _BAD_LINES = {
     "permanent": re.compile(r"disabled for this engine run"),
     "fallback": re.compile(r"async mode off|did not start"),
@@ -57,9 +55,7 @@ class DraftHealth:
             return
         for kind, pattern in _BAD_LINES.items():
             if pattern.search(line):
-                self._alarms[kind] = (
-                    f"the engine logged: {re.sub(r'^.*?[.]py:[0-9]+. ', '', line).strip()[:200]}"
-                )
+                self._alarms[kind] = f"the engine logged: {re.sub(r'^.*?[.]py:[0-9]+. ', '', line).strip()[:200]}"
                 self._logged_this_interval = True
                 return
         if _GOOD_LINES.search(line):
@@ -91,13 +87,10 @@ class DraftHealth:
             self._alarms["rounds"] = "the remote drafter's rounds fail or fall back"
         self._counters = counters
         self._set(
-            "disabled",
-            stats.get("disabled_reason") and f"remote drafting is disabled: {stats['disabled_reason']}",
+            "disabled", stats.get("disabled_reason") and f"remote drafting is disabled: {stats['disabled_reason']}"
         )
         self._set("dead", stats.get("async_dead") and "the engine's proxy process is dead")
-        self._set(
-            "hello", stats.get("rounds") and not counters.get("hellos") and "the drafter has never connected"
-        )
+        self._set("hello", stats.get("rounds") and not counters.get("hellos") and "the drafter has never connected")
         self._set("proxy", proxy_trouble)
 
     def _set(self, kind: str, alarm: object) -> None:

@@ -12,9 +12,7 @@ from launcher.errors import did_you_mean
 REMOTE = "VLLM_DSPARK_REMOTE"
 STATS_FILE = f"{REMOTE}_STATS_FILE"
 Problem = tuple[Literal["error", "warning"], str, str]  # with the variable that it is about
-_ENDPOINT = re.compile(
-    r"(?:tcp|o1tcp|o1rdma)://(?:[\w.-]+|\[[\da-f:]+\]):(\d{1,5}|\$\{\w+\})(?:\?bind=(.+))?"
-)
+_ENDPOINT = re.compile(r"(?:tcp|o1tcp|o1rdma)://(?:[\w.-]+|\[[\da-f:]+\]):(\d{1,5}|\$\{\w+\})(?:\?bind=(.+))?")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -53,12 +51,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "ASYNC_PROXY": _one_of("thread", "process"),
     "FUSED_GATHER": _one_of("auto", "0", "1"),
     "N_OUT": _one_of("auto", "0"),
-    **dict.fromkeys(
-        ("TIMEOUT_MS", "CONNECT_TIMEOUT_MS", "BACKOFF_MS", "BACKOFF_MAX_MS", "COOLDOWN"), units.positive
-    ),
-    **dict.fromkeys(
-        ("TRIP", "LOG_EVERY", "SWITCH_INTERVAL_US", "ASYNC_NAP_US", "ASYNC_SPIN_US"), units.count
-    ),
+    **dict.fromkeys(("TIMEOUT_MS", "CONNECT_TIMEOUT_MS", "BACKOFF_MS", "BACKOFF_MAX_MS", "COOLDOWN"), units.positive),
+    **dict.fromkeys(("TRIP", "LOG_EVERY", "SWITCH_INTERVAL_US", "ASYNC_NAP_US", "ASYNC_SPIN_US"), units.count),
     **dict.fromkeys(("ASYNC_WATCHDOG_MS", "ASYNC_RESPAWNS", "ASYNC_RESPAWN_RESET_S"), units.count),
     **dict.fromkeys(("ASYNC", "STRICT_START", "WANT_MARGIN"), units.boolean),
     "DRAFT_MS": _milliseconds,
@@ -84,11 +78,7 @@ def problems(env: Mapping[str, str], speculation: Mapping[str, Any] | None) -> I
             yield "error", variable, f"{variable}={text}: {error}."
     if env.get(REMOTE):
         for level, name, message in _conflicts(env, values, speculation):
-            yield (
-                level,
-                f"{REMOTE}_{name}" if name in values else REMOTE,
-                message.replace("R_", f"{REMOTE}_", 1),
-            )
+            yield (level, f"{REMOTE}_{name}" if name in values else REMOTE, message.replace("R_", f"{REMOTE}_", 1))
     elif values:
         yield (
             "warning",
@@ -116,11 +106,7 @@ def _conflicts(
         if values.get("ON_FAIL") == "raise":
             yield "error", "ON_FAIL", "Async drafting cannot go with R_ON_FAIL=raise. Use target_only."
         if values.get("ASYNC_PROXY") != "process" and env.get("CUDA_MODULE_LOADING") != "EAGER":
-            yield (
-                "warning",
-                "ASYNC",
-                "Async with the thread proxy can deadlock. Add the profile process, or eager.",
-            )
+            yield ("warning", "ASYNC", "Async with the thread proxy can deadlock. Add the profile process, or eager.")
     depth, times = (speculation or {}).get("num_speculative_tokens"), values.get("ROUND_MS")
     if times and isinstance(depth, int) and len(times) != depth + 1:
         has_depth_policy = "num_speculative_tokens_per_batch_size" in (speculation or {})

@@ -65,9 +65,7 @@ def value_type(action: argparse.Action) -> str:
     return "int" if isinstance(converted(action, "7"), int) else "text"
 
 
-def describe(
-    action: argparse.Action, spellings: list[str], classes: dict[str, Any]
-) -> tuple[str, dict[str, Any]]:
+def describe(action: argparse.Action, spellings: list[str], classes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     name = next(option for option in action.option_strings if option.startswith("--"))
     negations = [
         option for option in spellings
@@ -126,9 +124,7 @@ def survey(base: Path, package: str) -> tuple[dict[str, str], list[str], list[st
             sha256 = hashlib.sha256(content).hexdigest()
             mentioned.update(re.findall(package.upper().encode() + rb"_[A-Z0-9_]+", content))
         hashes[name] = sha256
-    edited = [
-        name for name in sorted({*hashes, *recorded}) if hashes.get(name) != recorded.get(name, [""])[0]
-    ]
+    edited = [name for name in sorted({*hashes, *recorded}) if hashes.get(name) != recorded.get(name, [""])[0]]
     return hashes, edited if recorded else [], sorted(word.decode() for word in mentioned)
 
 
@@ -139,12 +135,7 @@ def report(package: str, base: Path | None) -> dict[str, Any]:
     packages = {str(found.name).lower(): found.version for found in importlib.metadata.distributions()}
     files, edited, mentioned = survey(base, package)
     answer.update(base=str(base), version=packages.get(package, ""), mentioned=mentioned)
-    answer["fingerprint"] = {
-        "python": sys.version.split()[0],
-        "packages": packages,
-        "files": files,
-        "edited": edited,
-    }
+    answer["fingerprint"] = {"python": sys.version.split()[0], "packages": packages, "files": files, "edited": edited}
     try:
         answer["catalogue"] = catalogue(package)
     except (Exception, SystemExit) as error:

@@ -23,7 +23,7 @@ from launcher.storage import Json
 INQUIRY = Path(__file__).with_name("inquiry.py")
 INQUIRY_TIMEOUT = 600
 _REPLY = "launch-inquiry "
-_QUIET = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+QUIET = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 _PYTHON = re.compile(r"python[\d.]*$")
 _SHEBANG = re.compile(rb"""#! ?(?:/bin/sh\n'''exec' ['"]?|/usr/bin/env +)?([^'"\n]*?python[\d.]*)['"\s]""")
 
@@ -88,11 +88,7 @@ class Location:
         except LaunchError as error:
             return Installation(self.engine, image_id=image_id, problem=str(error))
         files = answer.pop("fingerprint", None)
-        answer |= {
-            "engine": self.engine,
-            "image_id": image_id,
-            "fingerprint": files and storage.digest(files),
-        }
+        answer |= {"engine": self.engine, "image_id": image_id, "fingerprint": files and storage.digest(files)}
         found = storage.decode(Installation, {key: value for key, value in answer.items() if value})
         return self._remember(replace(found, signature=image_id or self._signature(found)), files)
 
@@ -103,14 +99,12 @@ class Location:
         elif self.interpreter():
             encoded = self._ask(read=paths)
         else:
-            raise ConfigError(
-                f"Cannot find the files of {self.command[0]}: it is no installed Python program."
-            )
+            raise ConfigError(f"Cannot find the files of {self.command[0]}: it is no installed Python program.")
         return {path: base64.b64decode(content) for path, content in encoded.items()}
 
     def _ask(self, **request: Any) -> Json:
         argv = [self.interpreter() or "", "-c", INQUIRY.read_text()]
-        env = _QUIET | ({"PYTHONPATH": self.python_path} if self.python_path else {})
+        env = QUIET | ({"PYTHONPATH": self.python_path} if self.python_path else {})
         if self.container:
             argv = replace(self.container, mounts=()).wrap(argv, ["--interactive"], env)
         else:
@@ -123,13 +117,7 @@ class Location:
         return answer
 
     def _cache(self) -> Path:
-        key = [
-            self.engine,
-            self.command,
-            self.python_path,
-            self.container and self.container.image,
-            self.node,
-        ]
+        key = [self.engine, self.command, self.python_path, self.container and self.container.image, self.node]
         return storage.state_dir() / "engines" / f"{storage.digest([*key, INQUIRY.read_text()])[:20]}.json"
 
     def _remember(self, found: Installation, files: Json | None) -> Installation:

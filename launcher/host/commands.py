@@ -25,9 +25,7 @@ def complaint(result: subprocess.CompletedProcess[str]) -> str:
     return lines[-1].strip()[:500] if lines else f"exit code {result.returncode}"
 
 
-def output(
-    argv: Sequence[str], stdin: str = "", timeout: float = 60, env: Mapping[str, str] | None = None
-) -> str:
+def output(argv: Sequence[str], stdin: str = "", timeout: float = 60, env: Mapping[str, str] | None = None) -> str:
     result = run(argv, stdin, timeout, env)
     if result.returncode:
         raise LaunchError(f"{argv[0]} failed: {complaint(result)}")

@@ -29,11 +29,7 @@ class Container:
         raise ConfigError(f"LAUNCH_IMAGE {image} is not on this machine ({complaint}). Pull it first.")
 
     def wrap(
-        self,
-        argv: Sequence[str],
-        options: Iterable[str] = (),
-        env: Mapping[str, str] = {},
-        secrets: Iterable[str] = (),
+        self, argv: Sequence[str], options: Iterable[str] = (), env: Mapping[str, str] = {}, secrets: Iterable[str] = ()
     ) -> list[str]:
         """A secret is given by name only; the client reads its value from its own environment."""
         network = [] if any(arg.startswith("--net") for arg in self.args) else ["--network", "host"]

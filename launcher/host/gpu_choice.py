@@ -40,9 +40,7 @@ class GpuRequest:
 
 
 def _matching(name: str, gpus: list[Gpu]) -> list[Gpu]:
-    return [
-        gpu for gpu in gpus if gpu.visible_as == name or (name[:1].isalpha() and gpu.uuid.startswith(name))
-    ]
+    return [gpu for gpu in gpus if gpu.visible_as == name or (name[:1].isalpha() and gpu.uuid.startswith(name))]
 
 
 def choose(
@@ -56,12 +54,8 @@ def choose(
     if not request.count or (request.optional and not gpus):
         return []
     if not gpus:
-        raise ConfigError(
-            f"GPUs {request} were asked for, but this machine has no NVIDIA GPU. Use --gpus none."
-        )
-    allowed = (
-        gpus if bound is None else [gpu for name in bound.split(",") for gpu in _matching(name.strip(), gpus)]
-    )
+        raise ConfigError(f"GPUs {request} were asked for, but this machine has no NVIDIA GPU. Use --gpus none.")
+    allowed = gpus if bound is None else [gpu for name in bound.split(",") for gpu in _matching(name.strip(), gpus)]
     within = "" if bound is None else f" within CUDA_VISIBLE_DEVICES={bound}"
     if request.named:
         chosen = [_named(name, allowed, within) for name in request.named]
@@ -73,14 +67,11 @@ def choose(
     # CUDA lets a process use only one MIG slice.
     usable = [gpu for gpu in allowed if not gpu.unusable and not (gpu.is_slice and request.count > 1)]
     if len(usable) < request.count:
-        raise ConfigError(
-            f"{request.count} GPUs are needed, but this machine has {len(usable)} usable{within}."
-        )
+        raise ConfigError(f"{request.count} GPUs are needed, but this machine has {len(usable)} usable{within}.")
     free = [gpu for gpu in usable if not obstacle(gpu)]
     if len(free) < request.count:
         raise Busy(
-            f"{len(free)} of the {request.count} GPUs needed are free. "
-            + " ".join(filter(None, map(obstacle, usable)))
+            f"{len(free)} of the {request.count} GPUs needed are free. " + " ".join(filter(None, map(obstacle, usable)))
         )
     return sorted(_best(free, request.count, distance), key=lambda gpu: gpu.index)
 
@@ -101,6 +92,4 @@ def _best(free: list[Gpu], count: int, distance: Callable[[int, int], int]) -> t
     certain = tuple(gpu for gpu in free if (gpu.free or 0) > last + _SAME_FREE)
     tied = [gpu for gpu in free if abs((gpu.free or 0) - last) <= _SAME_FREE]
     sets = (certain + more for more in itertools.combinations(tied, count - len(certain)))
-    return min(
-        sets, key=lambda gpus: sum(distance(a.index, b.index) for a, b in itertools.combinations(gpus, 2))
-    )
+    return min(sets, key=lambda gpus: sum(distance(a.index, b.index) for a, b in itertools.combinations(gpus, 2)))

@@ -43,9 +43,7 @@ def _nvml() -> Any:
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return None
-        raise Busy(
-            f"The NVIDIA driver is not usable: {error}. To run without GPUs, use --gpus none."
-        ) from None
+        raise Busy(f"The NVIDIA driver is not usable: {error}. To run without GPUs, use --gpus none.") from None
     return pynvml
 
 
@@ -95,9 +93,7 @@ def _describe(index: int, handle: Any, card: Any, unusable: str = "") -> Gpu:
 def _near(card: Any) -> tuple[int, ...]:
     masks = _ask("DeviceGetCpuAffinity", card, (os.cpu_count() or 1) // _MASK_BITS + 1) or ()
     bits = range(_MASK_BITS)
-    return tuple(
-        word * _MASK_BITS + bit for word, mask in enumerate(masks) for bit in bits if mask >> bit & 1
-    )
+    return tuple(word * _MASK_BITS + bit for word, mask in enumerate(masks) for bit in bits if mask >> bit & 1)
 
 
 @functools.cache
@@ -133,9 +129,7 @@ def refresh(gpus: list[Gpu]) -> list[Gpu]:
         handle = _ask("DeviceGetHandleByUUID", gpu.uuid) if card is not None and gpu.is_slice else card
         fresh = None if handle is None else _describe(gpu.index, handle, card)
         is_same = fresh is not None and fresh.uuid == gpu.uuid
-        now.append(
-            fresh if fresh and is_same else Gpu(gpu.index, gpu.uuid, gpu.name, unusable="lost by the driver")
-        )
+        now.append(fresh if fresh and is_same else Gpu(gpu.index, gpu.uuid, gpu.name, unusable="lost by the driver"))
     return now
 
 

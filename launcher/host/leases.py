@@ -30,9 +30,7 @@ class Lease:
 
     @property
     def live(self) -> bool:
-        return self.boot == boot_id() and (
-            time.time() < self.kept_until or any(p.alive for p in self.holders)
-        )
+        return self.boot == boot_id() and (time.time() < self.kept_until or any(p.alive for p in self.holders))
 
     def __str__(self) -> str:
         return f"{self.name} (user {self.user}, since {units.clock(self.since)})"

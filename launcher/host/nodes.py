@@ -38,28 +38,14 @@ class Link:
     def command(self, node: str) -> list[str]:
         agent = [*self.python, "-P", "-m", "launcher.operate.agent"]
         if node in self.slurm_nodes:
-            return [
-                "srun",
-                "--overlap",
-                "--unbuffered",
-                "--nodes=1",
-                "--ntasks=1",
-                f"--nodelist={node}",
-                *agent,
-            ]
+            return ["srun", "--overlap", "--unbuffered", "--nodes=1", "--ntasks=1", f"--nodelist={node}", *agent]
         options = (word for option in _SSH_OPTIONS for word in ("-o", option))
         return [*self.ssh, "-T", *options, "--", node, shlex.join(agent)]
 
     def address(self, node: str) -> str:
         """The host behind an ssh alias. This reads ssh's config, and contacts nothing."""
-        lines = (
-            []
-            if node in self.slurm_nodes
-            else commands.run([*self.ssh, "-G", "--", node]).stdout.splitlines()
-        )
-        return next(
-            (line.split()[1] for line in lines if line.startswith("hostname ")), node.rpartition("@")[2]
-        )
+        lines = [] if node in self.slurm_nodes else commands.run([*self.ssh, "-G", "--", node]).stdout.splitlines()
+        return next((line.split()[1] for line in lines if line.startswith("hostname ")), node.rpartition("@")[2])
 
     def call(self, node: str, do: str, timeout: float = 60, **arguments: Any) -> Any:
         result = commands.run(self.command(node), request(do, **arguments), timeout)

@@ -20,7 +20,7 @@ from launcher.engines.installation import Location, fingerprint_path
 from launcher.errors import Busy, ConfigError, LaunchError
 from launcher.host import leases
 from launcher.host.nodes import REPLY
-from launcher.host.processes import Identity
+from launcher.host.processes import Identity, boot_id
 from launcher.operate import custody, intent, prune, start
 from launcher.operate.request import Request
 from launcher.plan import machine, placement
@@ -46,6 +46,10 @@ def inspect(request: Json) -> Json:
     }
 
 
+def boot(request: Json) -> str:
+    return boot_id()
+
+
 def read(request: Json) -> Json:
     files = storage.decode(Location, request["location"]).read(request["paths"])
     return {path: base64.b64encode(content).decode() for path, content in files.items()}
@@ -53,17 +57,12 @@ def read(request: Json) -> Json:
 
 def _leftovers(plan: Plan, origin: str) -> list[Run]:
     """Earlier parts of the same name from the same head, which it may have failed to reach."""
-    return [
-        run for run in runs.unfinished() if (run.record["name"], run.record["origin"]) == (plan.name, origin)
-    ]
+    return [run for run in runs.unfinished() if (run.record["name"], run.record["origin"]) == (plan.name, origin)]
 
 
 def check(request: Json) -> Json:
     plan = storage.decode(Plan, request["plan"])
-    if (
-        plan.container
-        and (here := replace(plan.container, image_id="").identify()) != plan.container.image_id
-    ):
+    if plan.container and (here := replace(plan.container, image_id="").identify()) != plan.container.image_id:
         try:
             plan.container.identify()
         except ConfigError:
@@ -71,26 +70,18 @@ def check(request: Json) -> Json:
                 f"{plan.container.image} is {here[:19]} here, but {plan.container.image_id[:19]} on rank 0."
             ) from None
     if plan.overlay:
-        plan.overlay.stage(
-            {target: base64.b64decode(content) for target, content in request["files"].items()}
-        )
+        plan.overlay.stage({target: base64.b64decode(content) for target, content in request["files"].items()})
     machine.check(plan).raise_errors()
     leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
     leaving += [run.record["lease_id"] for run in _leftovers(plan, request["origin"])]
     if not leaving and (shortage := machine.memory_shortage(plan)):
         raise Busy(shortage)
-    return {
-        "port": placement.place(plan, *start.split_leases([*leaving, *_lingering(plan)]), os.environ).port
-    }
+    return {"port": placement.place(plan, *start.split_leases([*leaving, *_lingering(plan)]), os.environ).port}
 
 
 def _lingering(plan: Plan) -> list[str]:
     """Leases that this name keeps through a restart, with no process behind them."""
-    return [
-        lease.id
-        for lease in leases.live()
-        if lease.name == plan.name and not any(p.alive for p in lease.holders)
-    ]
+    return [lease.id for lease in leases.live() if lease.name == plan.name and not any(p.alive for p in lease.holders)]
 
 
 def run(request: Json) -> None:
@@ -138,9 +129,7 @@ def _start(part: Run, request: Json) -> None:
         custody.wait_for_exit(Identity(**old.status()["supervisor"]), patience=60)
     for lease_id in set(_lingering(plan)) - {request["lease_id"]}:
         leases.release(lease_id)
-    facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")} | {
-        "verb": "part"
-    }
+    facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")} | {"verb": "part"}
     wanted = Request(plan, request["secrets"], {**os.environ, **plan.inherited}, facts)
     spawn(start.create(wanted, part, []), wanted.secrets, wanted.environ)
 
@@ -160,7 +149,7 @@ def release(request: Json) -> None:
 
 
 VERBS: dict[str, Callable[[Json], Any]] = {
-    verb.__name__: verb for verb in (inspect, read, check, run, stop, release)
+    verb.__name__: verb for verb in (inspect, boot, read, check, run, stop, release)
 }
 
 
@@ -170,9 +159,7 @@ def main() -> None:
     with suppress(BrokenPipeError):
         try:
             if request["version"] != __version__ and request["do"] == "check":
-                raise ConfigError(
-                    f"it has launcher {__version__}, and this machine {request['version']}. Upgrade it."
-                )
+                raise ConfigError(f"it has launcher {__version__}, and this machine {request['version']}. Upgrade it.")
             result = VERBS[request["do"]](request)
             if request["do"] != "run":
                 reply(result=result)

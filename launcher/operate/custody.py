@@ -29,25 +29,12 @@ def tend(run: Run, upgrade: bool = False, needs_secrets: bool = True) -> bool:
     supervisor = identity(status.get("supervisor"))
     is_ours = os.getuid() in (0, run.record["uid"])
     # One in the foreground belongs to systemd or Slurm, and is upgraded by restarting that.
-    is_old = (
-        upgrade
-        and is_ours
-        and status.get("launcher_version") != __version__
-        and not run.record.get("foreground")
-    )
-    if (
-        supervisor
-        and supervisor.alive
-        and not supervisor.frozen
-        and not is_old
-        and control.ask(run, "status")
-    ):
+    is_old = upgrade and is_ours and status.get("launcher_version") != __version__ and not run.record.get("foreground")
+    if supervisor and supervisor.alive and not supervisor.frozen and not is_old and control.ask(run, "status"):
         return True
     if (status := run.status())["state"] in ENDED:
         return False
-    known = [
-        processes.Identity(**member) for entry in status["processes"] for member in entry.get("family", ())
-    ]
+    known = [processes.Identity(**member) for entry in status["processes"] for member in entry.get("family", ())]
     known += filter(None, (identity(entry.get("identity")) for entry in status["processes"]))
     survivors = processes.family(run.marker, known)
     if not is_ours and (survivors or run.plan.remote or (supervisor and supervisor.alive)):
@@ -68,16 +55,13 @@ def tend(run: Run, upgrade: bool = False, needs_secrets: bool = True) -> bool:
 
 def still_in_use(run: Run, needs_secrets: bool = True) -> tuple[dict[str, str], dict[str, str]]:
     """The secrets and environment of the run's live processes, else what can be found again."""
-    plan, found, environ = run.plan, {}, recovery.environment(run.plan)
+    plan, found, environ = run.plan, dict[str, str](), recovery.environment(run.plan)
     for program, entry in zip(plan.programs, run.status()["processes"], strict=False):
         leader = identity(entry.get("identity"))
         if leader and leader.stat() and (seen := processes.environment(leader.pid)):
             mine = [secret for secret in plan.secrets if secret.program in ("", program.name)]
             found |= {secret.key: seen[secret.variable] for secret in mine if secret.variable in seen}
-            ours = {
-                *invocation(plan, program, run.placement, run.dir, seen).env,
-                *(secret.variable for secret in mine),
-            }
+            ours = {*invocation(plan, program, run.placement, run.dir, seen).env, *(secret.variable for secret in mine)}
             environ = {name: value for name, value in seen.items() if name not in ours} | plan.inherited
     try:
         return recovery.secret_values(plan, found), environ
@@ -95,9 +79,7 @@ def _close(run: Run, status: Json) -> None:
         run.plan.container.remove(containers.run_label(run.id))
     was_asked = status["state"] == "stopping" and not status.get("failing")
     ending = (
-        {"state": "stopped"}
-        if was_asked
-        else {"state": "failed", "reason": "its supervisor and processes are gone"}
+        {"state": "stopped"} if was_asked else {"state": "failed", "reason": "its supervisor and processes are gone"}
     )
     journal = Journal(run)
     journal.add("state", previous=status["state"], **ending)
@@ -105,9 +87,7 @@ def _close(run: Run, status: Json) -> None:
     leases.release(run.record["lease_id"])
     with suppress(OSError):
         run.write_status(
-            status
-            | ending
-            | {"is_lost": not status.get("failing"), "processes": [], "ended_at": units.timestamp()}
+            status | ending | {"is_lost": not status.get("failing"), "processes": [], "ended_at": units.timestamp()}
         )
 
 

@@ -31,9 +31,7 @@ def check(plan: Plan, leaving: list[str], origin: str) -> Placement | None:
         return answer
 
     with ThreadPoolExecutor(len(plan.remote)) as pool:
-        answers = dict(
-            zip((program.name for program in plan.remote), pool.map(ask, plan.remote), strict=True)
-        )
+        answers = dict(zip((program.name for program in plan.remote), pool.map(ask, plan.remote), strict=True))
     if errors := [answer for answer in answers.values() if isinstance(answer, LaunchError)]:
         lasting = next((error for error in errors if not isinstance(error, Busy)), errors[0])
         raise type(lasting)("\n".join(dict.fromkeys(map(str, errors))))

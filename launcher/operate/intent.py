@@ -37,9 +37,7 @@ def lock() -> AbstractContextManager[None]:
 def of(name: str) -> Intent | None:
     for suffix in ("json", "stopped") if "/" not in name and len(name) < 200 else ():
         with suppress(FileNotFoundError, PermissionError):
-            found = storage.decode(
-                Intent, storage.read_json(storage.state_dir() / "intents" / f"{name}.{suffix}")
-            )
+            found = storage.decode(Intent, storage.read_json(storage.state_dir() / "intents" / f"{name}.{suffix}"))
             return replace(found, wanted=found.wanted and suffix == "json") if found.run.exists else None
     return None
 

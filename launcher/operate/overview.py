@@ -7,18 +7,7 @@ from launcher.records.runs import ENDED, Run, identity
 from launcher.storage import Json
 from launcher.supervise import control
 
-_PUBLIC = (
-    "name",
-    "run_id",
-    "state",
-    "reason",
-    "url",
-    "restarts",
-    "phase",
-    "started_at",
-    "ready_at",
-    "health",
-)
+_PUBLIC = ("name", "run_id", "state", "reason", "url", "restarts", "phase", "started_at", "ready_at", "health")
 
 
 def current() -> list[Run]:
@@ -55,12 +44,7 @@ def live_status(run: Run) -> Json:
     supervisor = identity(status.get("supervisor"))
     if status["state"] in ENDED:
         return status | {"supervisor": None}
-    if (
-        supervisor
-        and supervisor.alive
-        and not supervisor.frozen
-        and (answer := control.ask(run, "status", 3))
-    ):
+    if supervisor and supervisor.alive and not supervisor.frozen and (answer := control.ask(run, "status", 3)):
         return answer
     if (status := run.status())["state"] in ENDED:
         return status | {"supervisor": None}
@@ -73,7 +57,9 @@ def live_status(run: Run) -> Json:
     ]
     is_there = bool(supervisor and supervisor.alive)
     has_engine = any(entry["name"] == "engine" and entry["pid"] for entry in now)
-    reason = f"its supervisor {'does not answer' if is_there else 'is gone'}{'' if has_engine else ', and no engine runs'}"
+    reason = (
+        f"its supervisor {'does not answer' if is_there else 'is gone'}{'' if has_engine else ', and no engine runs'}"
+    )
     state = "failed" if not has_engine else "degraded" if status["state"] == "ready" else status["state"]
     changes = {"state": state, "processes": now, "reason": f"{reason}: run `launch ensure {status['name']}`"}
     return status | changes | ({} if is_there else {"supervisor": None})

@@ -21,9 +21,7 @@ def prune(keep: int, older_than: float = 0) -> int:
         for wish in intent.every():
             spared |= {wish.run, *verbs.rollback_targets(wish.run)}
         doomed = {
-            run
-            for run, status in everything
-            if run not in spared and units.age(status["started_at"]) >= older_than
+            run for run, status in everything if run not in spared and units.age(status["started_at"]) >= older_than
         }
         for run in doomed:
             shutil.rmtree(run.dir)
@@ -34,9 +32,7 @@ def prune(keep: int, older_than: float = 0) -> int:
 def _prune_stores(left: list[tuple[Run, storage.Json]]) -> None:
     state = storage.state_dir()
     used = {run.plan.overlay.tree for run, _ in left if run.plan.overlay}
-    used |= {
-        facts.get("engine", {}).get("fingerprint") for run, status in left for facts in (run.record, status)
-    }
+    used |= {facts.get("engine", {}).get("fingerprint") for run, status in left for facts in (run.record, status)}
     used |= {storage.read_json(path)["fingerprint"] for path in state.glob("engines/[!.]*.json")}
     for path in (*state.glob("overlays/*"), *state.glob("fingerprints/*")):
         if path.stem not in used and time.time() - path.stat().st_mtime > _GRACE:

@@ -20,10 +20,9 @@ def request_for(run: Run, name: str = "") -> Request:
 def differences(run: Run, request: Request) -> list[diff.Difference]:
     """Of what a Plan does not fix: the installed engine, the model's files and the machine."""
     whole, plan = run.whole(), request.plan
-    then = diff.engine_facts(whole["engine"]) | {
-        "machine": {"host": whole["host"], "driver": whole["driver"]}
-    }
-    now = diff.engine_facts(request.facts["engine"]) | {"machine": {"host": socket.gethostname()}}
+    then = diff.engine_facts(whole["engine"]) | {"machine": {"host": whole["host"], "driver": whole["driver"]}}
+    now = diff.engine_facts(request.facts["engine"])
+    now["machine"] = {"host": socket.gethostname()}
     with suppress(LaunchError):
         present = {gpu.name for gpu in gpus.discover()} if whole["gpu_details"] else set()
         now["machine"]["driver"] = gpus.driver_version() if whole["driver"] else None
@@ -33,7 +32,5 @@ def differences(run: Run, request: Request) -> list[diff.Difference]:
     if whole.get("model_revision") and not plan.remote:
         server = plan.ranks[0]
         then["model"] = {"revision": whole["model_revision"]}
-        now["model"] = {
-            "revision": provenance.model_revision(plan.model, server.argv, request.environ | server.env)
-        }
+        now["model"] = {"revision": provenance.model_revision(plan.model, server.argv, request.environ | server.env)}
     return diff.compare(then, now)

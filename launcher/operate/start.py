@@ -38,9 +38,7 @@ def live_runs(among: Iterable[Run]) -> list[Run]:
     return [run for run in among if custody.tend(run, needs_secrets=False)]
 
 
-def begin(
-    request: Request, displace: bool = False, anywhere: bool = False, has_intent: bool = True
-) -> Started:
+def begin(request: Request, displace: bool = False, anywhere: bool = False, has_intent: bool = True) -> Started:
     """`anywhere` lets it displace a run of another root or site. Call it under the lock."""
     plan = request.plan
     namesakes = live_runs(run for run in runs.unfinished() if run.record["name"] == plan.name)
@@ -95,9 +93,7 @@ def split_leases(leaving: Iterable[str]) -> tuple[list[Lease], list[Lease]]:
     """The leases to respect, and those that count as free."""
     own, leaving = Identity.own(), set(leaving)
     held = [lease for lease in leases.live() if not (lease.is_reservation and own in lease.holders)]
-    return [lease for lease in held if lease.id not in leaving], [
-        lease for lease in held if lease.id in leaving
-    ]
+    return [lease for lease in held if lease.id not in leaving], [lease for lease in held if lease.id in leaving]
 
 
 def in_the_way(plan: Plan) -> list[Run]:
@@ -154,9 +150,7 @@ def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | 
         "launcher_version": __version__,
         "plan": plan,
         "placement": chosen,
-        "gpu_details": [
-            {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "memory": gpu.total} for gpu in used
-        ],
+        "gpu_details": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "memory": gpu.total} for gpu in used],
         "driver": gpus.driver_version() if used else None,
         "replaces": [lease_id for lease_id in replaces if lease_id != facts["lease_id"]],
     }

@@ -8,6 +8,7 @@ from dataclasses import replace
 from launcher import storage, units
 from launcher.config.names import SHIPPED
 from launcher.errors import Busy, LaunchError, NotRunning
+from launcher.host.processes import Identity
 from launcher.operate import custody, fleet, intent, start
 from launcher.operate.request import Request
 from launcher.operate.start import Started
@@ -50,16 +51,12 @@ def drift(run: Run) -> list[str]:
     """What has changed on disk since the run was composed."""
     notes = []
     if changed := provenance.changed_layers(run.record):
-        notes.append(
-            f"{', '.join(changed)} changed since; the running settings are kept (--reload reads them anew)."
-        )
+        notes.append(f"{', '.join(changed)} changed since; the running settings are kept (--reload reads them anew).")
     was = run.status().get("engine") or run.record["engine"]
     with suppress(LaunchError, OSError):
         now = provenance.of_engine(run.plan.location.inspect())
         if now["fingerprint"] not in ("", was["fingerprint"]):
-            notes.append(
-                f"The installed engine has changed since (it was {was['version']}, and is {now['version']})."
-            )
+            notes.append(f"The installed engine has changed since (it was {was['version']}, and is {now['version']}).")
     return notes
 
 
@@ -70,14 +67,10 @@ def keepsakes(displaced: Iterable[Run], verb: str) -> dict[str, Request]:
 
 def rollback_targets(run: Run) -> list[Run]:
     """The good runs that this one displaced, else the last good one with another Plan under its name or port."""
-    displaced = [
-        old for old in map(Run, run.record["replaces"]) if old.exists and old.status().get("ready_at")
-    ]
+    displaced = [old for old in map(Run, run.record["replaces"]) if old.exists and old.status().get("ready_at")]
     essence = storage.to_json(run.plan.essence())
     if displaced := [
-        old
-        for old in displaced
-        if storage.to_json(old.plan.essence()) != essence or not run.status().get("ready_at")
+        old for old in displaced if storage.to_json(old.plan.essence()) != essence or not run.status().get("ready_at")
     ]:
         return displaced
     for old, status in runs.newest_first():
@@ -99,16 +92,24 @@ def rollback(run: Run, targets: list[Run], kept: Mapping[str, Request] = {}) -> 
     return started
 
 
-def restore_after_sweep(hold: holds.Hold, kept: Mapping[str, Request] = {}) -> list[Run]:
-    """Stop a sweep's leftover arm, and start what it displaced unless that has been stopped since."""
+def stop_arms() -> None:
+    """Those of this process's sweep, or of one that has gone."""
+
+    def is_done(run: Run) -> bool:
+        owner = runs.identity(run.record.get("owner"))
+        return owner is not None and (owner == Identity.own() or not owner.alive)
+
     with intent.lock():
-        arms = start.live_runs(
-            run for run in runs.unfinished() if runs.identity(run.record.get("owner")) == hold.sweep
-        )
+        arms = start.live_runs(filter(is_done, runs.unfinished()))
         for arm in arms:
-            custody.tell(arm, "stop", now=True, why="its sweep is over")
+            custody.tell(arm, "stop", now=True, why="its cells are done")
     for arm in arms:
         custody.wait_until_ended(arm)
+
+
+def restore_after_sweep(hold: holds.Hold, kept: Mapping[str, Request] = {}) -> list[Run]:
+    """Start what a sweep displaced, unless that has been stopped since."""
+    stop_arms()
     with intent.lock():
         wanted = [wish.run for wish in intent.every() if wish.wanted and wish.run_id in hold.restore]
         started = [start.begin(kept.get(run.id) or Request.again(run, "restore")).run for run in wanted]
@@ -148,14 +149,9 @@ def _keep_running(wish: intent.Intent) -> list[Run]:
         return [] if run.status().get("supervisor") == supervisor else [run]
     status = run.status()
     has_failed = status["state"] == "failed" and not status.get("is_lost") and status.get("code") != Busy.code
-    if (
-        has_failed
-        and not status.get("ready_at")
-        and run.record["replaces"]
-        and run.record["verb"] != "rollback"
-    ):
-        if targets := rollback_targets(run):  # whoever replaced it did not live to bring it back
-            return rollback(run, targets)
+    is_newcomer = not status.get("ready_at") and run.record["replaces"] and run.record["verb"] != "rollback"
+    if has_failed and is_newcomer and (targets := rollback_targets(run)):
+        return rollback(run, targets)  # whoever started it did not live to bring them back
     if has_failed and (left := wish.retried_at + RETRY_FAILED_AFTER - time.time()) > 0:
         raise LaunchError(
             f"{wish.name} has failed: {status['reason']}\nIt is tried again in {units.span(left)}; "

@@ -28,9 +28,7 @@ class Roots:
     def read_pins(self, pins: Iterable[str]) -> dict[str, bytes]:
         split = [pin.split(":", 1) for pin in pins]
         by_root = {root: self.read(root, [path for name, path in split if name == root]) for root in ROOTS}
-        return {
-            f"{root}:{path}": content for root, files in by_root.items() for path, content in files.items()
-        }
+        return {f"{root}:{path}": content for root, files in by_root.items() for path, content in files.items()}
 
     def donor_commit(self) -> str:
         """The commit, or what keeps the donor from being a clean checkout of one."""
@@ -48,9 +46,7 @@ def parse_roots(pairs: Iterable[str], relative_to: Path) -> dict[str, Path]:
         root, _, folder = pair.partition("=")
         folders[root] = relative_to / Path(folder).expanduser()
         if root not in ROOTS or not folder or not folders[root].is_dir():
-            raise ConfigError(
-                f"{pair}: expected repo=DIR, image=DIR or donor=DIR, with a folder that exists."
-            )
+            raise ConfigError(f"{pair}: expected repo=DIR, image=DIR or donor=DIR, with a folder that exists.")
     return folders
 
 
@@ -68,9 +64,7 @@ class Lock:
         except (AttributeError, KeyError, TypeError, ValueError):
             well_formed = False
         if not well_formed or not names:
-            raise ConfigError(
-                f"{path}: expected `files` (root:path to hash), `seed` (path to root) and `steps`."
-            )
+            raise ConfigError(f"{path}: expected `files` (root:path to hash), `seed` (path to root) and `steps`.")
         for name in names:
             root, _, inside = name.partition(":")
             if root not in ROOTS:
@@ -100,9 +94,7 @@ class Lock:
         """What is wrong, and the bytes that were checked."""
         files = roots.read_pins(self.pins)
         problems = drifted(self.pins, files)
-        problems += [
-            f"{name} is used but not pinned" for name in (*self.seed, *self.steps) if name not in self.pins
-        ]
+        problems += [f"{name} is used but not pinned" for name in (*self.seed, *self.steps) if name not in self.pins]
         if wanted := self.document.get("donor_sha"):
             if "donor" not in roots.folders:
                 problems.append(f"donor: no folder was given for the checkout of {wanted}")
@@ -112,19 +104,13 @@ class Lock:
 
     def with_patches(self, patches: list[Path], repo: Path) -> "Lock":
         """Add steps, and seed the engine's files that they change."""
-        seed, steps, created = (
-            dict(self.document.get("seed", {})),
-            list(self.document.get("steps", [])),
-            set(),
-        )
+        seed, steps, created = (dict(self.document.get("seed", {})), list(self.document.get("steps", [])), set())
         for patch in patches:
             if not patch.resolve().is_relative_to(repo.resolve()):
                 raise ConfigError(f"{patch} is outside the repo {repo}. Name that with --from repo=DIR.")
             step = {"kind": "repo", "path": str(patch.resolve().relative_to(repo.resolve()))}
             steps += [] if step in steps else [step]
-            for old, new in re.findall(
-                r"^--- (\S+).*\n\+\+\+ (\S+)", patch.read_text(errors="replace"), re.M
-            ):
+            for old, new in re.findall(r"^--- (\S+).*\n\+\+\+ (\S+)", patch.read_text(errors="replace"), re.M):
                 if old == "/dev/null":
                     created.add(new.partition("/")[2])
                 elif (path := safe_path(old.partition("/")[2], patch)) not in created:

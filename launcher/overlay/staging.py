@@ -36,9 +36,7 @@ class Overlay:
 
     def contents(self) -> dict[str, bytes]:
         """The staged files, checked against their hashes."""
-        files = {
-            target: self.staged(target).read_bytes() for target in self.files if self.staged(target).is_file()
-        }
+        files = {target: self.staged(target).read_bytes() for target in self.files if self.staged(target).is_file()}
         if problems := drifted(self.files, files):
             raise ConfigError(f"The staged overlay in {self.folder} is damaged: {'; '.join(problems)}.")
         return files
@@ -66,8 +64,5 @@ class Overlay:
             storage.make_dir(view / folder)
             installed = Path(self.base, folder)
             for name in os.listdir(installed) if installed.is_dir() else ():
-                if (
-                    not os.path.lexists(view / folder / name)
-                    and (folder, name.partition(".")[0]) not in patched
-                ):
+                if not os.path.lexists(view / folder / name) and (folder, name.partition(".")[0]) not in patched:
                     (view / folder / name).symlink_to(installed / name)

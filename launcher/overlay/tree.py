@@ -68,13 +68,9 @@ class Tree:
         return {target: digest(content) for target, content in sorted(self.files.items())}
 
     def add(self, target: str, content: bytes, origin: str) -> None:
-        clashes = [
-            other for other in (target, *map(str, PurePosixPath(target).parents)) if other in self.files
-        ]
+        clashes = [other for other in (target, *map(str, PurePosixPath(target).parents)) if other in self.files]
         if clashes and self.origins[clashes[0]] != origin:
-            raise ConfigError(
-                f"Two overlays have the target {clashes[0]}: {self.origins[clashes[0]]} and {origin}."
-            )
+            raise ConfigError(f"Two overlays have the target {clashes[0]}: {self.origins[clashes[0]]} and {origin}.")
         self.files[target], self.origins[target] = content, origin
 
     def add_pair(self, source: Path, target: str) -> None:
@@ -90,12 +86,8 @@ class Tree:
     def add_manifest(self, manifest: Path, base: str = "") -> None:
         entries = read_document(manifest).get("files")
         needed = {"path", "base_sha256", "overlay_sha256"}
-        if not isinstance(entries, list) or not all(
-            isinstance(e, dict) and needed <= set(e) for e in entries
-        ):
-            raise ConfigError(
-                f"{manifest}: expected `files`, a list with {', '.join(sorted(needed))} in each."
-            )
+        if not isinstance(entries, list) or not all(isinstance(e, dict) and needed <= set(e) for e in entries):
+            raise ConfigError(f"{manifest}: expected `files`, a list with {', '.join(sorted(needed))} in each.")
         pins = {safe_path(entry["path"], manifest): str(entry["overlay_sha256"]) for entry in entries}
         contents = {path: read_inside(manifest.parent / "overlay", path) for path in pins}
         files = {path: content for path, content in contents.items() if content is not None}

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.expansion import split_words
 from launcher.config.settings import Assignment, Settings
 from launcher.engines.catalogue import Catalogue, Flag, key_of, name_of
 from launcher.engines.kinds import Engine
@@ -21,9 +20,7 @@ _OPTION = re.compile(r"--?[A-Za-z]")
 def near_miss(word: str, known: set[str]) -> str | None:
     """A known name that the word is almost certainly a slip for."""
     swapped = (word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1))
-    near = [name for name in (word, *swapped) if name in known] or difflib.get_close_matches(
-        word, known, 1, 0.86
-    )
+    near = [name for name in (word, *swapped) if name in known] or difflib.get_close_matches(word, known, 1, 0.86)
     return near[0] if near else None
 
 
@@ -56,13 +53,9 @@ class Given:
 
 
 class Arguments:
-    def __init__(
-        self, settings: Settings, engine: Engine, catalogue: Catalogue, may_be_patched: bool
-    ) -> None:
+    def __init__(self, settings: Settings, engine: Engine, catalogue: Catalogue, may_be_patched: bool) -> None:
         self._settings, self._findings, self._catalogue = settings, settings.findings, catalogue
-        self._may_be_patched = (
-            may_be_patched  # an overlay or an unseen image may know more than the catalogue
-        )
+        self._may_be_patched = may_be_patched  # an overlay or an unseen image may know more than the catalogue
         self.title = f"{engine.title} {catalogue.version}".strip()
         self.keyed: dict[str, Given] = {}
         self.flag_of: dict[str, str] = {}
@@ -74,7 +67,7 @@ class Arguments:
                 entries.setdefault(found[0].name, []).append((entry, *found))
         for group in entries.values():
             self._add(group)
-        self.extra = settings.parse("EXTRA_ARGS", split_words, [], as_words=True)
+        self.extra = settings.words("EXTRA_ARGS")
         for option, values in group_options(self.extra):
             self._check_extra(option, values, settings.current["EXTRA_ARGS"])
 
@@ -97,16 +90,12 @@ class Arguments:
 
     def _flag_for(self, entry: Assignment) -> tuple[Flag, bool] | None:
         key = entry.key.removeprefix("FLAG_").partition("__")[0]
-        if entry.key in SECRET_FLAGS or (
-            key not in self._catalogue.keys and not entry.key.startswith("FLAG_")
-        ):
+        if entry.key in SECRET_FLAGS or (key not in self._catalogue.keys and not entry.key.startswith("FLAG_")):
             return None
         if key in self._catalogue.keys:
             return self._catalogue.keys[key]
         if self._catalogue.asked and not self._may_be_patched and entry.value:
-            self._findings.warn(
-                entry.where, f"{self.title} has no --{name_of(key)}, and may refuse to start."
-            )
+            self._findings.warn(entry.where, f"{self.title} has no --{name_of(key)}, and may refuse to start.")
         # A fork's flag has no known type: only the words for yes and no make it a switch, since 1 may be a count.
         is_switch = entry.value.lower() in ("true", "false", "yes", "no", "on", "off") or (
             entry.value in ("0", "1") and key.startswith(("ENABLE_", "DISABLE_", "NO_", "USE_"))
@@ -134,9 +123,7 @@ class Arguments:
             if text == "auto" and flag.name == "port":
                 self.keyed[flag.name] = Given(flag, ["--port", "${LAUNCH_PORT}"], entry)
             elif text.strip():
-                self.keyed[flag.name] = Given(
-                    flag, flag_values.arguments(flag, text, entry.words, negated), entry
-                )
+                self.keyed[flag.name] = Given(flag, flag_values.arguments(flag, text, entry.words, negated), entry)
                 self._check_meaning(flag, text, entry, keys_too=not members)
         except ValueError as error:
             self._findings.error(entry.where, f"{entry.key}={self._settings.shown(entry)[:200]}: {error}.")
@@ -147,9 +134,7 @@ class Arguments:
         if flag.type == "size" and re.search(r"\d ?[kmgt]b$", text, re.IGNORECASE):
             self._findings.warn(entry.where, f"{text} is taken as decimal. For binary, write {text[:-1]}iB.")
         if flag.name.endswith(("api-key", "hf-token", "password")):
-            self._findings.error(
-                entry.where, f"--{flag.name} would show in the process list. Use a variable."
-            )
+            self._findings.error(entry.where, f"--{flag.name} would show in the process list. Use a variable.")
 
     def _check_keys(self, flag: Flag, document: Any, entry: Assignment) -> None:
         if flag.keys and not isinstance(document, dict):
@@ -167,13 +152,9 @@ class Arguments:
             self._report_unknown(spelling, entry)
         elif (flag := found[0]).name in self.keyed or flag.name in ("model", "model-path"):
             other = self.keyed[flag.name].entry.where if flag.name in self.keyed else "the key MODEL"
-            self._findings.error(
-                entry.where, f"{spelling} is in EXTRA_ARGS and also set by {other}. Keep one."
-            )
+            self._findings.error(entry.where, f"{spelling} is in EXTRA_ARGS and also set by {other}. Keep one.")
         elif flag.key in SECRET_FLAGS:
-            self._findings.error(
-                entry.where, f"{spelling} would show in the process list. Use the key {flag.key}."
-            )
+            self._findings.error(entry.where, f"{spelling} would show in the process list. Use the key {flag.key}.")
         elif not dotted:
             try:
                 self._check_extra_values(flag, values, entry)
@@ -193,8 +174,6 @@ class Arguments:
     def _report_unknown(self, option: str, entry: Assignment) -> None:
         near = near_miss(key_of(option), set(self._catalogue.keys))
         certain = near or key_of(option) in self._catalogue.removed or self._catalogue.asked
-        report = (
-            self._findings.error if certain and (near or not self._may_be_patched) else self._findings.warn
-        )
+        report = self._findings.error if certain and (near or not self._may_be_patched) else self._findings.warn
         hint = f" Did you mean --{name_of(near)}?" if near else " Remove it, unless the engine is a fork."
         report(entry.where, f"{option} in EXTRA_ARGS is not a {self.title} flag.{hint}")

@@ -27,18 +27,12 @@ def placeholders(settings: Settings) -> list[Finding]:
         matches = PLACEHOLDER.findall(entry.value) if not entry.key.startswith("_") else []
         for text in (text for text in matches if not (text.startswith("<") and "__" in entry.key)):
             sources = [settings.current[key] for key in (entry.key, *entry.reads) if key in settings.current]
-            origin = min(
-                (source for source in sources if text in source.value), key=lambda source: source.order
-            )
-            found[origin.order] = Finding(
-                "error", origin.where, f"{origin.key} is a placeholder ({text}): fill it in."
-            )
+            origin = min((source for source in sources if text in source.value), key=lambda source: source.order)
+            found[origin.order] = Finding("error", origin.where, f"{origin.key} is a placeholder ({text}): fill it in.")
     return [found[order] for order in sorted(found)]
 
 
-def check_variable_names(
-    settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue
-) -> None:
+def check_variable_names(settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue) -> None:
     for entry in variables.entries.values():
         if not entry.key.startswith("ENV_") and (message := _misnamed(entry, arguments.title, catalogue)):
             settings.findings.error(entry.where, message)
@@ -72,18 +66,9 @@ def check_unread(settings: Settings, variables: Variables, prefix: str, read: se
     failed = {finding.where for finding in settings.findings if finding.level == "error"}
     unread = []
     for name, entry in variables.entries.items():
-        if (
-            name.startswith(prefix)
-            and name not in read
-            and not name.startswith(stems)
-            and entry.where not in failed
-        ):
-            if name not in dspark.VARIABLES and (
-                near := near_miss(name[len(prefix) :], _without(prefix, read))
-            ):
-                settings.findings.warn(
-                    entry.where, f"Nothing in {title} reads {name}. Did you mean {prefix}{near}?"
-                )
+        if name.startswith(prefix) and name not in read and not name.startswith(stems) and entry.where not in failed:
+            if name not in dspark.VARIABLES and (near := near_miss(name[len(prefix) :], _without(prefix, read))):
+                settings.findings.warn(entry.where, f"Nothing in {title} reads {name}. Did you mean {prefix}{near}?")
             else:
                 unread.append(name)
     if unread:
@@ -108,42 +93,26 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
         if not PLACEHOLDER.search(env.get(name, "")):
             findings.append(Finding(level, where, message))
     if env.get(dspark.REMOTE) and not plan.speculation:
-        findings.warn(
-            settings.where(dspark.REMOTE), "The remote drafter goes unused, since speculation is off."
-        )
+        findings.warn(settings.where(dspark.REMOTE), "The remote drafter goes unused, since speculation is off.")
     drafter = re.sub(r"^\w+://|\?.*", "", env.get(dspark.REMOTE, ""))
-    for service in (
-        program for program in plan.programs if drafter and program.ready.endswith(f"//{drafter}")
-    ):
+    for service in (program for program in plan.programs if drafter and program.ready.endswith(f"//{drafter}")):
         where = settings.where(f"SERVICE_{service.name.upper()}_READY")
         findings.warn(where, "A connection to the drafter's port can evict the engine's. Use log: or file:.")
     if settings.get("VLLM_PORT") and (not arguments.given("port") or env.get("VLLM_PORT") == str(plan.port)):
-        message = (
-            "VLLM_PORT is vLLM's internal port. The API port is PORT. If you mean it, write ENV_VLLM_PORT."
-        )
+        message = "VLLM_PORT is vLLM's internal port. The API port is PORT. If you mean it, write ENV_VLLM_PORT."
         findings.error(settings.where("VLLM_PORT"), message)
     if not ports.is_loopback(plan.host) and not plan.api_key(variables.secret_values):
-        findings.warn(
-            settings.where("HOST"), f"Anyone who reaches {plan.host} can use the engine. Set API_KEY."
-        )
+        findings.warn(settings.where("HOST"), f"Anyone who reaches {plan.host} can use the engine. Set API_KEY.")
     if settings.get("API_KEY") and not plan.kind.api_key_variable and not arguments.given("config"):
         message = f"{plan.kind.title} reads no key from the environment. Also put `api-key:` in a file named by CONFIG."
         findings.error(settings.where("API_KEY"), message)
     if given := arguments.given("config"):
-        findings.warn(
-            given.entry.where, "What that file sets is not checked or recorded. See `launch import`."
-        )
-    if (
-        given := arguments.given("uds")
-        or arguments.given("grpc")
-        or (not plan.remote and arguments.given("headless"))
-    ):
-        if given.words:
+        findings.warn(given.entry.where, "What that file sets is not checked or recorded. See `launch import`.")
+    for given in map(arguments.given, ("uds", "grpc", *(() if plan.remote else ("headless",)))):
+        if given and given.words:
             findings.error(given.entry.where, f"{given.flag.key} leaves no HTTP port to check. Remove it.")
     if plan.policy.gpu_share and not arguments.given(plan.kind.fraction_flag):
-        findings.warn(
-            settings.where("LAUNCH_GPU_SHARE"), f"Without --{plan.kind.fraction_flag}, this takes 0.9."
-        )
+        findings.warn(settings.where("LAUNCH_GPU_SHARE"), f"Without --{plan.kind.fraction_flag}, this takes 0.9.")
     _check_secret_use(settings, variables)
 
 

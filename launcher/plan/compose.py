@@ -41,14 +41,9 @@ class Composition:
 def run_name(name: str) -> str:
     """What a set-up's runs are called. It names files, so its characters are limited."""
     if name.endswith(".env") or "/" in name:
-        name = (
-            re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+")
-            or "env"
-        )
+        name = re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+") or "env"
     if not _RUN_NAME.fullmatch(name):
-        raise ConfigError(
-            f"{name[:130]!r} cannot name a run: use up to 120 letters, digits, '.', '_', '+' and '-'."
-        )
+        raise ConfigError(f"{name[:130]!r} cannot name a run: use up to 120 letters, digits, '.', '_', '+' and '-'.")
     return name
 
 
@@ -129,17 +124,11 @@ def engine_location(settings: Settings) -> tuple[Location, list[str]]:
     if image := settings.get("LAUNCH_IMAGE"):
         default = "podman" if not node and shutil.which("podman") and not shutil.which("docker") else "docker"
         client = paths.locate_command(settings, "LAUNCH_CONTAINER_CMD", {}, not node, default)
-        container = Container(
-            client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True)
-        )
+        container = Container(client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True))
     elif settings.get("LAUNCH_CONTAINER_ARGS"):
-        settings.findings.warn(
-            settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE."
-        )
+        settings.findings.warn(settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE.")
     is_local = not (node or container)
-    command = paths.locate_command(
-        settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name
-    )
+    command = paths.locate_command(settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name)
     python_path = settings.get("PYTHONPATH", os.environ.get("PYTHONPATH", "") if is_local else "")
     return Location(engine.name, command, python_path, container, node, link), hosts
 
@@ -153,20 +142,13 @@ def _model(settings: Settings, is_local: bool) -> str:
             )
     elif model.startswith("-"):
         settings.findings.error(settings.where("MODEL"), "MODEL cannot start with '-'.")
-    elif is_local and (
-        (path := paths.locate(settings, "MODEL", model)).exists() or model.startswith((".", "~"))
-    ):
+    elif is_local and ((path := paths.locate(settings, "MODEL", model)).exists() or model.startswith((".", "~"))):
         return str(path) if "/" in model or (path / "config.json").exists() else model
     return model
 
 
 def _engine_argv(
-    settings: Settings,
-    engine: Engine,
-    location: Location,
-    model: str,
-    arguments: Arguments,
-    catalogue: Catalogue,
+    settings: Settings, engine: Engine, location: Location, model: str, arguments: Arguments, catalogue: Catalogue
 ) -> list[str]:
     defaults = {option[2:]: [option] for option in engine.required_args}
     defaults |= {"host": ["--host", "127.0.0.1"], "port": ["--port", str(engine.default_port)]}
@@ -174,37 +156,21 @@ def _engine_argv(
         patience = math.ceil(options.read_policy(settings).stop_timeout)
         defaults["shutdown-timeout"] = ["--shutdown-timeout", str(patience)]
     named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
-    return [
-        *location.command,
-        "serve",
-        *named,
-        *arguments.words(defaults, without=engine.model_flag or "model"),
-    ]
+    return [*location.command, "serve", *named, *arguments.words(defaults, without=engine.model_flag or "model")]
 
 
 def _speculation(engine: Engine, arguments: Arguments) -> str:
     for value in filter(None, map(arguments.value, engine.speculation_flags)):
         is_json = value.lstrip().startswith("{")
-        return (
-            str((arguments.document("speculative-config") or {}).get("method", "draft")) if is_json else value
-        )
+        return str((arguments.document("speculative-config") or {}).get("method", "draft")) if is_json else value
     return ""
 
 
 def _storable(source: Source, settings: Settings) -> Source:
-    hidden = {
-        entry.key for entry in settings.history if entry.file == COMMAND_LINE and settings.is_hidden(entry)
-    }
+    hidden = {entry.key for entry in settings.history if entry.file == COMMAND_LINE and settings.is_hidden(entry)}
     keys = [re.split(r"\+?=", text)[0] for text in source.sets]
-    sets = (
-        f"{key}={secrets.MASK}" if key in hidden else text
-        for key, text in zip(keys, source.sets, strict=True)
-    )
-    name = (
-        str(Path(source.name).resolve())
-        if source.name.endswith(".env") or "/" in source.name
-        else source.name
-    )
+    sets = (f"{key}={secrets.MASK}" if key in hidden else text for key, text in zip(keys, source.sets, strict=True))
+    name = str(Path(source.name).resolve()) if source.name.endswith(".env") or "/" in source.name else source.name
     return replace(source, name=name, sets=tuple(sets))
 
 

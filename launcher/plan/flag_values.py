@@ -11,9 +11,7 @@ from launcher.engines.catalogue import Flag
 from launcher.errors import did_you_mean
 
 _FRACTIONS = ("gpu-memory-utilization", "mem-fraction-static")
-_FROM_ONE = re.compile(
-    r".*-parallel-size|[tpd]p-size|nnodes|max-num-(seqs|batched-tokens)|block-size|context-length"
-)
+_FROM_ONE = re.compile(r".*-parallel-size|[tpd]p-size|nnodes|max-num-(seqs|batched-tokens)|block-size|context-length")
 _ENGINE_SIZE = re.compile(r"-1|\d+[KMGT]?|\d+(\.\d+)?[kmgt]")
 
 
@@ -24,9 +22,7 @@ def arguments(flag: Flag, text: str, words: str, negated: bool = False) -> list[
     if flag.optional_value and text.lower() == "true":
         return [option]
     values = (
-        [checked(flag, word) for word in split_words(words)]
-        if flag.many or flag.repeats
-        else [checked(flag, text)]
+        [checked(flag, word) for word in split_words(words)] if flag.many or flag.repeats else [checked(flag, text)]
     )
     if flag.repeats:
         return [word for value in values for word in (option, value)]
@@ -48,9 +44,7 @@ def checked(flag: Flag, text: str) -> str:
     elif flag.type == "float" and not _is_number(text):
         raise ValueError("expected a number, with a point for decimals")
     if flag.choices and text not in flag.choices and text.replace("-", "_") not in flag.choices:
-        raise ValueError(
-            f"expected one of {', '.join(flag.choices)}.{did_you_mean(text, flag.choices)}".rstrip(".?")
-        )
+        raise ValueError(f"expected one of {', '.join(flag.choices)}.{did_you_mean(text, flag.choices)}".rstrip(".?"))
     _check_range(flag.name, text)
     return text
 
@@ -68,9 +62,7 @@ def _check_range(name: str, text: str) -> None:
         raise ValueError(f"expected a fraction above 0 and at most 1{percent}")
     if name.endswith("port") and text.lstrip("-").isdigit() and not 0 < int(text) < 65536:
         raise ValueError("expected a port from 1 to 65535")
-    if (_FROM_ONE.fullmatch(name) or (name == "max-model-len" and text != "-1")) and re.fullmatch(
-        r"0|-\d+", text
-    ):
+    if (_FROM_ONE.fullmatch(name) or (name == "max-model-len" and text != "-1")) and re.fullmatch(r"0|-\d+", text):
         raise ValueError("expected a number from 1")
     if name == "kv-cache-memory-bytes" and units.size(text) < 2**20:
         raise ValueError("that is in bytes; give a unit, such as 6GiB")
@@ -85,9 +77,7 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(re.sub(r'"(?:\\.|[^"\\])*"|(\d+(?:\.\d+)?[kKmMgGtT])\b', as_number, text))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(
-            f'not JSON ({error}); write it bare or in single quotes, with " round its keys'
-        ) from None
+        raise ValueError(f'not JSON ({error}); write it bare or in single quotes, with " round its keys') from None
 
 
 def with_member(document: Any, path: list[str], text: str) -> dict[str, Any]:

@@ -29,9 +29,7 @@ class Imported:
     def set(self, key: str, value: str) -> None:
         is_flag = key in self.catalogue.keys and key not in ("API_KEY", "HF_TOKEN")
         if value and ((secrets.is_secret(key) and not is_flag) or secrets.URL_PASSWORD.search(value)):
-            self.left_out.append(
-                f"{key} is a secret: put it in a file that only you can read, and LAUNCH_USE that"
-            )
+            self.left_out.append(f"{key} is a secret: put it in a file that only you can read, and LAUNCH_USE that")
         else:
             self.keys[key] = value
 
@@ -50,9 +48,7 @@ class Imported:
             flag, negated = self.catalogue.option(spelling) or (None, False)
             if flag is None:
                 is_gone = key_of(spelling) in self.catalogue.removed or not option
-                (self.left_out.append if is_gone else self._add_extra)(
-                    shlex.join(filter(None, (option, *values)))
-                )
+                (self.left_out.append if is_gone else self._add_extra)(shlex.join(filter(None, (option, *values))))
             elif member:
                 self.set(f"{flag.key}__{key_of(member).replace('.', '__')}", " ".join(values))
             else:
@@ -95,9 +91,7 @@ def command_words(text: str) -> list[list[str]]:
         except ValueError:  # a quote that closes on a later line
             pending += line + "\n"
             continue
-        ends = (
-            at for at, word in enumerate(words) if re.match(r"#|\d?>|&|\|", word) and f" {word}" in f" {line}"
-        )
+        ends = (at for at, word in enumerate(words) if re.match(r"#|\d?>|&|\|", word) and f" {word}" in f" {line}")
         commands.append(words[: next(ends, len(words))])
     if pending:
         raise ConfigError("The command line has a quote or a bracket that is never closed.")
@@ -113,9 +107,7 @@ def looks_like_a_command(text: str) -> bool:
 
 
 def _is_one_value(words: list[str]) -> bool:
-    return words[0] in ("echo", "export") or (
-        bool(_ASSIGNMENT.fullmatch(words[0])) and words[1:2] == ["serve"]
-    )
+    return words[0] in ("echo", "export") or (bool(_ASSIGNMENT.fullmatch(words[0])) and words[1:2] == ["serve"])
 
 
 def find_server(words: list[str]) -> tuple[str, int, int] | None:

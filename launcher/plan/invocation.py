@@ -56,12 +56,7 @@ def invocation(
         env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | env
     if plan.container and program.is_rank:
         options = ["--name", container_name(run_dir, program), *plan.container.pinning(gpus, cpus)]
-        options += [
-            "--label",
-            containers.run_label(run_dir.name),
-            "--label",
-            containers.name_label(plan.name),
-        ]
+        options += ["--label", containers.run_label(run_dir.name), "--label", containers.name_label(plan.name)]
         if len(gpus) > 1 and not any(arg.startswith(("--ipc", "--shm-size")) for arg in plan.container.args):
             options += ["--ipc", "host"]  # the default /dev/shm of 64 MB breaks NCCL
         secrets = [secret.variable for secret in plan.secrets if secret.program in ("", program.name)]
@@ -75,12 +70,6 @@ def invocation(
     if program.is_rank and plan.overlay:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(run_dir / "overlay"), seen.get("PYTHONPATH"))))
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in seen):
-        own = (
-            "localhost",
-            "127.0.0.1",
-            *([plan.host] if plan.host not in ports.WILDCARDS else ports.WILDCARDS),
-        )
-        env["no_proxy"] = env["NO_PROXY"] = ",".join(
-            filter(None, (seen.get("no_proxy") or seen.get("NO_PROXY"), *own))
-        )
+        own = ("localhost", "127.0.0.1", *([plan.host] if plan.host not in ports.WILDCARDS else ports.WILDCARDS))
+        env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, (seen.get("no_proxy") or seen.get("NO_PROXY"), *own)))
     return Invocation(argv, _ALWAYS | env)

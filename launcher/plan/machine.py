@@ -49,17 +49,13 @@ def check(plan: Plan, where: Callable[[str], str] = lambda key: "") -> Findings:
         shm = free_disk(Path("/dev/shm"))
         if ranks[0].gpus.count > 1 and not plan.container and shm < _LITTLE_SHM:
             report = findings.error if shm <= _SHM_THAT_NCCL_FAILS_ON else findings.warn
-            report(
-                "", f"/dev/shm has only {shm // 2**20} MiB free, and NCCL needs it between GPUs. Enlarge it."
-            )
+            report("", f"/dev/shm has only {shm // 2**20} MiB free, and NCCL needs it between GPUs. Enlarge it.")
         try:
             check_pins(plan)
         except ConfigError as error:
             findings.error(where("LAUNCH_OVERLAYS") or where("LAUNCH_IMAGE"), str(error))
     if (free := free_disk(storage.state_dir())) < _LITTLE_DISK:
-        findings.warn(
-            "", f"{storage.state_dir()} has only {free // 2**20} MiB free. See `launch runs --prune`."
-        )
+        findings.warn("", f"{storage.state_dir()} has only {free // 2**20} MiB free. See `launch runs --prune`.")
     return findings
 
 
@@ -73,15 +69,11 @@ def check_pins(plan: Plan) -> None:
 
 
 def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings) -> None:
-    needed = {
-        f"SERVICE_{program.name.upper()}_CMD": program.argv for program in plan.local if not program.is_rank
-    }
+    needed = {f"SERVICE_{program.name.upper()}_CMD": program.argv for program in plan.local if not program.is_rank}
     if any(program.is_rank for program in plan.local):
         needed["LAUNCH_BEFORE_START"] = plan.policy.before_start
         needed |= (
-            {"LAUNCH_CONTAINER_CMD": plan.container.command}
-            if plan.container
-            else {"LAUNCH_ENGINE_CMD": plan.command}
+            {"LAUNCH_CONTAINER_CMD": plan.container.command} if plan.container else {"LAUNCH_ENGINE_CMD": plan.command}
         )
     if plan.policy.on_event and "://" not in plan.policy.on_event[0]:
         needed["LAUNCH_ON_EVENT"] = plan.policy.on_event
@@ -89,23 +81,14 @@ def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings)
         program = fill(argv[0], {"LAUNCH_PYTHON": sys.executable}) if argv else ""
         search = os.pathsep.join(
             filter(
-                None,
-                (
-                    plan.programs[0].env.get("PATH"),
-                    plan.inherited.get("PATH"),
-                    os.environ.get("PATH", os.defpath),
-                ),
+                None, (plan.programs[0].env.get("PATH"), plan.inherited.get("PATH"), os.environ.get("PATH", os.defpath))
             )
         )
-        if program and not shutil.which(
-            os.path.join(plan.folder, program) if "/" in program else program, path=search
-        ):
+        if program and not shutil.which(os.path.join(plan.folder, program) if "/" in program else program, path=search):
             if Path(program).is_relative_to(demo_dir()):
                 findings.error(where(key), "The demo engine is not installed. Run `launch demo install`.")
             else:
-                findings.error(
-                    where(key), f"{program} was not found, or is not executable. Set {key} to its path."
-                )
+                findings.error(where(key), f"{program} was not found, or is not executable. Set {key} to its path.")
 
 
 def survey(plan: Plan, installation: Installation) -> dict[str, str]:

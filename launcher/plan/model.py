@@ -120,9 +120,7 @@ class Plan:
         return Location(self.engine, self.command, python_path, self.container, first.node, self.link)
 
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
-        return {
-            secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)
-        }
+        return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}
 
     def api_key(self, values: dict[str, str]) -> str:
         return values.get("API_KEY") or self.secret_env(ENGINE, values).get(self.kind.api_key_variable, "")

@@ -30,9 +30,7 @@ def pattern(text: str) -> str:
     try:
         return re.compile(text).pattern
     except re.error as error:
-        raise ValueError(
-            f"not a regular expression ({error}); in single quotes, write \\( for a bracket"
-        ) from None
+        raise ValueError(f"not a regular expression ({error}); in single quotes, write \\( for a bracket") from None
 
 
 def _patterns(text: str) -> tuple[str, ...]:
@@ -86,17 +84,11 @@ def read_policy(settings: Settings) -> Policy:
 def check_names(settings: Settings) -> None:
     for key, entry in settings.current.items():
         if key in _OF_THE_CALLER:
-            settings.findings.error(
-                entry.where, f"{key} is read from the caller's environment, not from a file."
-            )
+            settings.findings.error(entry.where, f"{key} is read from the caller's environment, not from a file.")
         elif key in LATE:
             settings.findings.error(entry.where, f"{key} is filled in at the start, and cannot be set.")
         elif key.startswith(("LAUNCH_", "SWEEP_")):
             if key not in KEYS and not key.startswith("SWEEP_VARY_") and not NODE_VARIABLE.fullmatch(key):
-                settings.findings.error(
-                    entry.where, f"{key} is not a launcher setting.{did_you_mean(key, KEYS)}"
-                )
+                settings.findings.error(entry.where, f"{key} is not a launcher setting.{did_you_mean(key, KEYS)}")
             elif key.startswith("SWEEP_") and not settings.get("SWEEP_ARMS"):
-                settings.findings.error(
-                    entry.where, f"{key} does nothing outside a sweep file with SWEEP_ARMS."
-                )
+                settings.findings.error(entry.where, f"{key} does nothing outside a sweep file with SWEEP_ARMS.")

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from launcher.config.expansion import split_words
 from launcher.config.settings import Settings
 from launcher.engines.installation import Location
 from launcher.errors import ConfigError, LaunchError
@@ -25,20 +24,14 @@ def read_tree(settings: Settings, location: Location, base: str, with_lock: bool
     try:
         if with_lock and settings.get(key):
             lock = Lock.load(locate(settings, key, settings.get(key)))
-            given = parse_roots(
-                settings.parse("LAUNCH_OVERLAY_FROM", split_words, [], as_words=True), settings.root
-            )
-            roots = Roots(
-                {"repo": lock.guess_repo()} | given, lambda paths: engine_files(location, base, paths)
-            )
+            given = parse_roots(settings.words("LAUNCH_OVERLAY_FROM"), settings.root)
+            roots = Roots({"repo": lock.guess_repo()} | given, lambda paths: engine_files(location, base, paths))
             tree = build(lock, roots)
         key = KEYS[1]
-        for word in settings.parse(key, split_words, [], as_words=True):
+        for word in settings.words(key):
             _add(tree, settings, word, base)
         if not location.container and (outside := [name for name in tree.files if name.startswith("/")]):
-            raise ConfigError(
-                f"{outside[0]} is outside the engine's packages, which only a container allows."
-            )
+            raise ConfigError(f"{outside[0]} is outside the engine's packages, which only a container allows.")
     except LaunchError as error:
         settings.findings.error(settings.where(key), str(error))
     return tree

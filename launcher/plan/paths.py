@@ -23,9 +23,7 @@ def locate_command(
 ) -> tuple[str, ...]:
     whole = settings.get(key)
     is_one_path = "/" in whole and os.path.isfile(locate(settings, key, whole))
-    first, *rest = (
-        (whole,) if is_one_path else settings.parse(key, options.command, (), as_words=True) or (default,)
-    )
+    first, *rest = (whole,) if is_one_path else settings.parse(key, options.command, (), as_words=True) or (default,)
     if is_local and "${" not in first:
         search = os.pathsep.join(
             (env.get("PATH") or os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable))

@@ -31,11 +31,7 @@ class Placement:
         return list({gpu.uuid: gpu for chosen in self.gpus.values() for gpu in chosen}.values())
 
     def addresses(self) -> dict[str, str]:
-        return {
-            "LAUNCH_URL": self.url,
-            "LAUNCH_PORT": str(self.port),
-            "LAUNCH_SPARE_PORT": str(self.spare_port),
-        }
+        return {"LAUNCH_URL": self.url, "LAUNCH_PORT": str(self.port), "LAUNCH_SPARE_PORT": str(self.spare_port)}
 
     def late_values(self, program: str, run_dir: Path) -> dict[str, str]:
         device = "cuda" if self.gpus.get(program) else "cpu"
@@ -75,11 +71,12 @@ def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu) -> s
     if holders and (not plan.policy.gpu_share or any(lease.share is None for lease in holders)):
         return f"{label} is held by {holders[0]}. Use --replace, or --gpus auto."
     if (taken := sum(lease.share or 0 for lease in holders)) + plan.memory_fraction > 1 + 1e-9:
-        return f"{label} is shared by {holders[0]}: {taken:g} of its memory is taken, so {plan.memory_fraction:g} does not fit."
+        return f"{label} is shared by {holders[0]}: {taken:g} is taken, so {plan.memory_fraction:g} does not fit."
     if gpu.pids and not holders:
         return f"{label} is in use by {', '.join(map(processes.describe, gpu.pids))}."
-    if program.is_rank and gpu.total and gpu.free is not None and gpu.free < gpu.total * plan.memory_fraction:
-        return f"{label} has {units.gib(gpu.free)} free, and the engine needs {units.gib(gpu.total * plan.memory_fraction)}."
+    needed = (gpu.total or 0) * plan.memory_fraction
+    if program.is_rank and gpu.free is not None and gpu.free < needed:
+        return f"{label} has {units.gib(gpu.free)} free, and the engine needs {units.gib(needed)}."
     return ""
 
 
@@ -102,9 +99,7 @@ def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[
     )
 
 
-def _choose_gpus(
-    plan: Plan, held: list[Lease], leaving: list[Lease], bound: str | None
-) -> dict[str, tuple[Gpu, ...]]:
+def _choose_gpus(plan: Plan, held: list[Lease], leaving: list[Lease], bound: str | None) -> dict[str, tuple[Gpu, ...]]:
     present = gpus.discover() if any(program.gpus.count for program in plan.local) else []
     vacated = {uuid for lease in leaving for uuid in lease.gpus}
     present = [replace(gpu, pids=(), free=gpu.total) if gpu.uuid in vacated else gpu for gpu in present]

@@ -20,15 +20,11 @@ _GPU_KEYS = ("LAUNCH_GPUS", "CUDA_VISIBLE_DEVICES", "ENV_CUDA_VISIBLE_DEVICES")
 
 def read_nodes(settings: Settings) -> tuple[list[str], nodes.Link]:
     """The nodes in rank order, and how to reach them."""
-    listed = settings.parse(
-        "LAUNCH_NODES", lambda text: list(map(node_name, text.replace(",", " ").split())), []
-    )
+    listed = settings.parse("LAUNCH_NODES", lambda text: list(map(node_name, text.replace(",", " ").split())), [])
     allocated = nodes.allocation()
     if allocated and not (listed and set(listed) <= set(allocated)):
         if listed:
-            settings.findings.warn(
-                settings.where("LAUNCH_NODES"), f"Using Slurm's nodes: {' '.join(allocated)}."
-            )
+            settings.findings.warn(settings.where("LAUNCH_NODES"), f"Using Slurm's nodes: {' '.join(allocated)}.")
         listed = allocated
     python = settings.parse("LAUNCH_NODE_PYTHON", options.command, (sys.executable,), as_words=True)
     ssh = settings.parse("LAUNCH_SSH_CMD", options.command, ("ssh",), as_words=True)
@@ -46,9 +42,7 @@ def gpus_needed(engine: Engine, arguments: Arguments) -> int:
     return math.prod(sizes.values())
 
 
-def _gpu_request(
-    settings: Settings, engine: Engine, arguments: Arguments, machines: int, slurm: bool
-) -> GpuRequest:
+def _gpu_request(settings: Settings, engine: Engine, arguments: Arguments, machines: int, slurm: bool) -> GpuRequest:
     total = gpus_needed(engine, arguments)
     sizes = [given for name in engine.parallel_flags if (given := arguments.given(name))]
     named = ", ".join(f"{given.flag.key}={given.value} at {given.entry.where}" for given in sizes)
@@ -98,19 +92,13 @@ def read_ranks(
     for name in engine.rank_flags if hosts else ():
         if given := arguments.given(name):
             fix = "use LAUNCH_MASTER_ADDR" if re.search("addr", name) else "remove it"
-            settings.findings.error(
-                given.entry.where, f"{given.flag.key} is derived from LAUNCH_NODES; {fix}."
-            )
+            settings.findings.error(given.entry.where, f"{given.flag.key} is derived from LAUNCH_NODES; {fix}.")
     if len(hosts) < 2:
         return [replace(template, env=envs[0], node="".join(hosts))]
     master = settings.get("LAUNCH_MASTER_ADDR") or envs[0].get("VLLM_HOST_IP") or link.address(hosts[0])
     return [
         replace(
-            template,
-            name=name,
-            env=env,
-            node=host,
-            argv=(*template.argv, *engine.rank_args(rank, machines, master)),
+            template, name=name, env=env, node=host, argv=(*template.argv, *engine.rank_args(rank, machines, master))
         )
         for rank, (name, env, host) in enumerate(zip(names, envs, hosts, strict=True))
     ]

@@ -20,9 +20,7 @@ def source_of(plan: Plan) -> Source:
     for text in plan.source.sets:
         key, _, value = text.partition("=")
         if value == MASK and key not in os.environ:
-            raise ConfigError(
-                f"The secret {key} was given with --set, and is not stored. Export {key}, and try again."
-            )
+            raise ConfigError(f"The secret {key} was given with --set, and is not stored. Export {key}, and try again.")
         sets.append(f"{key}={os.environ[key]}" if value == MASK else text)
     return replace(plan.source, sets=tuple(sets))
 
@@ -35,9 +33,7 @@ def environment(plan: Plan) -> dict[str, str]:
 def secret_values(plan: Plan, still_running: Mapping[str, str] = {}) -> dict[str, str]:
     values = {}
     for secret in plan.secrets:
-        if not (
-            value := still_running.get(secret.key) or next(filter(None, _candidates(plan, secret)), None)
-        ):
+        if not (value := still_running.get(secret.key) or next(filter(None, _candidates(plan, secret)), None)):
             raise ConfigError(
                 f"{plan.name} needs the secret {secret.key}, which came from {secret.origin} and is not there now. "
                 f"Put it back, or export {secret.key}."

@@ -94,9 +94,7 @@ def in_start_order(settings: Settings, services: list[Program], ranks: list[Prog
     late = {ENGINE}
     for name in order:
         late |= {name} if late.intersection(waits[name]) else set()
-    ordered = [
-        replace(s, after=tuple(waits[s.name])) for s in sorted(services, key=lambda s: order.index(s.name))
-    ]
+    ordered = [replace(s, after=tuple(waits[s.name])) for s in sorted(services, key=lambda s: order.index(s.name))]
     early = [service for service in ordered if service.name not in late]
     engine: list[Program] = []
     for rank in reversed(ranks):

@@ -16,9 +16,7 @@ from launcher.plan.variables import contributes
 
 _TIMEOUT = 10
 _END = "__launch_reached_the_end"
-_SHELLS_OWN = re.compile(
-    r"_|PWD|OLDPWD|SHLVL|BASH\w*|PIPESTATUS|FUNCNAME|LINENO|S?RANDOM|SECONDS|EPOCH\w+|__launch\w+"
-)
+_SHELLS_OWN = re.compile(r"_|PWD|OLDPWD|SHLVL|BASH\w*|PIPESTATUS|FUNCNAME|LINENO|S?RANDOM|SECONDS|EPOCH\w+|__launch\w+")
 # Each file is sourced as a clean copy, from its own folder, and then every variable is written out.
 _SCRIPT = r"""
 __launch_dump() {
@@ -52,17 +50,13 @@ def _evaluate(files: list[Path]) -> list[dict[str, str]]:
         for path, copy in zip(files, copies, strict=True):
             said = said.replace(str(copy), str(path))
         dumps = []
-        for number, path in enumerate([None, *files]):
-            dump = Path(scratch, str(number or "start"))
-            pairs = os.fsdecode(dump.read_bytes()).split("\0")[:-1] if dump.exists() else []
+        for number, file in enumerate([None, *files]):
+            written = Path(scratch, str(number or "start"))
+            pairs = os.fsdecode(written.read_bytes()).split("\0")[:-1] if written.exists() else []
             dumps.append(dict(pair.split("=", 1) for pair in pairs))
-            if path and (_END not in dumps[-1] or re.search(r"line \d+: ", said)):
-                raise ConfigError(
-                    f"{path} did not evaluate to its end, so nothing was imported. {said}".strip()
-                )
-        copied = {
-            str(copy.parent): str(path.resolve().parent) for path, copy in zip(files, copies, strict=True)
-        }
+            if file and (_END not in dumps[-1] or re.search(r"line \d+: ", said)):
+                raise ConfigError(f"{file} did not evaluate to its end, so nothing was imported. {said}".strip())
+        copied = {str(copy.parent): str(path.resolve().parent) for path, copy in zip(files, copies, strict=True)}
     for dump in dumps:
         for name in dump:
             for copy_folder, folder in copied.items():
@@ -86,9 +80,7 @@ def _clean_copy(path: Path, mirror: Path) -> Path:
 def from_shell(path: Path, base: Path | None) -> Imported:
     *_, before, after = _evaluate([base, path] if base else [path])
     changed = {
-        name: value
-        for name, value in after.items()
-        if before.get(name) != value and not _SHELLS_OWN.fullmatch(name)
+        name: value for name, value in after.items() if before.get(name) != value and not _SHELLS_OWN.fullmatch(name)
     }
     text = decode_text(read_bytes(path), str(path))
     names = sorted(changed, key=lambda name: (text.find(f"{name}="), name))

@@ -34,9 +34,7 @@ class Variables:
                 self.entries[name.removeprefix("ENV_")] = entry
         for name, entry in sorted(self.entries.items()):
             self.add(self.shared, name, entry)
-        self.unset = sorted(
-            {entry.key for entry in settings.history if entry.removes} - set(settings.current)
-        )
+        self.unset = sorted({entry.key for entry in settings.history if entry.removes} - set(settings.current))
         self.inherited = self._inherit()
 
     def add(self, env: dict[str, str], name: str, entry: Assignment, program: str = "") -> None:

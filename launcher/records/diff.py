@@ -24,9 +24,7 @@ class Difference:
 
 def plan_facts(plan: Plan, settings: Json) -> Facts:
     server = plan.ranks[0]
-    arguments = {
-        option or "command": shlex.join(values) for option, values in group_options(list(server.argv))
-    }
+    arguments = {option or "command": shlex.join(values) for option, values in group_options(list(server.argv))}
     others = [program for program in plan.programs if program.name != ENGINE]
     return {
         "settings": {key: entry["value"] for key, entry in settings.items() if not key.startswith("_")},
@@ -53,10 +51,7 @@ def machine_facts(record: Json) -> Facts:
 
 
 def run_facts(whole: Json) -> Facts:
-    measured = {
-        "start-up seconds": whole.get("start_seconds"),
-        "KV cache tokens": whole.get("kv_cache_tokens"),
-    }
+    measured = {"start-up seconds": whole.get("start_seconds"), "KV cache tokens": whole.get("kv_cache_tokens")}
     return {
         **plan_facts(storage.decode(Plan, whole["plan"]), whole.get("settings", {})),
         **engine_facts(whole["engine"]),

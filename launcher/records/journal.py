@@ -23,10 +23,7 @@ class Journal:
 
         if not self._waiting:
             return
-        with (
-            suppress(OSError),
-            open(storage.open_append(self._path), "a") as file,
-        ):  # a full disk: try again later
+        with suppress(OSError), open(storage.open_append(self._path), "a") as file:  # a full disk: try again later
             if self._ends_mid_line():
                 file.write("\n")
             log = structlog.wrap_logger(structlog.ReturnLogger(), [structlog.processors.JSONRenderer()])

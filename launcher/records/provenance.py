@@ -25,19 +25,13 @@ def of_files(composition: "Composition") -> Json:
         {"path": layer.path, "sha256": layer.sha256, "text": secrets.redact(layer.text, hidden)}
         for layer in settings.redacted_layers()
     ]
-    values = {
-        key: {"value": settings.shown(entry), "where": entry.where} for key, entry in settings.current.items()
-    }
+    values = {key: {"value": settings.shown(entry), "where": entry.where} for key, entry in settings.current.items()}
     warnings = list(map(str, composition.findings))
     return {"layers": layers, "settings": values, "git": _git(settings.root), "warnings": warnings}
 
 
 def of_engine(installation: Installation) -> Json:
-    return {
-        "name": installation.engine,
-        "version": installation.version,
-        "fingerprint": installation.fingerprint,
-    }
+    return {"name": installation.engine, "version": installation.version, "fingerprint": installation.fingerprint}
 
 
 def _git(root: Path) -> Json | None:
@@ -62,9 +56,7 @@ def model_revision(model: str, argv: tuple[str, ...], environ: Mapping[str, str]
     """The hub's commit, or for a folder a hash of its files' names, sizes and dates."""
     with suppress(OSError):
         if os.path.isdir(model):
-            files = sorted(
-                (entry.name, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in os.scandir(model)
-            )
+            files = sorted((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in os.scandir(model))
             return f"files:{storage.digest(files)[:16]}"
         revision = argv[argv.index("--revision") + 1] if "--revision" in argv else "main"
         if re.fullmatch(r"[0-9a-f]{40}", revision):

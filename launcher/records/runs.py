@@ -74,9 +74,7 @@ class Run:
     def create(self, record: Json, **status: Any) -> None:
         head = {"run_id": self.id, "name": record["name"], "started_at": units.timestamp()}
         storage.write_json(self.dir / "record.json", head | record)
-        self.write_status(
-            head | {"state": "starting", "reason": "", "restarts": 0, "processes": [], **status}
-        )
+        self.write_status(head | {"state": "starting", "reason": "", "restarts": 0, "processes": [], **status})
         os.close(storage.open_append(storage.state_dir() / "live" / self.id))
 
     def write_status(self, status: Json) -> None:
@@ -94,11 +92,7 @@ class Run:
 
     def whole(self) -> Json:
         evidence = sorted(map(str, self.dir.glob("evidence/*.json")))
-        return (
-            self.record
-            | self.status()
-            | {"dir": str(self.dir), "events": self.events(), "evidence": evidence}
-        )
+        return self.record | self.status() | {"dir": str(self.dir), "events": self.events(), "evidence": evidence}
 
 
 def names_in(folder: str) -> list[str]:
@@ -126,9 +120,7 @@ def find(text: str) -> Run:
         return Run(text)
     if named := next((run for run, status in newest_first() if status["name"] == text), None):
         return named
-    matches = [
-        run_id for run_id in ids if len(text) > 3 and (run_id.startswith(text) or run_id.endswith(text))
-    ]
+    matches = [run_id for run_id in ids if len(text) > 3 and (run_id.startswith(text) or run_id.endswith(text))]
     if len(matches) != 1:
         problem = f"{len(matches)} runs match" if matches else "There is no run"
         raise ConfigError(f"{problem} {text!r}. `launch runs` lists them.")

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -27,13 +27,11 @@ class Context:
         self.policy, self.secret_values = run.plan.policy, secret_values
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
         self.is_measured = bool(run.record.get("measured"))  # a sweep's arm gets no probes once it is ready
-        self.status: Json = run.status() | {
-            "supervisor": asdict(Identity.own()),
-            "launcher_version": __version__,
-        }
+        self.status: Json = run.status() | {"supervisor": asdict(Identity.own()), "launcher_version": __version__}
         self.journal = Journal(run)
         self.drafts = DraftHealth()
         self.last_metrics: dict[str, float] = {}
+        self.check_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
         self._save: asyncio.Handle | None = None
         self._is_saved = True
@@ -42,9 +40,7 @@ class Context:
     def api(self) -> "Api":
         from launcher.engines.api import Api
 
-        return Api(
-            self.plan.kind, self.placement.url, self.plan.served_name, self.plan.api_key(self.secret_values)
-        )
+        return Api(self.plan.kind, self.placement.url, self.plan.served_name, self.plan.api_key(self.secret_values))
 
     @property
     def folder(self) -> str:

@@ -66,9 +66,7 @@ class EngineHealth:
         run_dir, container = self._context.run.dir, self._engine.container
         with suppress(OSError, ValueError):  # not written yet, or caught half-way
             if container and not self._stats_file.startswith(f"{run_dir}/"):
-                stats = json.loads(
-                    container.read(container_name(run_dir, self._engine.program), self._stats_file)
-                )
+                stats = json.loads(container.read(container_name(run_dir, self._engine.program), self._stats_file))
             else:
                 with open(os.path.join(self._context.folder, self._stats_file), "rb") as file:
                     is_this_starts = os.fstat(file.fileno()).st_mtime >= self._engine.started - 0.02
@@ -86,11 +84,7 @@ class EngineHealth:
             return f"the engine's proxy process (pid {pid}) is frozen"
         if drafts_flow and not self._proxy.alive:
             self._outlived = pid
-        return (
-            ""
-            if self._proxy.alive or self._outlived == pid
-            else f"the engine's proxy process (pid {pid}) is gone"
-        )
+        return "" if self._proxy.alive or self._outlived == pid else f"the engine's proxy process (pid {pid}) is gone"
 
     def summary(self) -> Json:
         metrics, drafts = self.metrics, self._context.drafts

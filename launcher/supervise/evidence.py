@@ -22,12 +22,7 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
     found = diagnose(child.log.tail() if child else "")
     reason = str(failure)
     # After a program has served, its last line is seldom the cause; and a node has added the cause already.
-    if (
-        found.cause
-        and child
-        and not child.program.node
-        and (found.is_error or context.status["state"] == "starting")
-    ):
+    if found.cause and child and not child.program.node and (found.is_error or context.status["state"] == "starting"):
         reason += f": {found.cause}"
     return {
         "reason": context.redact(reason),

@@ -26,9 +26,7 @@ class Group:
         self.context, record = context, context.run.record
         self.exits: asyncio.Queue[Failure] = asyncio.Queue()
         self.children: dict[str, Child] = {
-            program.name: (RemoteChild if program.node else LocalChild)(
-                context, program, self.publish, self.exits
-            )
+            program.name: (RemoteChild if program.node else LocalChild)(context, program, self.publish, self.exits)
             for program in context.plan.programs
         }
         lease = lease_for(context.plan, context.placement, record["lease_id"], record["group"])
@@ -43,27 +41,19 @@ class Group:
         return child if isinstance(child, LocalChild) else None
 
     def members(self) -> list[Identity]:
-        known = [
-            Identity(**member)
-            for saved in self.context.status["processes"]
-            for member in saved.get("family", ())
-        ]
+        known = [Identity(**member) for saved in self.context.status["processes"] for member in saved.get("family", ())]
         return processes.family(self.context.run.marker, known, adopts=None)
 
     def publish(self) -> None:
         summaries = [child.summary() for child in self.children.values()]
         self.context.publish(processes=summaries)
-        members = (
-            identity(m) for saved in summaries for m in (saved.get("identity"), *saved.get("family", ()))
-        )
+        members = (identity(m) for saved in summaries for m in (saved.get("identity"), *saved.get("family", ())))
         self.keep_lease(holders=tuple(dict.fromkeys((Identity.own(), *filter(None, members)))))
 
     def keep_lease(self, holders: tuple[Identity, ...] | None = None, loading: bool | None = None) -> None:
         """Also writes it again if a cleaner of /tmp has taken it."""
         old = self._lease
-        self._lease = replace(
-            old, holders=holders or old.holders, loading=old.loading if loading is None else loading
-        )
+        self._lease = replace(old, holders=holders or old.holders, loading=old.loading if loading is None else loading)
         if self._lease != old or not leases.exists(old.id):
             with suppress(OSError):
                 leases.write(self._lease)
@@ -88,9 +78,7 @@ class Group:
 
     async def leave(self) -> None:
         shutil.rmtree(self.context.run.dir / "overlay", ignore_errors=True)
-        await lifetime.all_of(
-            *(child.release() for child in self.children.values() if isinstance(child, RemoteChild))
-        )
+        await lifetime.all_of(*(child.release() for child in self.children.values() if isinstance(child, RemoteChild)))
         if self.context.run.record.get("lingers"):
             with suppress(OSError):
                 leases.write(replace(self._lease, kept_until=time.time() + LEASE_LINGERS))

@@ -41,9 +41,7 @@ class Hooks:
         is_url = argv[0].startswith(("http://", "https://"))
         try:
             async with asyncio.timeout(TIMEOUT):
-                problem = await (
-                    lifetime.in_thread(_post, argv[0], event) if is_url else self._run(argv, event)
-                )
+                problem = await (lifetime.in_thread(_post, argv[0], event) if is_url else self._run(argv, event))
         except (OSError, TimeoutError, Busy) as error:
             problem = str(error) or f"no end within {TIMEOUT} s"
         if problem:
@@ -53,19 +51,10 @@ class Hooks:
         context, marker = self._context, f"event-{os.urandom(8).hex()}"
         env = {f"LAUNCH_{key.upper()}": str(event[key] or "") for key in ("name", "run_id", "reason", "url")}
         env |= {"LAUNCH_EVENT": event["state"], **context.plan.secret_env("", context.secret_values)}
-        with (
-            tempfile.TemporaryFile() as stdin,
-            open(storage.open_append(context.run.log("hook")), "ab") as output,
-        ):
+        with tempfile.TemporaryFile() as stdin, open(storage.open_append(context.run.log("hook")), "ab") as output:
             os.pwrite(stdin.fileno(), json.dumps(event).encode() + b"\n", 0)
             hook = lifetime.spawn(
-                argv,
-                context.environ | env,
-                marker,
-                cwd=context.folder,
-                stdin=stdin,
-                stdout=output,
-                stderr=output,
+                argv, context.environ | env, marker, cwd=context.folder, stdin=stdin, stdout=output, stderr=output
             )
         identity = Identity.of(hook.pid)
         try:
@@ -82,9 +71,7 @@ def _post(url: str, event: Json) -> str:
 
     try:
         # Unlike a probe, this may leave the machine, so the caller's proxy and certificates apply.
-        response = httpx.post(
-            url, json=event, timeout=TIMEOUT, trust_env=not is_loopback(httpx.URL(url).host)
-        )
+        response = httpx.post(url, json=event, timeout=TIMEOUT, trust_env=not is_loopback(httpx.URL(url).host))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return f"{type(error).__name__}: {error}"
     return f"answered {response.status_code}" if response.is_error else ""

@@ -61,14 +61,10 @@ async def exit_of(identity: Identity) -> None:
 
 def how_it_ended(process: "subprocess.Popen[bytes] | None") -> str:
     reap()
-    code = process and process.poll()
+    code = process.poll() if process else None
     if code is None:
         return "exited"
-    return (
-        f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        if code < 0
-        else f"exited with code {code}"
-    )
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
 async def ask_to_end(identities: list[Identity], patience: float) -> None:

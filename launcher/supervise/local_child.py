@@ -67,9 +67,7 @@ class LocalChild(Child):
     def family(self) -> list[Identity]:
         leaders = [self.leader] if self.leader else []
         marker = self.context.run.marker + self.name
-        self._known = tuple(
-            processes.family(marker, [*leaders, *self._known], [leader.pid for leader in leaders])
-        )
+        self._known = tuple(processes.family(marker, [*leaders, *self._known], [leader.pid for leader in leaders]))
         return list(self._known)
 
     def trouble(self) -> str:
@@ -83,9 +81,7 @@ class LocalChild(Child):
         if self.leader and self.leader.stat():
             self.set_state("stopping")
             # The leader alone: an engine whose workers are signalled too cannot finish its requests.
-            await lifetime.ask_to_end(
-                [self.leader], patience if was_serving else min(patience, BRIEF_PATIENCE)
-            )
+            await lifetime.ask_to_end([self.leader], patience if was_serving else min(patience, BRIEF_PATIENCE))
             if not self.leader.stat() and not self.container:
                 await lifetime.ask_to_end(self.family(), min(patience, BRIEF_PATIENCE) / 2)
         if self.container and self.leader:
@@ -106,9 +102,7 @@ class LocalChild(Child):
             if metrics.get("running") == 0 and metrics.get("waiting") == 0:
                 return
             load = (
-                f"{metrics['running'] + metrics.get('waiting', 0):g} requests"
-                if "running" in metrics
-                else "no metrics"
+                f"{metrics['running'] + metrics.get('waiting', 0):g} requests" if "running" in metrics else "no metrics"
             )
             context.publish(phase=f"draining ({load})")
             await asyncio.sleep(_DRAIN_POLL)

@@ -65,8 +65,4 @@ def _passes(check: str, folder: str, started: float) -> bool:
         path = os.path.join(folder, check.removeprefix("file:"))
         return os.path.exists(path) and os.path.getmtime(path) >= started - _CLOCK_TICK
     address = urlsplit(check)
-    return (
-        ports.accepts(address.hostname or "", address.port or 0)
-        if address.scheme == "tcp"
-        else answers(check, 5)
-    )
+    return ports.accepts(address.hostname or "", address.port or 0) if address.scheme == "tcp" else answers(check, 5)

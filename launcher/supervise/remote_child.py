@@ -80,7 +80,7 @@ class RemoteChild(Child):
             origin=context.run.record["origin"], measured=context.is_measured, offset=self._offset,
             is_new=self.part is None, lingers=not self._is_slurm_step,
         )  # fmt: skip
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         link = lifetime.spawn(context.plan.link.command(self.program.node), context.environ, "link", **pipes)
         reader, complaint = asyncio.StreamReader(_LONGEST_LINE), "the connection closed"
         loop = asyncio.get_running_loop()
@@ -144,9 +144,7 @@ class RemoteChild(Child):
                 await self._call("release", 20, lease_id=self.lease_id)
 
     async def _call(self, do: str, timeout: float, **arguments: Any) -> None:
-        await lifetime.in_thread(
-            partial(self.context.plan.link.call, self.program.node, do, timeout, **arguments)
-        )
+        await lifetime.in_thread(partial(self.context.plan.link.call, self.program.node, do, timeout, **arguments))
 
     def summary(self) -> dict[str, Any]:
         there = ((self.part or {}).get("processes") or [{}])[0]

@@ -31,9 +31,7 @@ def _obstacle(context: Context, group: Group) -> str:
         ours = {gpu.uuid for gpu in chosen.all_gpus}
         # Two engines that load at once each count the other's memory as their own.
         reasons += [
-            f"{lease.name} is loading on the same GPU"
-            for lease in held
-            if lease.loading and ours & {*lease.gpus}
+            f"{lease.name} is loading on the same GPU" for lease in held if lease.loading and ours & {*lease.gpus}
         ]
         reason = next(filter(None, (*reasons, machine.memory_shortage(plan))), "")
         group.keep_lease(loading=not reason)

@@ -13,6 +13,7 @@ from launcher.supervise.control import PROTOCOL
 from launcher.supervise.states import Event
 from launcher.supervise.supervisor import Message, Supervisor
 
+_VERBS = ("status", "follow", "check", "compare", "restart", "stop", "abandon")
 _MOST_UNREAD = 2**20  # a follower that has stopped reading gets no more
 
 
@@ -40,19 +41,13 @@ async def serve(supervisor: Supervisor, reader: asyncio.StreamReader, writer: as
 
 async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
     context, do = supervisor.context, request["do"]
-    if request["protocol"] > PROTOCOL or do not in (
-        "status",
-        "follow",
-        "compare",
-        "restart",
-        "stop",
-        "abandon",
-    ):
-        raise LaunchError(
-            f"This run's supervisor is too old for that. Run `launch ensure {context.plan.name}`."
-        )
+    if request["protocol"] > PROTOCOL or do not in _VERBS:
+        raise LaunchError(f"This run's supervisor is too old for that. Run `launch ensure {context.plan.name}`.")
     if do == "compare":
         return {"same": request["secrets"] == storage.digest(sorted(context.secret_values.values()))}
+    if do == "check" and context.check_now:
+        await context.check_now()
+        await asyncio.sleep(0.005)  # for the loop to act on what the check has found
     if do == "restart":
         if len(context.secret_values) < len(context.plan.secrets):
             raise ConfigError("This run's secrets were not found again. Stop it, and start it anew.")

@@ -16,9 +16,7 @@ from launcher.supervise import control
 _NOT_PASSED_ON = ("NOTIFY_SOCKET", MARKER)
 
 
-def spawn(
-    run: Run, secrets: Mapping[str, str], environ: Mapping[str, str], is_adoption: bool = False
-) -> Identity:
+def spawn(run: Run, secrets: Mapping[str, str], environ: Mapping[str, str], is_adoption: bool = False) -> Identity:
     """The socket is open and the status names the supervisor before it acts, so nobody has to wait for either."""
     environ = {name: value for name, value in environ.items() if name not in _NOT_PASSED_ON}
     own_env = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
@@ -33,9 +31,7 @@ def spawn(
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
         try:
-            run.write_status(
-                run.status() | {"supervisor": asdict(supervisor), "launcher_version": __version__}
-            )
+            run.write_status(run.status() | {"supervisor": asdict(supervisor), "launcher_version": __version__})
         except OSError:
             if not is_adoption:  # on a full disk, a run can still be adopted and stopped
                 raise

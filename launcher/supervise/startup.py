@@ -85,11 +85,7 @@ class Startup:
         raise await self._group.exits.get()
 
     async def _bring_up(self, is_new: bool) -> None:
-        if (
-            is_new
-            and self._policy.before_start
-            and any(program.is_rank for program in self._context.plan.local)
-        ):
+        if is_new and self._policy.before_start and any(program.is_rank for program in self._context.plan.local):
             await self._before_start()
         await lifetime.all_of(*map(self._start, self._group.children.values()))
         if self._group.engine and self._policy.warmup:
@@ -133,9 +129,7 @@ class Startup:
         await lifetime.exit_of(Identity.of(hook.pid))
         how, said = lifetime.how_it_ended(hook), log.tail().strip().rpartition("\n")[2]
         if hook.returncode:
-            raise Failure(
-                f"LAUNCH_BEFORE_START {how}: {said}".rstrip(": "), code=75 if hook.returncode == 75 else 1
-            )
+            raise Failure(f"LAUNCH_BEFORE_START {how}: {said}".rstrip(": "), code=75 if hook.returncode == 75 else 1)
 
     async def _warm_up(self) -> None:
         from launcher.engines.api import ProbeFailed
@@ -170,9 +164,7 @@ class Startup:
             for line in lines:
                 self._expected = [pattern for pattern in self._expected if not re.search(pattern, line)]
                 if rejected := next((p for p in self._policy.reject_log if re.search(p, line)), None):
-                    raise Failure(
-                        f"{child.name} logged {rejected!r} (LAUNCH_REJECT_LOG): {line.strip()[:300]}"
-                    )
+                    raise Failure(f"{child.name} logged {rejected!r} (LAUNCH_REJECT_LOG): {line.strip()[:300]}")
                 if child.name == ENGINE and child.state == "starting":
                     self._see_progress(line)
             child.log.cap(self._policy.log_max)

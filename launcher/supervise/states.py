@@ -85,9 +85,7 @@ class Machine:
 
     @property
     def backoff(self) -> float:
-        return (
-            0 if self.streak <= 1 else min(LONGEST_BACKOFF, FIRST_BACKOFF * 2.0 ** min(self.streak - 2, 16))
-        )
+        return 0 if self.streak <= 1 else min(LONGEST_BACKOFF, FIRST_BACKOFF * 2.0 ** min(self.streak - 2, 16))
 
 
 def step(machine: Machine, event: Event, max_restarts: int) -> tuple[Machine, Action | None]:
@@ -101,6 +99,4 @@ def step(machine: Machine, event: Event, max_restarts: int) -> tuple[Machine, Ac
     if action in (Action.RECOVER, Action.CYCLE):
         streak = machine.streak + 1 if action is Action.RECOVER else 0
         return Machine(state, machine.restarts + 1, streak), action
-    return replace(
-        machine, state=State.FAILED if state is State.STOPPED and machine.failing else state
-    ), action
+    return replace(machine, state=State.FAILED if state is State.STOPPED and machine.failing else state), action

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from launcher import units
 from launcher.errors import LaunchError
 from launcher.records.runs import identity
+from launcher.storage import Json
 from launcher.supervise import control, evidence, lifetime
 from launcher.supervise.actions import Actions
 from launcher.supervise.child import Failure
@@ -47,9 +48,7 @@ class Supervisor:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, lifetime.reap)
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(
-                number, self.inbox.put_nowait, Message(Event.STOP, f"stopped by {number.name}")
-            )
+            loop.add_signal_handler(number, self.inbox.put_nowait, Message(Event.STOP, f"stopped by {number.name}"))
         owner = identity(self.context.run.record.get("owner"))
         orphaned = owner and asyncio.create_task(lifetime.exit_of(owner))
         if orphaned:
@@ -77,11 +76,7 @@ class Supervisor:
             await lifetime.cancel(self._task)
         if action is Action.EXIT:
             await self.group.leave()
-        if (
-            action
-            or self._machine != before
-            or (message.event is Event.IMPAIRED and before.state is State.DEGRADED)
-        ):
+        if action or self._machine != before or (message.event is Event.IMPAIRED and before.state is State.DEGRADED):
             self._record(message, before, action)
         if action is Action.EXIT:
             control.remove(self.context.run)
@@ -95,7 +90,7 @@ class Supervisor:
 
     def _record(self, message: Message, before: Machine, action: Action | None) -> None:
         context, machine = self.context, self._machine
-        facts = {"reason": message.reason}
+        facts: Json = {"reason": message.reason}
         if message.failure:
             facts = evidence.explain(context, self.group, message.failure)
             if machine.failing and before.state is not State.STARTING and before.streak:
@@ -111,13 +106,10 @@ class Supervisor:
             facts["ended_at"] = units.timestamp()
         is_news = machine.state is not before.state or machine.restarts != before.restarts
         if machine.state is State.DEGRADED and is_news:
+            facts["last_degradation"] = message.reason
             facts["degradations"] = context.status.get("degradations", 0) + 1
         context.publish(
-            state=machine.state,
-            restarts=machine.restarts,
-            streak=machine.streak,
-            failing=machine.failing,
-            **facts,
+            state=machine.state, restarts=machine.restarts, streak=machine.streak, failing=machine.failing, **facts
         )
         if is_news:
             self._announce(before.state)

@@ -29,9 +29,7 @@ def hold_on(context: Context) -> holds.Hold | None:
 
 
 class Watch:
-    def __init__(
-        self, context: Context, group: Group, xids: gpus.XidWatch, post: Callable[[Event, str], None]
-    ) -> None:
+    def __init__(self, context: Context, group: Group, xids: gpus.XidWatch, post: Callable[[Event, str], None]) -> None:
         self._context, self._group, self._xids, self._post = context, group, xids, post
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
@@ -42,9 +40,11 @@ class Watch:
 
     async def run(self) -> None:
         """Ends only by raising the Failure that takes the group down."""
+        self._context.check_now = self._check_now
         try:
             await lifetime.first_of(self._handle_exits(), self._check_forever())
         finally:
+            self._context.check_now = None
             self._context.last_metrics = self._health.metrics if self._health else {}
             await lifetime.cancel(*self._revivals.values())
 
@@ -98,6 +98,16 @@ class Watch:
             lines += child.new_lines()
             await asyncio.sleep(readiness.POLL)
 
+    async def _check_now(self) -> None:
+        """For a sweep, which has to know whether the cell that has just ended was sound."""
+        if self._health and self._group.engine and self._context.is_measured:
+            self._group.engine.new_lines()
+            await self._health.check()
+        for child in self._group.children.values():
+            if child.is_running and child.name not in self._revivals:
+                self._troubles[child.name] = child.trouble()
+        self._report()
+
     async def _check_forever(self) -> None:
         began, checks = time.monotonic(), 0
         if self._health:
@@ -109,9 +119,7 @@ class Watch:
             await asyncio.sleep(self._policy.health_interval)
             checks += 1
             await self._check_engine()
-            if time.monotonic() - began > self._policy.stable_after and not (
-                self._health and self._health.failures
-            ):
+            if time.monotonic() - began > self._policy.stable_after and not (self._health and self._health.failures):
                 self._post(Event.STABLE, "")
 
     async def _check_engine(self) -> None:
@@ -157,12 +165,9 @@ class Watch:
         for name in ("supervisor.log", "hook.log", "events.jsonl"):
             Log(context.run.dir / name).cap(self._policy.log_max)
         now = gpus.refresh(context.placement.all_gpus)
-        self._troubles["gpu"] = next(
-            (f"GPU {gpu.index} is {gpu.unusable}" for gpu in now if gpu.unusable), ""
-        )
+        self._troubles["gpu"] = next((f"GPU {gpu.index} is {gpu.unusable}" for gpu in now if gpu.unusable), "")
         memory = [
-            {"index": gpu.index, "used": gpu.total and gpu.total - (gpu.free or 0), "total": gpu.total}
-            for gpu in now
+            {"index": gpu.index, "used": gpu.total and gpu.total - (gpu.free or 0), "total": gpu.total} for gpu in now
         ]
         if self._health:
             context.publish(health=self._health.summary() | {"gpu_memory": memory})

@@ -18,9 +18,7 @@ def spans(ends: Tensor) -> list[tuple[int, int, int]]:
     return [(i, a, b) for i, (a, b) in enumerate(pairwise([0, *ends.tolist()]))]
 
 
-def slot_mapping(
-    query_start_loc: Tensor, positions: Tensor, block_table: Tensor, out: Tensor, block_size: int
-) -> None:
+def slot_mapping(query_start_loc: Tensor, positions: Tensor, block_table: Tensor, out: Tensor, block_size: int) -> None:
     counts = query_start_loc.diff().long()
     request = torch.repeat_interleave(torch.arange(len(counts)), counts)
     at = positions[: len(request)]
@@ -28,13 +26,7 @@ def slot_mapping(
 
 
 def write_kv(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slots: Tensor,
-    *_: object,
-    **__: object,
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: object, **__: object
 ) -> None:
     size = key_cache.shape[2]
     rows = (slots >= 0).nonzero().squeeze(1)
@@ -60,8 +52,7 @@ def attention(
         a, b = starts[i], starts[i + 1]
         blocks = block_table[i, : -(-length // size)].long()
         keys, values = (
-            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
-            for cache in (key_cache, value_cache)
+            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
         )
         mask = torch.ones(b - a, length, dtype=torch.bool).tril(length - (b - a))
         output[a:b] = scaled_dot_product_attention(
@@ -87,13 +78,7 @@ def keep_until_refused(row: Tensor, drafts: Tensor, kept: Tensor, fallback: Tens
 
 
 def verify_greedy(
-    out: Tensor,
-    ends: Tensor,
-    drafts: Tensor,
-    target: Tensor,
-    bonus: Tensor,
-    is_greedy: Tensor | None,
-    _max_len: int,
+    out: Tensor, ends: Tensor, drafts: Tensor, target: Tensor, bonus: Tensor, is_greedy: Tensor | None, _max_len: int
 ) -> None:
     for i, a, b in spans(ends):
         if is_greedy is None or is_greedy[i]:

@@ -36,19 +36,12 @@ class RemoteDrafts:
         """The proxy has no weights to load."""
 
     def propose(
-        self,
-        sampled_token_ids: list[list[int]],
-        num_tokens_no_spec: Any,
-        token_ids_cpu: Any,
-        slot_mappings: Any = None,
+        self, sampled_token_ids: list[list[int]], num_tokens_no_spec: Any, token_ids_cpu: Any, slot_mappings: Any = None
     ) -> list[list[int]]:
         lengths = [int(num_tokens_no_spec[row]) if ids else 0 for row, ids in enumerate(sampled_token_ids)]
         drafts = self._round([token_ids_cpu[row, :length].tolist() for row, length in enumerate(lengths)])
         self._write_stats()
-        return [
-            tokens[: max(0, self.longest - length - 1)]
-            for tokens, length in zip(drafts, lengths, strict=True)
-        ]
+        return [tokens[: max(0, self.longest - length - 1)] for tokens, length in zip(drafts, lengths, strict=True)]
 
     def _round(self, contexts: list[list[int]]) -> list[list[int]]:
         self.rounds += 1
@@ -96,9 +89,7 @@ class RemoteDrafts:
         latency = {"rtt_us": {"p50_us": round(median(self.round_trips or [0]) * 1e6)}}
         try:
             draft = Path(f"{self.stats_file}.{os.getpid()}")
-            draft.write_text(
-                json.dumps({"rounds": self.rounds, "counters": self.counters, "latency": latency})
-            )
+            draft.write_text(json.dumps({"rounds": self.rounds, "counters": self.counters, "latency": latency}))
             draft.replace(self.stats_file)
         except OSError as error:
             logger.warning_once("cannot write %s: %s", self.stats_file, error.strerror)

@@ -1,0 +1,136 @@
+"""One cell: what was measured, and whether it can be trusted."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+from launcher.engines import draft_health
+from launcher.engines.api import Api, Metrics
+from launcher.host import gpus
+from launcher.records.runs import Run
+from launcher.storage import Json
+from launcher.supervise import control
+from launcher.sweep.bench import Bench, BenchFailed
+from launcher.sweep.spec import Cell, Spec
+
+GREEDY_PROMPTS = (
+    "The capital of France is",
+    "1, 2, 3, 5, 8, 13,",
+    "def is_prime(n):",
+    "Water boils when",
+    "Translate to German: good morning.",
+    "Once upon a time",
+)
+_GREEDY_TOKENS, _WARM_UP_TOKENS = 16, 8
+_GAUGES_SETTLE = 2.0
+
+
+def api_of(run: Run, secrets: dict[str, str]) -> Api:
+    return Api(run.plan.kind, run.placement.url, run.plan.served_name, run.plan.api_key(secrets))
+
+
+def greedy_outputs(api: Api, timeout: float) -> list[str]:
+    return [api.complete(prompt, _GREEDY_TOKENS, timeout)[0] for prompt in GREEDY_PROMPTS]
+
+
+def warm_up(api: Api, spec: Spec, timeout: float) -> None:
+    """One long prompt, then the widest batch."""
+    api.complete("warm " * (min(spec.input_tokens) // 2), _WARM_UP_TOKENS, timeout, exactly=True)
+    with ThreadPoolExecutor(width := min(max(spec.concurrency), 256)) as pool:
+        list(pool.map(lambda n: api.complete(f"Warm-up {n}", _WARM_UP_TOKENS, timeout, exactly=True), range(width)))
+
+
+def _when_idle(api: Api) -> Metrics:
+    """The gauges lag a little behind the last response."""
+    deadline = time.monotonic() + _GAUGES_SETTLE
+    while ((metrics := api.metrics()).get("running") or metrics.get("waiting")) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return metrics
+
+
+def measure(run: Run, api: Api, bench: Bench, spec: Spec, cell: Cell, timeout: float) -> tuple[Json, list[str]]:
+    """The metrics, and every reason not to use them."""
+    cards = cards_of(run)
+    status_before, before = control.ask(run, "check") or {}, _when_idle(api)
+    samples = [gpus.telemetry(cards)]
+    try:
+        result, faults = bench.measure(run, cell, timeout, lambda: samples.append(gpus.telemetry(cards))), []
+        faults += _request_faults(result)
+    except BenchFailed as failure:
+        result, faults = {}, [str(failure)]
+    samples.append(gpus.telemetry(cards))
+    after, status = _when_idle(api), control.ask(run, "check") or {}
+    change = {name: after[name] - before[name] for name in after.keys() & before.keys()}
+    faults += _run_faults(status_before, status)
+    if draft_health.stalled(run.plan.speculation, change):
+        faults.append("degraded drafter: tokens flowed without drafts")
+    extra = change.get("finished", 0) - result.get("completed", 0) - result.get("failed", 0)
+    if result and (extra > 0 or any(gauges.get(name) for gauges in (before, after) for name in ("running", "waiting"))):
+        faults.append("foreign traffic: the engine served requests that were not the benchmark's")
+    metrics = result | from_counters(result, change) | from_telemetry(result, samples)
+    if result and not metrics.get(spec.metric, 0) > 0:
+        faults.append(f"no {spec.metric} was measured")
+    return metrics, faults
+
+
+def cards_of(run: Run) -> list[gpus.Gpu]:
+    """Rank 0 runs on this machine even where it is started as a node's part."""
+    server: Json = next((entry for entry in run.status()["processes"] if entry["name"] == "engine"), {})
+    return run.placement.all_gpus or [
+        gpu for gpu in (gpus.discover() if server.get("gpus") else ()) if gpu.index in server["gpus"]
+    ]
+
+
+def _request_faults(result: Json) -> list[str]:
+    """`vllm bench serve` exits 0 even when every request failed."""
+    completed = result.get("completed", result.get("num_prompts"))
+    failed = result.get("failed") or max(0, result.get("num_prompts", 0) - (completed or 0))
+    if failed or completed == 0:
+        return [f"{failed:g} requests failed, and {completed or 0:g} completed"]
+    return [] if result else ["the benchmark's result holds no numbers"]
+
+
+def _run_faults(before: Json, after: Json) -> list[str]:
+    if after.get("restarts") != before.get("restarts") or after.get("state") not in ("ready", "degraded"):
+        return [f"the engine restarted or ended: {after.get('reason') or 'no reason is known'}"]
+    if "degraded" in (before["state"], after["state"]) or after.get("degradations") != before.get("degradations"):
+        return [f"degraded: {after['reason'] or before['reason'] or after.get('last_degradation')}"]
+    return []
+
+
+def from_counters(result: Json, change: Metrics) -> Json:
+    found = {}
+    if change.get("drafted"):
+        found["acceptance"] = change.get("accepted", 0) / change["drafted"]
+    if change.get("cache_queries"):
+        found["prefix_cache_hit_rate"] = change.get("cache_hits", 0) / change["cache_queries"]
+    if "mean_tpot_ms" in result:
+        # A round yields one token plus the accepted drafts. A request's first token comes from its prefill.
+        decoded = change.get("generated", 0) - change.get("finished", 0)
+        rounds = (
+            max(decoded - change["accepted"], change.get("drafts", 0))
+            if "accepted" in change
+            else change.get("drafts") or decoded
+        )
+        found["ms_per_round"] = result["mean_tpot_ms"] * (decoded / rounds if decoded > 0 and rounds > 0 else 1)
+    return found
+
+
+def from_telemetry(result: Json, samples: list[dict[str, float]]) -> Json:
+    """The first and last samples are from before and after the load."""
+
+    def under_load(name: str) -> list[float]:
+        return [sample[name] for sample in samples[1:-1] or samples if name in sample]
+
+    found = {}
+    if memory := under_load("gpu_memory_bytes"):
+        found["gpu_memory_bytes"] = max(memory)
+    if clocks := under_load("sm_clock_mhz"):
+        found["sm_clock_mhz"] = fmean(clocks)
+    if power := under_load("power_mw"):
+        found["power_watts"] = fmean(power) / 1000
+    if "energy_mj" in samples[0] and "energy_mj" in samples[-1] and result.get("total_output_tokens"):
+        found["joules_per_token"] = (
+            (samples[-1]["energy_mj"] - samples[0]["energy_mj"]) / 1000 / result["total_output_tokens"]
+        )
+    return found
