@@ -27,7 +27,7 @@ def wait_until_up(run: Run, after_restarts: int = -1, is_quiet: bool = False) ->
 def tell_end(run: Run, status: Json) -> int:
     say(f"error: {status['name']} {'failed' if status['state'] == 'failed' else 'did not come up'}: {status['reason']}")
     settings = run.record.get("settings") or {}
-    keys = [key for key in status.get("keys", ()) if key in settings]
+    keys = [key for named in status.get("keys", ()) for key in (named, f"FLAG_{named}") if key in settings]
     say(*(f"  {line}" for line in filter(None, [status.get("advice")])))
     say(*(f"  {settings[key]['where']}: {key}={settings[key]['value']}" for key in keys))
     if status.get("advice") and status.get("keys") and not keys:

@@ -55,8 +55,8 @@ _KNOWN = {
     ),
     r"gated repo|Cannot access gated": Diagnosis("", "The model needs an HF_TOKEN that may read it.", ("MODEL",)),
     r"Invalid repository ID|not a valid model identifier|Repo id must|Unrecognized model|Can't load the config"
-    r"|Repository Not Found|couldn't connect to|Could not detect config format": Diagnosis(
-        "", "The model was not found. Check its name or path.", ("MODEL",)
+    r"|Repository Not Found|couldn't connect to|Could not detect config format|appropriate cached snapshot": Diagnosis(
+        "", "The model was not found. Check its name or path.", ("_MODEL", "MODEL")
     ),
     r"Address already in use": Diagnosis("", "Something else took the port.", ("PORT", "MASTER_PORT")),
     r"unrecognized arguments|error: argument ": Diagnosis("", "The engine refuses this argument.", ("EXTRA_ARGS",)),

@@ -7,14 +7,14 @@ from dataclasses import replace
 from launcher.errors import LaunchError
 from launcher.host import gpus
 from launcher.operate.request import Request
-from launcher.plan.compose import run_name
+from launcher.plan.compose import checked_name
 from launcher.records import diff, provenance
 from launcher.records.runs import Run
 
 
 def request_for(run: Run, name: str = "") -> Request:
     request = Request.again(run, "replay")
-    return replace(request, plan=replace(request.plan, name=run_name(name))) if name else request
+    return replace(request, plan=replace(request.plan, name=checked_name(name))) if name else request
 
 
 def differences(run: Run, request: Request) -> list[diff.Difference]:

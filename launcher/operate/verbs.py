@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher import storage, units
+from launcher import units
 from launcher.config.names import SHIPPED
 from launcher.errors import Busy, LaunchError, NotRunning
 from launcher.host.processes import Identity
@@ -67,16 +67,18 @@ def keepsakes(displaced: Iterable[Run], verb: str) -> dict[str, Request]:
 
 def rollback_targets(run: Run) -> list[Run]:
     """The good runs that this one displaced, else the last good one with another Plan under its name or port."""
+    has_served = run.status().get("ready_at")
+
+    def is_other(old: Run) -> bool:
+        return old.plan.name != run.plan.name or old.plan.essence() != run.plan.essence()
+
     displaced = [old for old in map(Run, run.record["replaces"]) if old.exists and old.status().get("ready_at")]
-    essence = storage.to_json(run.plan.essence())
-    if displaced := [
-        old for old in displaced if storage.to_json(old.plan.essence()) != essence or not run.status().get("ready_at")
-    ]:
+    if displaced := [old for old in displaced if (is_other(old) or not has_served) and not old.record.get("owner")]:
         return displaced
     for old, status in runs.newest_first():
         if old.id < run.id and status.get("ready_at") and not old.record.get("owner"):
-            is_related = status["name"] == run.record["name"] or old.plan.port == run.plan.port != 0
-            if is_related and storage.to_json(old.plan.essence()) != essence:
+            is_related = old.plan.name == run.plan.name or old.plan.port == run.plan.port != 0
+            if is_related and is_other(old):
                 return [old]
     return []
 

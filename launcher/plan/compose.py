@@ -39,9 +39,14 @@ class Composition:
 
 
 def run_name(name: str) -> str:
-    """What a set-up's runs are called. It names files, so its characters are limited."""
+    """What a set-up's runs are called."""
     if name.endswith(".env") or "/" in name:
         name = re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+") or "env"
+    return checked_name(name)
+
+
+def checked_name(name: str) -> str:
+    """It names files, so its characters are limited."""
     if not _RUN_NAME.fullmatch(name):
         raise ConfigError(f"{name[:130]!r} cannot name a run: use up to 120 letters, digits, '.', '_', '+' and '-'.")
     return name
@@ -76,7 +81,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     port = arguments.value("port", str(engine.default_port))
     config = Path(source.name).resolve() if source.name.endswith(".env") else settings.root / "configs"
     plan = Plan(
-        name=run_name(name or source.name),
+        name=checked_name(name) if name else run_name(source.name),
         source=_storable(source, settings),
         programs=programs,
         engine=engine.name,

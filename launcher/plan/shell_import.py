@@ -16,7 +16,9 @@ from launcher.plan.variables import contributes
 
 _TIMEOUT = 10
 _END = "__launch_reached_the_end"
-_SHELLS_OWN = re.compile(r"_|PWD|OLDPWD|SHLVL|BASH\w*|PIPESTATUS|FUNCNAME|LINENO|S?RANDOM|SECONDS|EPOCH\w+|__launch\w+")
+_SHELLS_OWN = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|BASH\w*|PIPESTATUS|DIRSTACK|FUNCNAME|LINENO|S?RANDOM|SECONDS|EPOCH\w+|__launch\w+"
+)
 # Each file is sourced as a clean copy, from its own folder, and then every variable is written out.
 _SCRIPT = r"""
 __launch_dump() {
@@ -98,6 +100,8 @@ def from_shell(path: Path, base: Path | None) -> Imported:
 
 
 def _carry(result: Imported, name: str, value: str, everything: dict[str, str]) -> None:
+    if "\r" in value:
+        raise ValueError("it holds a carriage return, so a file that is sourced has Windows line ends")
     is_flag = name in result.catalogue.keys
     stripped = name.removeprefix("VLLM_")
     key = spellings.OLD_RENAMED.get(name) or spellings.COMMON.get(name) or name

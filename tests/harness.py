@@ -1,0 +1,177 @@
+"""A private machine for one test: a root, a state folder, leases, and the real `launch` command."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+REPO = Path(__file__).parent.parent
+STANDIN = Path(__file__).parent / "standin"
+LAUNCH = str(Path(sys.executable).with_name("launch"))
+ENGINE = f"{sys.executable} {STANDIN / 'engine.py'}"
+BASE = f"""\
+LAUNCH_ENGINE_CMD={ENGINE}
+MODEL=tiny
+PORT=auto
+LAUNCH_HEALTH_INTERVAL=0.2
+LAUNCH_HEALTH_TIMEOUT=2
+LAUNCH_STOP_TIMEOUT=5
+LAUNCH_DRAIN_TIMEOUT=3
+"""
+PROXY = """\
+SPECULATIVE_CONFIG={"method":"dspark","num_speculative_tokens":5}
+VLLM_DSPARK_REMOTE=tcp://127.0.0.1:${LAUNCH_SPARE_PORT}
+VLLM_DSPARK_REMOTE_IDENTITY=abababababababababababababababababababababababababababababababab
+SERVICE_PROXY_CMD=${LAUNCH_PYTHON} -m launcher.demo.proxy
+SERVICE_PROXY_READY=log:listening on
+"""
+_http = httpx.Client(trust_env=False, verify=False, timeout=120)
+
+
+def until(condition, timeout=30):
+    """The condition's first true value. The timeout only ends a test that would hang."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never true: line {condition.__code__.co_firstlineno}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder, self.root, self.state = folder, folder / "root", folder / "state"
+        (self.root / "configs").mkdir(parents=True)
+        inherited = {
+            name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_", "LAUNCH_DEMO"))
+        }
+        self.env = inherited | {
+            "PATH": os.environ["PATH"],
+            "LAUNCH_ROOT": str(self.root),
+            "LAUNCH_STATE": str(self.state),
+            "LAUNCH_LEASES": str(folder / "leases"),
+            "FAKE_KNOBS": str(folder / "knobs.json"),
+            "FAKE_BENCH_LOG": str(folder / "bench.jsonl"),
+            "TEST_MACHINE": str(folder),  # every process of this test inherits it
+        }
+
+    def write(self, path, text):
+        file = self.root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        return file
+
+    def config(self, name="a", *lines):
+        return self.write(f"configs/{name}.env", BASE + "\n".join(lines) + "\n")
+
+    def set_json(self, variable, value):
+        draft = self.folder / "draft.json"
+        draft.write_text(json.dumps(value))
+        draft.replace(self.env[variable])
+
+    def knobs(self, **values):
+        self.set_json("FAKE_KNOBS", values)
+
+    def gpus(self, *cards, **machine):
+        self.env |= {"FAKE_NVML": str(self.folder / "nvml.json"), "PYTHONPATH": str(STANDIN / "nvml")}
+        self.set_json("FAKE_NVML", {"gpus": cards, **machine})
+
+    def begin(self, *arguments, env=(), command=(LAUNCH,), **options):
+        merged = {name: value for name, value in (self.env | dict(env)).items() if value is not None}
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "cwd": self.folder,
+        } | options
+        return subprocess.Popen([*command, *map(str, arguments)], env=merged, text=True, **options)
+
+    def launch(self, *arguments, code=0, stdin="", **options):
+        process = self.begin(*arguments, stdin=subprocess.PIPE, **options)
+        out, err = process.communicate(stdin)
+        assert "Traceback" not in err, err
+        assert code is None or process.returncode == code, f"exit {process.returncode}\n{out}{err}"
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.launch(*arguments, "--json", **{"code": None, **options}).stdout)
+
+    def status(self, name="a"):
+        return next(iter(self.json("status", name)), {"state": None})
+
+    def reaches(self, state, name="a", timeout=30, **facts):
+        def matching():
+            seen.update(self.status(name))
+            return seen["state"] == state and all(seen[key] == value for key, value in facts.items()) and seen
+
+        seen = {}
+        try:
+            return until(matching, timeout)
+        except AssertionError:
+            raise AssertionError(f"never {state} {facts}: {seen}") from None
+
+    def pid(self, process="engine", name="a"):
+        status = self.status(name)
+        pids = {entry["name"]: entry["pid"] for entry in status["processes"]} | {"supervisor": status["supervisor_pid"]}
+        if process != "core":
+            return pids[process]
+        return pids["engine"] and next((child.pid for child in psutil.Process(pids["engine"]).children()), None)
+
+    def get(self, path, name="a"):
+        return _http.get(self.status(name)["url"] + path)
+
+    def facts(self, name="a"):
+        return self.get("/facts", name).json()
+
+    def post(self, path="/v1/completions", name="a", url=None, headers=None, **body):
+        return _http.post((url or self.status(name)["url"]) + path, json=body, headers=headers)
+
+    def story(self, name="a"):
+        return [event["state"] for event in self.json("runs", name)["events"] if event["event"] == "state"]
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_core = (
+                    process.cmdline()[-1:] == ["core"] and not process.environ() and process.cwd() == str(self.root)
+                )
+                if is_core or process.environ().get("TEST_MACHINE") == str(self.folder):
+                    found.append(process)
+        return found
+
+    def power_cut(self):
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+        until(lambda: not self.processes())
+
+    def assert_clean(self):
+        """No orphan, no stuck lease, no unreadable record, and no fault in a supervisor."""
+        assert [process.cmdline() for process in self.processes()] == []
+        assert "lease:" not in self.launch("status", code=None).stdout
+        for folder in self.state.glob("runs/*"):
+            assert json.loads((folder / "record.json").read_text())["format"] == 1
+            assert json.loads((folder / "status.json").read_text())["state"] in ("stopped", "failed")
+            assert (folder / "supervisor.log").read_text() == ""
