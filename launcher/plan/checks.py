@@ -15,7 +15,7 @@ from launcher.plan.model import Plan
 from launcher.plan.variables import Variables, contributes
 
 PLACEHOLDER = re.compile(
-    r"CHANGE_?ME|/path/to/|\b(?:192\.0\.2|198\.51\.100|203\.0\.113)\.\d+|\b2001:db8:|\.example(?![\w.])|^<[\w -]+>$"
+    r"CHANGE_?ME|/path/to/|\b(?:192\.0\.2|198\.51\.100|203\.0\.113)\.\d+|\b2001:db8:|\.example(?![\w.])|^<[\w -]+>$|://<"
 )
 _FAMILY_WORDS, _MOST_NAMED_OF_A_FAMILY = 3, 2
 

@@ -121,7 +121,7 @@ def serve():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as vLLM does while it starts
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     env = {} if knob("bare_core") else None
-    worker = subprocess.Popen([sys.executable, __file__, "core"], env=env, **pipes)
+    worker = subprocess.Popen([sys.executable, knob("core", __file__), "core"], env=env, **pipes)
     print(f"core {worker.pid}\nResolved architecture: StandIn\n{knob('says', '')}", flush=True)
     time.sleep(float(knob("delay", 0)))
     if failure := knob("fails"):

@@ -1,0 +1,111 @@
+"""Real parts on one machine, all on loopback. `scripts/test --real` installs them, and needs root."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import REPO, free_port, until
+
+from launcher.host import ports
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.real)
+            item.add_marker(pytest.mark.timeout(1800))
+
+
+@pytest.fixture(scope="session")
+def engine_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("engine-cache")
+
+
+@pytest.fixture
+def demo(machine, engine_cache):
+    """The shipped configs on real vLLM, which is asked for its flags only once."""
+    machine.launch("init", machine.root)
+    with (machine.root / "configs/site.env").open("a") as site:
+        site.write(f"PORT={free_port()}\nLAUNCH_HEALTH_INTERVAL=1\n")
+    machine.state.mkdir(0o700)
+    for name in ("engines", "fingerprints"):
+        (engine_cache / name).mkdir(exist_ok=True)
+        (machine.state / name).symlink_to(engine_cache / name)
+    machine.write("profiles/small.env", "KV_CACHE_MEMORY_BYTES=512M\n")
+    return machine
+
+
+class Sshd:
+    def __init__(self, folder, name):
+        self.port, self.config = free_port(), folder / f"{name}.conf"
+        self.config.write_text(
+            f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/key\nAuthorizedKeysFile {folder}/key.pub\n"
+            "StrictModes no\nPidFile none\nUsePAM yes\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+        )
+        self.start()
+
+    def start(self):
+        os.makedirs("/run/sshd", exist_ok=True)
+        self.process = subprocess.Popen(["/usr/sbin/sshd", "-D", "-f", self.config])
+        until(lambda: ports.accepts("127.0.0.1", self.port))
+
+    def drop_connections(self):
+        for session in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if "sshd" in session.exe():
+                    session.kill()
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGSTOP)
+            self.drop_connections()
+            self.process.kill()
+            self.process.wait()
+
+
+@pytest.fixture
+def nodes(machine):
+    """node0 and node1, and the profile `nodes` that uses them."""
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", machine.folder / "key"], check=True)
+    servers = {name: Sshd(machine.folder, name) for name in ("node0", "node1")}
+    hosts = "".join(f"Host {name}\n Port {server.port}\n" for name, server in servers.items())
+    common = (
+        f"HostName 127.0.0.1\nIdentityFile {machine.folder}/key\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null"
+    )
+    config = machine.write("ssh_config", f"{hosts}Host *\n{common}\nLogLevel ERROR\n")
+    env = " ".join(f"{name}={value}" for name, value in machine.env.items() if name != "PATH")
+    settings = f"LAUNCH_SSH_CMD=ssh -F {config}\nLAUNCH_NODE_PYTHON='env {env} {sys.executable}'\n"
+    machine.write("profiles/ssh.env", settings)
+    machine.write("profiles/nodes.env", "LAUNCH_USE=ssh\nLAUNCH_NODES=node0 node1\nTENSOR_PARALLEL_SIZE=2\n")
+    yield servers
+    try:
+        machine.launch("stop", "--all", "--now")
+    finally:
+        for server in servers.values():
+            server.stop()
+
+
+@pytest.fixture(scope="session")
+def uv():
+    def run(*arguments):
+        command = [Path(sys.executable).with_name("uv"), "--quiet", *arguments]
+        subprocess.run(command, check=True, env=os.environ | {"UV_SYSTEM_CERTS": "1", "UV_LINK_MODE": "copy"})
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def installed(uv):
+    """The `launch` command from a built wheel, outside the checkout, where any user can run it."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        uv("build", "--wheel", "--out-dir", folder, REPO)
+        uv("venv", "--python", "/usr/bin/python3", f"{folder}/venv")
+        uv("pip", "install", "--compile-bytecode", "--python", f"{folder}/venv/bin/python", *Path(folder).glob("*.whl"))
+        yield Path(folder, "venv/bin/launch")

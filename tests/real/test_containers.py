@@ -1,0 +1,114 @@
+"""Under real podman. With no registry, the image holds only the engine, and borrows the host's /usr."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from harness import PROXY, STANDIN, until
+
+from launcher.plan.machine import demo_dir
+
+LIMITS = "--ulimit nofile=4096:4096 --ulimit nproc=4096:4096 -v /usr:/usr:ro -v /etc:/etc:ro"
+
+
+@pytest.fixture
+def podman(machine, tmp_path_factory):
+    store = tmp_path_factory.mktemp("podman")
+    command = f"podman --root {store}/root --runroot /run/launch-test-{os.getpid()} --runtime runc --storage-driver vfs"
+    command += " --cgroup-manager cgroupfs --events-backend file"
+    tree = machine.write("image/opt/site-packages/vllm/__init__.py", "").parents[3]
+    for name in ("bin", "lib", "lib64", "sbin"):
+        (tree / name).symlink_to(f"usr/{name}")
+    (tree / "tmp").mkdir()
+    shutil.copy(STANDIN / "engine.py", tree / "opt")
+
+    def run(*arguments):
+        return subprocess.check_output([*command.split(), *arguments], text=True, stderr=subprocess.DEVNULL)
+
+    def make_image(word, env="PYTHONPATH=/opt/site-packages"):
+        (tree / "opt/site-packages/vllm/words.py").write_text(f"WORD = {word!r}\n")
+        with tarfile.open(store / "image.tar", "w") as archive:
+            archive.add(tree, ".")
+        run("import", "--change", f"ENV {env}", str(store / "image.tar"), "localhost/engine")
+
+    run.make_image = make_image
+    settings = f"LAUNCH_IMAGE=localhost/engine\nLAUNCH_CONTAINER_CMD={command}\nLAUNCH_CONTAINER_ARGS={LIMITS}\n"
+    machine.write("profiles/box.env", settings)
+    yield run
+    try:
+        machine.launch("stop", "--all", "--now")
+        assert run("ps", "--all", "--quiet", "--filter", "label=launch.run") == ""
+    finally:
+        run("rm", "--all", "--force", "--time", "0")
+        shutil.rmtree(f"/run/launch-test-{os.getpid()}", ignore_errors=True)
+
+
+def boxed(machine, *lines):
+    machine.config("a", "LAUNCH_USE=box", "LAUNCH_ENGINE_CMD=/usr/bin/python3 /opt/engine.py", *lines)
+
+
+def word(machine, **options):
+    return machine.post(max_tokens=1, **options).json()["choices"][0]["text"]
+
+
+def test_start_overlay_crash_restart_and_stop(machine, podman):
+    podman.make_image("stock")
+    stranger = podman("run", "-d", "--network", "none", *LIMITS.split(), "localhost/engine", "/bin/sleep", "600")[:12]
+    machine.write("words.py", "WORD = 'patched'\n")
+    boxed(
+        machine, "LAUNCH_OVERLAYS=words.py=/opt/site-packages/vllm/words.py", "API_KEY=hunter2-key", "ODD='a \"b\" $c'"
+    )
+    machine.launch("a")
+    key = {"Authorization": "Bearer hunter2-key"}
+    assert (word(machine, headers=key), machine.facts()["env"]["ODD"]) == ("patched", 'a "b" $c')
+    assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
+    podman("kill", podman("ps", "--quiet", "--filter", "label=launch.run").strip())
+    machine.reaches("ready", restarts=1)
+    os.kill(machine.pid(), signal.SIGKILL)  # the client alone, which leaves its container behind
+    machine.reaches("ready", restarts=2)
+    machine.launch("restart")
+    assert word(machine, headers=key) == "patched"
+    machine.launch("stop")
+    assert podman("ps", "--all", "--quiet").split() == [stranger]
+
+
+def test_a_moved_tag_changes_no_restart_and_a_leftover_blocks_nothing(machine, podman):
+    podman.make_image("first")
+    boxed(machine)
+    machine.launch("a")
+    podman.make_image("second")
+    machine.launch("restart")
+    assert word(machine) == "first"
+    machine.power_cut()
+    machine.launch("a")
+    assert word(machine) == "second"
+    assert len(podman("ps", "--all", "--quiet").split()) == 1
+
+
+def test_the_stats_file_is_read_from_outside(machine, podman):
+    podman.make_image("stock")
+    boxed(machine, PROXY, "VLLM_DSPARK_REMOTE_STATS_FILE=/tmp/stats.json")
+    machine.launch("a")
+    inside = podman("ps", "--quiet").strip()
+    podman("exec", inside, "/bin/sh", "-c", """echo '{"disabled_reason": "wrong identity"}' > /tmp/stats.json""")
+    until(lambda: "wrong identity" in machine.status()["reason"])
+
+
+def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, podman):
+    podman.make_image("unused", f"PATH={demo_dir()}/bin:/usr/bin")
+    target = "vllm/v1/engine/core.py"
+    source = next(demo_dir().glob(f"lib/*/site-packages/{target}")).read_text()
+    demo.write("core.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
+    mounts = "".join(f" -v {folder}:{folder}:ro" for folder in {demo_dir(), sys.base_prefix} - {"/usr"})
+    settings = (
+        f"LAUNCH_USE=box\nLAUNCH_CONTAINER_ARGS+='{mounts} --shm-size 1g'\nLAUNCH_ENGINE_CMD=vllm\nHF_HUB_OFFLINE=1\n"
+    )
+    demo.write("profiles/real.env", settings + f"LAUNCH_OVERLAYS=core.py={target}\n")
+    assert "not a vLLM 0.33.0 flag" in demo.launch("check", "vllm-real", "--set", "MAX_NUM_SEQ=1", code=2).stderr
+    report = demo.json("sweep", "demo", "--set", "SWEEP_ARMS=vllm-real", "--set", "SWEEP_ROUNDS=1", code=0)
+    assert [cell["ok"] for cell in report["cells"]] == [True, True]
+    assert "Initializing a patched engine" in demo.launch("logs", report["cells"][0]["run_id"], "-n", "0").stdout

@@ -1,0 +1,84 @@
+"""What takes root to set up: other Unix users, and a disk that fills."""
+
+import contextlib
+import grp
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import STANDIN, Machine, free_port, until
+
+GROUP = grp.getgrnam("users").gr_gid
+OWNER = {"user": "daemon", "group": "daemon", "extra_groups": [GROUP]}
+COLLEAGUE = {"user": "bin", "group": "bin", "extra_groups": [GROUP]}
+STRANGER = {"user": "nobody", "group": "nogroup", "extra_groups": []}
+
+
+@pytest.fixture
+def shared(installed):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o1777)
+        machine = Machine(Path(folder))
+        machine.state.mkdir()
+        os.chown(machine.state, 0, GROUP)
+        machine.state.chmod(0o770)
+        engine = shutil.copy(STANDIN / "engine.py", folder)
+        machine.config("a", f"LAUNCH_ENGINE_CMD=/usr/bin/python3 {engine}", f"PORT={free_port()}")
+        machine.env["PATH"] = "/usr/bin"
+        yield machine
+        machine.power_cut()
+
+
+def test_a_colleague_operates_a_run_and_a_stranger_sees_only_the_lease(shared, installed):
+    owner, colleague, stranger = (user | {"command": (installed,)} for user in (OWNER, COLLEAGUE, STRANGER))
+    shared.launch("a", **owner)
+    engine = shared.pid()
+    assert "a  ready" in shared.launch("status", **colleague).stdout
+    assert "Resolved architecture" in shared.launch("logs", **colleague).stdout
+    shared.launch("hold", **colleague)
+    shared.launch("release", **owner)
+    shared.launch("restart", **colleague)
+    assert shared.pid() != engine
+    assert "restarted by bin" in shared.launch("runs", "a", **colleague).stdout
+
+    own_state = {"LAUNCH_STATE": str(shared.folder / "strangers")}
+    for env in ({}, own_state):
+        seen = shared.launch("status", env=env, code=3, **stranger).stdout
+        assert ("lease: a (user daemon" in seen, "ready" in seen) == (True, False)
+    for command in ("logs", "restart", "stop"):
+        shared.launch(command, "a", code=1, **stranger)
+    assert "held by a (user daemon" in shared.launch("a", "--replace", env=own_state, code=75, **stranger).stderr
+
+    shared.launch("stop", **colleague)
+    shared.launch("restart", "a", **colleague)
+    shared.launch("stop", **owner)
+    shared.assert_clean()
+    shared.launch("runs", "--prune", "--keep", "0", **colleague)
+    assert len(shared.json("runs")) == 1
+
+
+def test_a_full_disk(machine):
+    machine.state.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2M,mode=700", "tmpfs", machine.state], check=True)
+    try:
+        machine.config()
+        machine.launch("a")
+        machine.reaches("ready")
+        with contextlib.suppress(OSError):
+            (machine.state / "filler").write_bytes(bytes(2**22))
+        os.kill(machine.pid(), signal.SIGKILL)
+        machine.reaches("ready", restarts=1)
+        assert "No space left" in machine.launch("a", "--name", "b", code=1).stderr
+        machine.launch("stop")
+        assert machine.processes() == []
+        (machine.state / "filler").unlink()
+        machine.launch("ensure", "a")
+        until(lambda: machine.json("runs")[0]["state"] == "stopped")
+        machine.assert_clean()
+    finally:
+        machine.power_cut()
+        subprocess.run(["umount", machine.state], check=True)

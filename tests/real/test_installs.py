@@ -1,0 +1,21 @@
+import subprocess
+
+import pytest
+from harness import REPO, free_port
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_install_outside_the_checkout_does_the_main_job(machine, installed, uv, origin):
+    if origin == "git":
+        installed = machine.folder / "venv/bin/launch"
+        uv("venv", machine.folder / "venv")
+        commit = subprocess.check_output(["git", "-C", REPO, "rev-parse", "HEAD"], text=True).strip()
+        uv("pip", "install", "--python", installed.with_name("python"), f"git+file://{REPO}@{commit}")
+    options = {"command": (installed,), "env": {"LAUNCH_ROOT": None}}
+    assert "installed" in machine.launch("demo", "install", **options).stderr
+    started = machine.launch("D-kv6-async-pack", "--set", f"PORT={free_port()}", **options)
+    assert "launcher/shipped, site demo" in started.stderr
+    assert "extra `bench`" in machine.launch("sweep", "demo", code=2, **options).stderr
+    machine.launch("stop", **options)
+    machine.launch("init", "mine", **options)
+    assert (machine.folder / "mine/profiles/pack.env").read_text() == (REPO / "profiles/pack.env").read_text()

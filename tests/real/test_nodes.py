@@ -1,0 +1,103 @@
+"""Over a real sshd, with the stand-in engine."""
+
+import os
+import signal
+
+import psutil
+from harness import ENGINE, free_port, is_alive, until
+
+RUN = "a-nodes"
+AWKWARD = 'a\'b "c" $HOME `x` \\ é\n%'
+
+
+def test_ranks_get_their_values_byte_for_byte_and_restart_as_one(machine, nodes):
+    hook = "LAUNCH_BEFORE_START=touch ${LAUNCH_RUN_DIR}/before"
+    machine.config("a", hook, "LAUNCH_NODE_1_ENV_NCCL_IB_GID_INDEX=3", "API_KEY=hunter2-key", "FAKE_SAYS=${API_KEY}")
+    machine.launch(RUN, "--set", f"ODD={AWKWARD}", "--set", f"CHAT_TEMPLATE={AWKWARD}")
+    head, worker = (psutil.Process(machine.pid(rank, RUN)) for rank in ("engine", "rank1"))
+    assert worker.cmdline()[-7:] == "--nnodes 2 --node-rank 1 --master-addr 127.0.0.1 --headless".split()
+    assert (worker.environ()["ODD"], AWKWARD in head.cmdline()) == (AWKWARD, True)
+    assert [rank.environ().get("NCCL_IB_GID_INDEX") for rank in (head, worker)] == [None, "3"]
+    assert len(list(machine.state.glob("node/runs/*/before"))) == 2
+    assert machine.post(name=RUN, max_tokens=1).status_code == 401
+    worker.kill()
+    machine.reaches("ready", RUN, restarts=1)
+    assert not is_alive(head.pid)
+    assert "rank1 on node1: was killed" in machine.launch("runs", RUN).stdout
+    assert "rank1 | Resolved architecture" in machine.launch("logs").stdout
+    machine.launch("restart")
+    assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
+    machine.launch("stop")
+    assert not any(b"hunter2" in path.read_bytes() for path in machine.state.rglob("*") if path.is_file())
+
+
+def test_a_dropped_connection_or_a_dead_supervisor_spares_the_engine(machine, nodes):
+    machine.config()
+    machine.launch(RUN)
+    engine = machine.pid(name=RUN)
+    nodes["node0"].stop()
+    assert "node node0 is unreachable" in machine.reaches("degraded", RUN)["reason"]
+    nodes["node0"].start()
+    machine.reaches("ready", RUN, restarts=0)
+    os.kill(machine.pid("supervisor", RUN), signal.SIGKILL)
+    machine.launch("ensure", RUN)
+    until(lambda: machine.pid(name=RUN) == engine)
+    assert machine.post(name=RUN, max_tokens=1).status_code == 200
+
+
+def test_an_unreachable_node_is_checked_first_and_cleaned_when_it_returns(machine, nodes):
+    machine.config("a", f"PORT={free_port()}")
+    machine.launch(RUN)
+    engine, worker = machine.pid(name=RUN), machine.pid("rank1", RUN)
+    nodes["node1"].stop()
+    for command in (("restart",), (RUN, "--set", "SEED=1", "--replace")):
+        assert "node node1 is unreachable" in machine.launch(*command, code=75).stderr
+    assert is_alive(engine)
+    assert "cleaned up when the node returns" in machine.launch("stop", code=75).stderr
+    assert (is_alive(engine), is_alive(worker)) == (False, True)
+    nodes["node1"].start()
+    until(lambda: not machine.processes())
+
+
+def test_an_abandoned_part_never_blocks_the_next_start(machine, nodes):
+    machine.config("a", f"PORT={free_port()}")
+    machine.launch(RUN)
+    old = machine.pid(name=RUN)
+    nodes["node0"].stop()
+    machine.launch("stop", "--abandon")
+    nodes["node0"].start()
+    machine.launch(RUN)
+    assert not is_alive(old)
+
+
+def test_a_failed_newcomer_on_nodes_is_rolled_back(machine, nodes):
+    machine.config("a", f"PORT={free_port()}")
+    machine.launch(RUN)
+    error = machine.launch(RUN, "--replace", "--set", "LAUNCH_NODE_1_ENV_FAKE_FAILS=ValueError: no link", code=1).stderr
+    assert "rank1 on node1: exited with code 1: ValueError: no link" in error
+    assert machine.status(RUN)["state"] == "ready"
+
+
+def test_a_service_on_another_host_restarts_alone(machine, nodes):
+    service = "SERVICE_DRAFTER_CMD=sh -c 'echo worker ready in 1s; exec sleep 600'"
+    machine.config(
+        "a", "LAUNCH_USE=ssh", service, "SERVICE_DRAFTER_NODE=node1", "SERVICE_DRAFTER_READY=log:worker ready"
+    )
+    machine.launch("a")
+    engine = machine.pid()
+    os.kill(machine.pid("drafter"), signal.SIGKILL)
+    until(lambda: machine.story()[2:] == ["degraded", "ready"])
+    assert machine.pid() == engine
+
+
+def test_overlays_are_copied_and_a_sweep_runs(machine, nodes):
+    packages = machine.write("site-packages/vllm/__init__.py", "").parent.parent
+    machine.write("site-packages/vllm/words.py", "WORD = 'stock'\n")
+    machine.write("words.py", "WORD = 'patched'\n")
+    machine.config("a", f"PYTHONPATH={packages}", "LAUNCH_OVERLAYS=words.py=vllm/words.py")
+    machine.launch(RUN)
+    assert machine.post(name=RUN, max_tokens=1).json()["choices"][0]["text"] == "patched"
+    assert [path.name for path in machine.state.glob("node/overlays/*/vllm/*")] == ["words.py"]
+    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS={RUN}\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    assert machine.json("sweep", "s", "--replace", code=0)["cells"][0]["ok"]
+    assert machine.status(RUN)["state"] == "ready"

@@ -1,0 +1,96 @@
+"""Under a real one-node Slurm, in a network namespace of its own, since its daemons listen on every address."""
+
+import os
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import ENGINE, LAUNCH, until
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SlurmdParameters=config_overrides
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+PartitionName=main Nodes={host} Default=YES State=UP
+"""
+
+
+@pytest.fixture
+def slurm(machine):
+    """Runs a command inside the cluster."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+        Path(folder, "key").write_bytes(os.urandom(64))
+        Path(folder, "key").chmod(0o600)
+        machine.env["SLURM_CONF"] = f"{folder}/slurm.conf"
+        files = (
+            f"--key-file {folder}/key --socket {folder}/munge.socket --pid-file {folder}/pid --seed-file {folder}/seed"
+        )
+        script = f"""ip link set lo up; ip address add 127.0.0.2/8 dev lo
+            munged --foreground --force {files} & while [ ! -S {folder}/munge.socket ]; do sleep 0.1; done
+            slurmctld -D & slurmd -D & wait"""
+        env = {"PATH": "/usr/sbin:/usr/bin", "SLURM_CONF": machine.env["SLURM_CONF"]}
+        with (machine.folder / "slurm.log").open("w") as log:
+            cluster = subprocess.Popen(["unshare", "--net", "sh", "-c", script], env=env, stdout=log, stderr=log)
+
+        def inside(*command):
+            return machine.launch(*command, command=("nsenter", f"--net=/proc/{cluster.pid}/ns/net"), code=None).stdout
+
+        try:
+            until(lambda: Path(folder, "munge.socket").exists() and "idle" in inside("sinfo"), 60)
+            yield inside
+        finally:
+            for process in psutil.Process(cluster.pid).children(recursive=True):
+                process.kill()
+            cluster.wait()
+
+
+def submit(machine, slurm, *name):
+    script = machine.write("job.sh", machine.launch("export", "slurm", *name, "--gpus", "none").stdout)
+    return slurm("sbatch", "--parsable", script).strip()
+
+
+def test_real_vllm_as_a_job_that_scancel_ends_cleanly(demo, slurm):
+    job = submit(demo, slurm, "D-small", "--set", "HF_HUB_OFFLINE=1")
+    status = demo.reaches("ready", "D-small", 400)
+    assert "SLURM_STEP_ID" in psutil.Process(demo.pid(name="D-small")).environ()
+    request = ("-H", "content-type: application/json", "-d", '{"prompt": "Hello", "max_tokens": 4, "ignore_eos": true}')
+    assert '"completion_tokens":4' in slurm("curl", "-s", *request, f"{status['url']}/v1/completions")
+    slurm("scancel", job)
+    until(lambda: not slurm("squeue", "--noheader") and not demo.processes(), 90)
+    assert demo.json("runs")[0]["state"] == "stopped"
+    demo.assert_clean()
+
+
+def test_a_killed_rank_restarts_within_the_allocation(machine, slurm):
+    machine.config(
+        "a", "TENSOR_PARALLEL_SIZE=2", "LAUNCH_NODES=${SLURM_JOB_NODELIST:+$SLURM_JOB_NODELIST $SLURM_JOB_NODELIST}"
+    )
+    job = submit(machine, slurm, "a")
+    machine.reaches("ready", timeout=90)
+    psutil.Process(machine.pid("rank1")).kill()
+    machine.reaches("ready", restarts=1, timeout=90)
+    slurm(LAUNCH, "stop")
+    until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", job), 60)
+
+
+def test_a_sweep_as_a_job(machine, slurm):
+    machine.config()
+    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS=a\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    job = submit(machine, slurm, "s")
+    until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", job), 120)
+    assert machine.json("report")["cells"][0]["ok"]

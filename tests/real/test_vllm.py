@@ -1,0 +1,174 @@
+import hashlib
+import json
+import os
+import re
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from harness import REPO, until
+
+from launcher.config import names
+from launcher.engines.installation import QUIET
+from launcher.plan.compose import compose
+from launcher.plan.machine import demo_dir
+
+MAIN = "D-kv6-async-pack"
+START = 400
+PYTHON = demo_dir() / "bin/python"
+PACKAGES = next(demo_dir().glob("lib/*/site-packages"), demo_dir())
+REPEATING = {"prompt": "red green blue " * 6, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
+
+
+def metric(machine, name, run):
+    return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)", machine.get("/metrics", run).text, re.MULTILINE)))
+
+
+def core(machine, run):
+    return next(child.pid for child in psutil.Process(machine.pid(name=run)).children() if "Core" in child.name())
+
+
+def test_the_main_job(demo):
+    demo.launch(MAIN)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = demo.post("/v1/chat/completions", MAIN, messages=question, max_tokens=20, temperature=0).json()
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+    engine, proxy = demo.pid(name=MAIN), demo.pid("proxy", MAIN)
+    os.kill(proxy, signal.SIGKILL)
+    until(lambda: demo.story(MAIN)[2:4] == ["degraded", "ready"])
+    assert (demo.pid(name=MAIN), demo.pid("proxy", MAIN) != proxy) == (engine, True)
+    before = metric(demo, "spec_decode_num_accepted_tokens_total", MAIN)
+    demo.post(name=MAIN, **REPEATING)
+    assert metric(demo, "spec_decode_num_accepted_tokens_total", MAIN) > before + 20
+    os.kill(engine, signal.SIGKILL)
+    demo.reaches("ready", MAIN, START, restarts=1)
+    assert demo.post(name=MAIN, **REPEATING).status_code == 200
+    demo.launch("stop")
+    demo.assert_clean()
+    story = demo.launch("runs", MAIN).stdout
+    assert re.search(r"degraded: proxy was killed.*ready.*restarting: engine was killed.*ready.*stopped", story, re.S)
+    record = demo.json("runs", MAIN)
+    assert (record["engine"]["version"], record["kv_cache_tokens"] > 200_000, len(record["model_revision"])) == (
+        "0.33.0",
+        True,
+        40,
+    )
+
+
+def test_faults_that_health_hides(demo):
+    run = "D-small"
+    demo.launch(run, "--set", "LAUNCH_HEALTH_TIMEOUT=8", "--set", "LAUNCH_DRAIN_TIMEOUT=0")
+    demo.launch("hold")
+    os.kill(demo.pid("proxy", run), signal.SIGSTOP)
+    assert demo.post(name=run, **REPEATING).status_code == 200
+    until(lambda: "circuit breaker open" in demo.status(run)["reason"])
+    demo.launch("release")
+    demo.reaches("ready", run, 90, restarts=0)
+
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(demo.post, name=run, prompt="Tell a story.", max_tokens=150, ignore_eos=True)
+        until(lambda: metric(demo, "generation_tokens_total", run) and metric(demo, "kv_cache_usage_perc", run) > 0.003)
+        demo.launch("restart")
+        assert request.result().json()["usage"]["completion_tokens"] == 150
+
+    os.kill(core(demo, run), signal.SIGSTOP)
+    assert demo.get("/health", run).status_code == 200
+    demo.reaches("ready", run, START, restarts=2)
+    os.kill(core(demo, run), signal.SIGKILL)
+    demo.reaches("ready", run, START, restarts=3)
+    engine = demo.pid(name=run)
+    os.kill(demo.pid("supervisor", run), signal.SIGKILL)
+    demo.launch("ensure", run)
+    assert demo.pid(name=run) == engine
+
+
+def test_a_failed_start_names_the_cause_and_the_setting(demo):
+    error = demo.launch("A-1m", code=1).stderr
+    assert "greater than the derived max_model_len" in error
+    assert "profiles/1m.env:2: MAX_MODEL_LEN=1048576" in error
+
+
+def test_an_overlay_shows_inside_the_engine_core(demo):
+    def hashes():
+        return {path: hashlib.sha256(path.read_bytes()).digest() for path in PACKAGES.glob("vllm/**/*.py")}
+
+    target, before = "vllm/v1/engine/core.py", hashes()
+    source = (PACKAGES / target).read_text()
+    patched = demo.write("patched.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
+    labels = ["--label", f"a/{target}", "--label", f"b/{target}"]
+    patch = demo.write(
+        "core.patch",
+        subprocess.run(["diff", "-u", *labels, PACKAGES / target, patched], capture_output=True, text=True).stdout,
+    )
+    demo.launch("overlay", "lock", demo.root / "lock.json", "--patch", patch)
+    demo.write("profiles/mine.env", "LAUNCH_OVERLAY_LOCK=lock.json\n")
+    runs = []
+    for name in ("vllm", "vllm-mine"):
+        demo.launch(name)
+        runs.append(demo.status(name)["run_id"])
+        is_patched = re.search(
+            r"\(EngineCore pid=\d+\).*Initializing a patched engine", demo.launch("logs", "-n", "0").stdout
+        )
+        assert bool(is_patched) == (name == "vllm-mine")
+        demo.launch("stop", "--now")
+    assert hashes() == before
+    assert [row["name"] for row in demo.json("diff", *runs) if row["section"].endswith("files")] == [target]
+
+    demo.launch("overlay", "build", demo.root / "lock.json", "--out", demo.root / "built")
+    built = ("vllm", "--set", "LAUNCH_OVERLAYS=root/built")
+    other_engine = demo.root / "upgraded"
+    (other_engine / "vllm/v1/engine").mkdir(parents=True)
+    (other_engine / "vllm/__init__.py").touch()
+    (other_engine / target).write_text(source + " ")
+    assert f"{target} has drifted" in demo.launch(*built, "--set", f"PYTHONPATH={other_engine}", code=2).stderr
+    for path, launch in ((patch, ("vllm-mine",)), (demo.root / "built/overlay" / target, built)):
+        path.write_text(path.read_text() + " ")
+        assert f"{path.name} has drifted" in demo.launch(*launch, code=2).stderr
+
+
+def test_the_demo_sweep_in_a_bare_environment(demo):
+    bare = {"PATH": None}
+    report = demo.json("sweep", "demo", "--set", "SWEEP_ROUNDS=2", env=bare, code=0)
+    assert [cell["ok"] for cell in report["cells"]] == [True] * 8
+    for cell in report["cells"]:
+        metrics = cell["metrics"]
+        assert metrics["prefix_cache_hit_rate"] == 0
+        assert ("acceptance" in metrics) == (cell["arm"] == "D")
+        assert metrics["ms_per_round"] >= metrics["mean_tpot_ms"] > 0
+
+
+def test_the_real_parser_accepts_every_config_with_every_profile(demo, monkeypatch):
+    monkeypatch.setenv("LAUNCH_STATE", str(demo.state))
+    commands = []
+    for config in names.configs(REPO):
+        for name in (config, *(f"{config}-{profile}" for profile in names.profiles(REPO))):
+            composition = compose(names.Source(name, str(REPO), names.find_site(REPO)))
+            assert composition.installation.catalogue
+            assert not composition.findings.failed, name
+            commands.append(composition.plan.server.argv[1:])
+    script = (
+        "import json, sys; from vllm.entrypoints.cli import serve; parser = serve.FlexibleArgumentParser(); "
+        "serve.ServeSubcommand().subparser_init(parser.add_subparsers()); "
+        "print(len([parser.parse_args(words) for words in json.load(sys.stdin)]))"
+    )
+    said = subprocess.check_output(
+        [PYTHON, "-c", script], input=json.dumps(commands), env=os.environ | QUIET, text=True
+    )
+    assert int(said.split()[-1]) == len(commands) > 80
+
+
+def test_two_ranks_over_ssh(demo, nodes):
+    run = "vllm-nodes-gpt"
+    profile = (
+        "MODEL=distilbert/distilgpt2\nMAX_MODEL_LEN=512\nVLLM_CPU_OMP_THREADS_BIND=nobind\nGPU_MEMORY_UTILIZATION=0.2\n"
+    )
+    demo.write("profiles/gpt.env", profile + "LAUNCH_UNSET=VLLM_ENABLE_V1_MULTIPROCESSING\n")
+    demo.launch(run)
+    assert demo.post(name=run, prompt="Hello", max_tokens=8, ignore_eos=True).json()["usage"]["completion_tokens"] == 8
+    os.kill(demo.pid("rank1", run), signal.SIGKILL)
+    demo.reaches("ready", run, START, restarts=1)
+    assert "restarting: rank1 on node1: was killed" in demo.launch("runs", run).stdout
+    assert demo.post(name=run, prompt="Hello", max_tokens=8).status_code == 200
+    demo.launch("stop")
+    demo.assert_clean()
