@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 ENDED = ("stopped", "failed")
 SERVING = ("ready", "degraded")
+_RESERVE_BYTES = 2**15  # given back at the end, so that even a full disk has room for how a run ended
 
 
 def new_id() -> str:
@@ -72,14 +73,24 @@ class Run:
         return storage.read_json(self.dir / "status.json")
 
     def create(self, record: Json, **status: Any) -> None:
+        """Whole or not at all."""
         head = {"run_id": self.id, "name": record["name"], "started_at": units.timestamp()}
-        storage.write_json(self.dir / "record.json", head | record)
-        self.write_status(head | {"state": "starting", "reason": "", "restarts": 0, "processes": [], **status})
-        os.close(storage.open_append(storage.state_dir() / "live" / self.id))
+        try:
+            storage.write_text(self.dir / ".reserve", " " * _RESERVE_BYTES, durable=False)
+            storage.write_json(self.dir / "record.json", head | record)
+            os.close(storage.open_append(storage.state_dir() / "live" / self.id))
+            self.write_status(head | {"state": "starting", "reason": "", "restarts": 0, "processes": [], **status})
+        except OSError:
+            import shutil
+
+            shutil.rmtree(self.dir, ignore_errors=True)
+            raise
 
     def write_status(self, status: Json) -> None:
+        if has_ended := status["state"] in ENDED:
+            (self.dir / ".reserve").unlink(missing_ok=True)
         storage.write_json(self.dir / "status.json", status)
-        if status["state"] in ENDED:
+        if has_ended:
             (storage.state_dir() / "live" / self.id).unlink(missing_ok=True)
 
     def events(self) -> list[Json]:

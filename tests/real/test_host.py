@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import STANDIN, Machine, free_port, until
+from harness import STANDIN, Machine, free_port
 
 GROUP = grp.getgrnam("users").gr_gid
 OWNER = {"user": "daemon", "group": "daemon", "extra_groups": [GROUP]}
@@ -75,9 +75,9 @@ def test_a_full_disk(machine):
         assert "No space left" in machine.launch("a", "--name", "b", code=1).stderr
         machine.launch("stop")
         assert machine.processes() == []
+        assert [(run["state"], run["restarts"]) for run in machine.json("runs")] == [("stopped", 1)]
         (machine.state / "filler").unlink()
         machine.launch("ensure", "a")
-        until(lambda: machine.json("runs")[0]["state"] == "stopped")
         machine.assert_clean()
     finally:
         machine.power_cut()

@@ -65,7 +65,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/facts":
             facts = {"argv": sys.argv[1:], "env": dict(os.environ), "cpus": sorted(os.sched_getaffinity(0))}
-            return self.reply(200, facts | {"core": self.server.core.pid, "counters": self.server.counters})
+            return self.reply(
+                200,
+                facts
+                | {
+                    "core": self.server.core.pid,
+                    "counters": self.server.counters,
+                    "listening_at": self.server.listening_at,
+                },
+            )
         counters = {} if knob("no_metrics") else self.server.counters.copy()
         return self.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in counters.items()))
 
@@ -131,7 +139,7 @@ def serve():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(worker.wait())
     server = Server((option("--host"), int(option("--port"))), Handler)
-    server.core = worker
+    server.core, server.listening_at = worker, time.time()
     if certificate := option("--ssl-certfile"):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, option("--ssl-keyfile"))

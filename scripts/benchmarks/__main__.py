@@ -1,0 +1,20 @@
+import sys
+import tempfile
+from pathlib import Path
+
+import on_stand_in
+import on_vllm
+from harness import Machine
+
+QUICK = (on_stand_in.peers, on_stand_in.idle, on_stand_in.soak, on_stand_in.history)
+BENCHMARKS = {function.__name__: function for function in (*QUICK, on_vllm.check, on_vllm.share, on_vllm.sweep)}
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    sys.exit(f"Unknown: {', '.join(unknown)}. Known: {', '.join(BENCHMARKS)}.")
+for benchmark in [BENCHMARKS[name] for name in sys.argv[1:]] or QUICK:
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine(Path(folder))
+        try:
+            benchmark(machine)
+        finally:
+            machine.power_cut()
