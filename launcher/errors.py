@@ -53,7 +53,9 @@ class Findings(list[Finding]):
 
     def raise_errors(self) -> None:
         if self.failed:
-            raise ConfigError("\n".join(map(str, self)).removeprefix("error: "))
+            raise ConfigError(
+                "\n".join(map(str, sorted(self, key=lambda finding: finding.level))).removeprefix("error: ")
+            )
 
 
 def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:

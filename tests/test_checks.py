@@ -18,7 +18,7 @@ def said(composition, level):
         ("max_num_seqs=8", "Did you mean MAX_NUM_SEQS?"),
         ("PREFIX_CACHING=1", "Did you mean ENABLE_PREFIX_CACHING?"),
         ("SPECULATIV_CONFIG__METHOD=ngram", "Did you mean SPECULATIVE_CONFIG?"),
-        ("SWAP_SPACE=4", "no longer a flag"),
+        ("SWAP_SPACE=4", "it was removed"),
         ("MAX_NUM_SEQS=many", "whole number"),
         ("TENSOR_PARALLEL_SIZE=0", "from 1"),
         ("ENFORCE_EAGER=maybe", "true/false"),
@@ -78,6 +78,7 @@ def test_an_error_names_its_line_and_a_fix(composed, line, message):
         ([f"{R}_IDENTITY="], "IDENTITY is required"),
         ([f"{R}_ROUND_MS=1,2", "SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS_PER_BATCH_SIZE=[[1,2,5]]"], "need 6"),
         (["LAUNCH_NODES=n0 n1", "TENSOR_PARALLEL_SIZE=2", "NODE_RANK=0"], "derived from LAUNCH_NODES"),
+        (["SERVICE_PROXY_ENV_CUDA_VISIBLE_DEVICES=1"], "ends in _GPUS"),
         (["LAUNCH_NODES=n0 n1"], "do not divide over 2 nodes"),
         (["TENSOR_PARALLEL_SIZE=4", "LAUNCH_GPUS=0,1"], "the engine uses 4"),
         (["API_KEY=hunter2", "SERVICE_PROXY_CMD=proxy --key ${API_KEY}"], "would put API_KEY"),
@@ -106,6 +107,10 @@ def test_warnings(composed, lines, message):
     assert any(message in warning for warning in said(composition, "warning"))
 
 
+def test_a_vllm_flag_is_no_variable_under_sglang(composed):
+    assert "another engine's" in said(composed("LAUNCH_ENGINE=sglang", "MAX_MODEL_LEN=4K"), "error")[0]
+
+
 def test_ordinary_variables_pass(composed):
     names = "HF_HOME OMP_NUM_THREADS NCCL_DEBUG TZ LANG DEBUG TOKENIZERS_PARALLELISM ENV_MODE XDG_CACHE_HOME USER"
     assert composed(*(f"{name}=1" for name in names.split())).findings == []
@@ -132,8 +137,9 @@ def test_the_machine_is_checked(machine):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "a --set nonsense", "a --gpus x", "a --name ../up", "a --site nope", "a --root /absent", "stauts", "absent.env",
-        "runs nope", "runs --since when", "hold --for ever", "import /absent", "import .", "explain a NOPE", "diff a nope",
+        "a --set nonsense", "a --gpus x", "a --name ../up", "a --site nope", "a --root /absent", "stauts",
+        "absent.env", "runs nope", "runs --since when", "hold --for ever", "import /absent", "import .",
+        "explain a NOPE", "diff a nope",
         "overlay verify /dev/null", "report", "sweep nope", "replay nope", "export cron nope", "status --nope",
     ],
 )  # fmt: skip

@@ -5,7 +5,7 @@ import socket
 import subprocess
 
 import pytest
-from harness import PROXY, free_port, is_alive, until
+from harness import ENGINE, PROXY, free_port, is_alive, until
 
 
 def test_start_serve_stop_and_the_record(machine):
@@ -166,6 +166,14 @@ def test_a_strangers_listener_is_never_taken_for_ours(machine):
 def test_an_embedding_model_is_ready_with_an_embedding(machine):
     machine.config("a", "FAKE_EMBEDS=1", "LAUNCH_WARMUP=2")
     assert "is ready" in machine.launch("a").stdout
+
+
+def test_with_a_router_the_token_has_to_come_through_it(machine):
+    router = f"SERVICE_ROUTER_CMD={ENGINE} serve m --host 127.0.0.1 --port {(port := free_port())}"
+    machine.config(
+        "a", router, f"LAUNCH_ROUTER_URL=http://127.0.0.1:{port}", "FAKE_STATUS=400", "SERVICE_ROUTER_ENV_FAKE_STATUS="
+    )
+    assert f"is ready at http://127.0.0.1:{port}" in machine.launch("a").stdout
 
 
 def test_dry_run_starts_nothing(machine):

@@ -103,6 +103,27 @@ def test_a_failed_newcomer_brings_the_last_good_plan_back(machine, newcomer, opt
     assert [row["name"] for row in machine.json("status")] == ["a"]
 
 
+def test_a_slow_newcomer_can_be_rolled_back_from_another_terminal(machine):
+    port = f"PORT={free_port()}"
+    machine.config("a", port)
+    machine.config("b", port, "FAKE_DELAY=99")
+    machine.launch("a")
+    replacing = machine.begin("b", "--replace")
+    machine.reaches("starting", "b", phase="configuring")
+    machine.launch("rollback", "b")
+    assert replacing.wait() == 1
+    assert [(row["name"], row["state"]) for row in machine.json("status")] == [("a", "ready")]
+
+
+def test_ensure_does_not_bring_back_a_failed_run_that_was_replaced(machine):
+    port = f"PORT={free_port()}"
+    machine.config("a", port, "FAKE_FAILS=no")
+    machine.config("b", port)
+    machine.launch("a", code=1)
+    machine.launch("b", "--replace")
+    assert machine.launch("ensure", "a").stderr == ""
+
+
 def test_another_root_replaces_only_when_told(machine):
     port = f"PORT={free_port()}"
     machine.config("a", port)

@@ -12,7 +12,8 @@ from launcher.errors import ConfigError, did_you_mean
 
 GROUPS = {
     "starting": ("Start", "up replay"),
-    "understanding": ("Understand", "list show explain check diff gpus doctor"),
+    "understanding": ("Understand", "list show explain diff"),
+    "checking": ("Understand", "check doctor gpus"),
     "setting_up": ("Set up", "init import export demo"),
     "overlaying": ("Set up", "overlay"),
     "operating": ("Operate", "status logs stop restart ensure rollback hold release"),

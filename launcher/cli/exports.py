@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher import storage
+from launcher.cli.output import say
 from launcher.errors import ConfigError
+from launcher.host import commands
 from launcher.host.processes import user_name
 from launcher.plan.model import Plan
 
+_LONGEST_CRON_COMMAND = 950
 _CALLERS_OWN = ("LAUNCH_LEASES", "LAUNCH_DEMO")
 
 
@@ -85,6 +88,8 @@ def cron(export: Export) -> str:
     # cron ends a command at a bare %, and takes a backslash before one for its own escape.
     quoted = [shlex.quote(word).replace("\\%", "\\''%").replace("%", "\\%") for word in words]
     command = " ".join(["/usr/bin/env", *quoted])
+    if len(command) > _LONGEST_CRON_COMMAND:
+        say("warning: some crons refuse a line this long. If yours does, export from a shell with fewer variables.")
     if export.is_sweep:
         return f"# Mails only failures and regressions.\n0 1 * * * {command} --replace --against previous --quiet"
     return f"# Silent while {export.plan.name} is well.\n@reboot {command}\n* * * * * {command}"
@@ -94,11 +99,19 @@ def shell(export: Export) -> str:
     return "\n".join(["#!/bin/sh", *export.exports(), f'exec {shlex.join(export.argv("up"))} "$@"'])
 
 
+def _cluster_has_no_gpus() -> bool:
+    """A login node seldom has any itself, so Slurm is asked."""
+    result = commands.run(["sinfo", "--noheader", "--format=%G"], timeout=15)
+    return result.returncode == 0 and "gpu" not in result.stdout
+
+
 def slurm(export: Export) -> str:
     ranks = export.plan.ranks
     wanted = ranks[0].gpus
     directives = [f"--job-name={export.plan.name}", f"--nodes={len(ranks)}", "--ntasks-per-node=1", "--exclusive"]
-    directives += [f"--gpus-per-node={wanted.count}"] if wanted.count else []
+    directives += (
+        [f"--gpus-per-node={wanted.count}"] if wanted.count and not (wanted.optional and _cluster_has_no_gpus()) else []
+    )
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives), *export.exports()]
     return "\n".join([*lines, f"exec {shlex.join(export.argv('up', '--foreground'))}"])
 

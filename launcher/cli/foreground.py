@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.cli import outcome
@@ -18,7 +19,7 @@ def notify_systemd(message: str) -> None:
             link.sendto(message.encode(), f"\0{address[1:]}" if address[0] == "@" else address)
 
 
-def attend(run: Run) -> int:
+def attend(run: Run, when_up: Callable[[], None]) -> int:
     logs = Follower(run, [program.name for program in run.plan.programs])
     told = ""
 
@@ -27,14 +28,14 @@ def attend(run: Run) -> int:
         with suppress(OSError):
             logs.print_new()
         state, is_up = status["state"], status["state"] in SERVING
-        if (
-            line := f"{status['name']} is {state}"
-            + (f" at {status['url']}" if is_up else "")
-            + f": {status['reason']}".rstrip(": ")
-        ) != told:
+        where = f" at {status['url']}" if is_up else ""
+        line = f"{status['name']} is {state}{where}: {status['reason']}".rstrip(": ")
+        if line != told:
             say(told := line)
-            extra = "\nREADY=1" if is_up else "\nSTOPPING=1" if state == "stopping" else ""
-            notify_systemd(f"STATUS={line.splitlines()[0]}{extra}")
+            change = "\nREADY=1" if is_up else "\nSTOPPING=1" if state == "stopping" else ""
+            notify_systemd(f"STATUS={line.splitlines()[0]}{change}")
+            if is_up:
+                when_up()
 
     status = custody.wait(run, lambda status: False, progress)
     return 0 if status["state"] == "stopped" else outcome.tell_end(run, status)

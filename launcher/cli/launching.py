@@ -12,7 +12,7 @@ from launcher.cli.foreground import attend
 from launcher.cli.output import say
 from launcher.config import names
 from launcher.errors import LaunchError
-from launcher.operate import custody, intent, start, verbs
+from launcher.operate import custody, displacement, intent, start, verbs
 from launcher.operate.request import Request
 from launcher.plan import recovery
 from launcher.plan.compose import compose
@@ -20,35 +20,40 @@ from launcher.records.runs import Run
 
 
 def launch(request: Request, replace: bool, anywhere: bool, foreground: bool = False, no_wait: bool = False) -> int:
-    interruption = Interruption(foreground)
     with intent.lock():
-        kept: dict[str, Request] = {}
-        for old in start.in_the_way(request.plan) if replace else ():
-            try:
-                kept |= verbs.keepsakes([old], "rollback")
-            except LaunchError as error:
-                say(f"warning: {old.record['name']} could not come back if this start fails: {error}")
+        kept = _keepsakes(request) if replace else {}
+        interruption = Interruption(foreground)
         started = start.begin(request.with_facts(foreground=foreground), replace, anywhere)
-        start.reserve(started.displaced)
+        displacement.reserve(started.displaced)
     run = started.run
-    if started.is_new or (foreground and "NOTIFY_SOCKET" in os.environ):
-        interruption.stops(run)
-    else:
-        print(f"{request.plan.name} is already running, unchanged.")
-        foreground = False
-        interruption.stops(None)
+    if not started.is_new:
+        print(f"{request.plan.name} is already running, unchanged.", flush=True)
+        say(*(f"note: {note}" for note in verbs.engine_drift(run)))
+        foreground = foreground and "NOTIFY_SOCKET" in os.environ  # systemd needs a process to watch
+    interruption.stops(run if started.is_new or foreground else None)
     if no_wait:
         print(f"{request.plan.name} is starting at {run.placement.url} (run {run.id})", flush=True)
         if not started.displaced or not _detach():
             return 0
-    code = attend(run) if foreground else outcome.wait_until_up(run)
+        displacement.reserve(started.displaced)
+    code = attend(run, when_up=displacement.release_reservations) if foreground else outcome.wait_until_up(run)
     status = run.status() if code else {}
     is_ours_to_undo = status.get("state") == "failed" or interruption.happened
     if started.displaced and code and is_ours_to_undo and not status.get("ready_at"):
         interruption.stops(None)
         code = _bring_back(run, kept)
-    start.release_reservations()
+    displacement.release_reservations()
     return 130 if interruption.happened and not foreground else code
+
+
+def _keepsakes(request: Request) -> dict[str, Request]:
+    kept: dict[str, Request] = {}
+    for old in displacement.in_the_way(request.plan):
+        try:
+            kept |= verbs.keepsakes([old], "rollback")
+        except LaunchError as error:
+            say(f"warning: {old.record['name']} could not come back if this start fails: {error}")
+    return kept
 
 
 def reload(run: Run, root: Path | None, site: str | None, now: bool, no_wait: bool) -> int:

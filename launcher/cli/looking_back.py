@@ -91,6 +91,7 @@ def _story(run: Run, whole: Json) -> str:
         "root": source["root"] + (f" at {git['commit'][:12]}{' with changes' * git['dirty']}" if git else ""),
         "layers": " ".join(layer["path"].removeprefix(source["root"] + "/") for layer in whole["layers"]),
         "engine": f"{engine['name']} {engine['version']} {engine['fingerprint'][:12]}",
+        "edited": " ".join(engine["edited"]),
         "model": f"{whole['plan']['model']} {whole.get('model_revision') or ''}",
         "GPUs": ", ".join(f"{gpu['index']} {gpu['name']} (driver {whole['driver']})" for gpu in whole["gpu_details"]),
         "start-up": ", ".join(f"{phase} {seconds:.1f}s" for phase, seconds in whole.get("timings", {}).items()),

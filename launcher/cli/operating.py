@@ -117,7 +117,7 @@ def restart(
     run = overview.find(name, stopped_too=len(intent.every()) == 1)
     if reload:
         raise typer.Exit(launching.reload(run, root, site, now, no_wait))
-    say(*(f"note: {note}" for note in verbs.drift(run)))
+    say(*(f"note: {note}" for note in (*verbs.file_drift(run), *verbs.engine_drift(run))))
     run, restarts = verbs.restart(run, now)
     raise typer.Exit(0 if no_wait else outcome.wait_until_up(run, restarts))
 
@@ -146,7 +146,7 @@ def ensure(
     now = overview.live_status(overview.find(called))
     if now["state"] == "degraded":
         raise LaunchError(f"{called} is degraded: {now['reason']}")
-    if now.get("waiting"):
+    if now.get("waiting") or now.get("phase", "").startswith("waiting:"):
         raise Busy(f"{called} is {now['state']}, and waits: {now['phase']}")
 
 

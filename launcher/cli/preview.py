@@ -7,10 +7,9 @@ from pathlib import Path
 
 from launcher.cli.output import print_json, say
 from launcher.config.secrets import MASK
-from launcher.errors import Busy
 from launcher.host import ports
 from launcher.host.gpus import Gpu
-from launcher.operate import fleet, start
+from launcher.operate import displacement, fleet, start
 from launcher.plan import machine
 from launcher.plan.compose import Composition
 from launcher.plan.invocation import invocation
@@ -98,12 +97,12 @@ def text(description: Json) -> str:
 def try_placement(plan: Plan, displace: bool = False) -> Placement:
     """As a launch would place it now, without taking anything. Raises as that launch would."""
     leaving = (
-        start.in_the_way(plan) if displace else [run for run in runs.unfinished() if run.record["name"] == plan.name]
+        displacement.in_the_way(plan)
+        if displace
+        else [run for run in runs.unfinished() if run.record["name"] == plan.name]
     )
     fixed = fleet.check(plan, [run.id for run in leaving], start.origin())
-    if not leaving and (shortage := machine.memory_shortage(plan)):
-        raise Busy(f"LAUNCH_MIN_FREE_RAM: {shortage}.")
-    chosen = place(plan, *start.split_leases(run.id for run in leaving), os.environ)
+    chosen = place(plan, *displacement.split_leases(run.id for run in leaving), os.environ)
     return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
 
 

@@ -71,9 +71,8 @@ def replay(
 
     run = runs.find(run_id)
     request = replaying.request_for(run, alias)
-    say(
-        f"{request.plan.name}: the Plan of run {run.id}, from root {run.plan.source.root}, site {run.plan.source.site_name}"
-    )
+    source = run.plan.source
+    say(f"{request.plan.name}: the Plan of run {run.id}, from root {source.root}, site {source.site_name}")
     if differences := replaying.differences(run, request):
         say(render(differences, "then", "now"))
         if strict:

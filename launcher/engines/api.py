@@ -24,8 +24,9 @@ def client() -> httpx.Client:
 
 
 class Api:
-    def __init__(self, engine: Engine, url: str, model: str, key: str = "") -> None:
+    def __init__(self, engine: Engine, url: str, metrics_url: str, model: str, key: str = "") -> None:
         self._engine, self._url, self._model = engine, url, model
+        self._metrics_url = metrics_url
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         names = "|".join(map(re.escape, engine.metrics.values()))
         self._sample = re.compile(rf"\n({names})(?:\{{.*\}})? +([-+\d.eE]+)")
@@ -34,8 +35,8 @@ class Api:
 
     def _request(self, path: str, timeout: float, body: dict[str, Any] | None = None) -> httpx.Response:
         try:
-            method = "POST" if body else "GET"
-            response = self._client.request(method, self._url + path, json=body, headers=self._headers, timeout=timeout)
+            method, url = ("POST", self._url) if body else ("GET", self._metrics_url)
+            response = self._client.request(method, url + path, json=body, headers=self._headers, timeout=timeout)
         except httpx.TimeoutException:
             raise ProbeFailed(f"{path} gave no answer in {timeout:g} s") from None
         except httpx.HTTPError as error:

@@ -60,7 +60,9 @@ class Catalogue:
             verb, _, rest = flag.key.partition("_")
             if flag.type == "bool" and verb in ("ENABLE", "DISABLE"):
                 self.keys.setdefault(f"{'DISABLE' if verb == 'ENABLE' else 'ENABLE'}_{rest}", (flag, True))
-        self.removed = {key_of(name) for name in (*shipped["flags"], *shipped["removed"])} - set(self.keys)
+        # Keys that must never pass as variables. vLLM's count for every engine, since the shipped configs use them.
+        known = (*shipped["flags"], *shipped["removed"], *bundled("vllm")["flags"])
+        self.removed = set(map(key_of, known)) - {*self.keys, "HF_TOKEN"}
 
     def option(self, spelling: str) -> tuple[Flag, bool] | None:
         """As argparse reads it: `--max_num_seqs` and an unambiguous start of a name count too."""

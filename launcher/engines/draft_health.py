@@ -81,10 +81,11 @@ class DraftHealth:
     def see_stats(self, stats: Mapping[str, Any], proxy_trouble: str = "") -> None:
         """The engine's stats file. It is rewritten only now and then, so its age says nothing."""
         counters, before = _section(stats, "counters"), self._counters
-        if counters.get("rounds_ok", 0) > before.get("rounds_ok", 0):
-            self._clear("rounds", *(("passing",) if before and not self._logged_this_interval else ()))
-        elif _failures(counters) > _failures(before):
+        good = counters.get("rounds_ok", 0) - before.get("rounds_ok", 0)
+        if _failures(counters) - _failures(before) > max(good, 0):
             self._alarms["rounds"] = "the remote drafter's rounds fail or fall back"
+        elif good > 0:
+            self._clear("rounds", *(("passing",) if before and not self._logged_this_interval else ()))
         self._counters = counters
         self._set(
             "disabled", stats.get("disabled_reason") and f"remote drafting is disabled: {stats['disabled_reason']}"

@@ -134,7 +134,7 @@ def report(package: str, base: Path | None) -> dict[str, Any]:
         return answer
     packages = {str(found.name).lower(): found.version for found in importlib.metadata.distributions()}
     files, edited, mentioned = survey(base, package)
-    answer.update(base=str(base), version=packages.get(package, ""), mentioned=mentioned)
+    answer.update(base=str(base), version=packages.get(package, ""), mentioned=mentioned, edited=edited[:100])
     answer["fingerprint"] = {"python": sys.version.split()[0], "packages": packages, "files": files, "edited": edited}
     try:
         answer["catalogue"] = catalogue(package)

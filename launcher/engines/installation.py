@@ -37,6 +37,7 @@ class Installation:
     image_id: str = ""
     catalogue: Json | None = None
     mentioned: tuple[str, ...] = ()  # variables named in its source
+    edited: tuple[str, ...] = ()  # files that differ from their wheel's RECORD
     problem: str = ""
     search_path: tuple[str, ...] = ()
     signature: str = ""

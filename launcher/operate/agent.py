@@ -17,11 +17,11 @@ from typing import Any
 from launcher import __version__, storage
 from launcher.config import secrets
 from launcher.engines.installation import Location, fingerprint_path
-from launcher.errors import Busy, ConfigError, LaunchError
+from launcher.errors import ConfigError, LaunchError
 from launcher.host import leases
 from launcher.host.nodes import REPLY
 from launcher.host.processes import Identity, boot_id
-from launcher.operate import custody, intent, prune, start
+from launcher.operate import custody, displacement, intent, prune, start
 from launcher.operate.request import Request
 from launcher.plan import machine, placement
 from launcher.plan.model import Plan
@@ -74,9 +74,7 @@ def check(request: Json) -> Json:
     machine.check(plan).raise_errors()
     leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
     leaving += [run.record["lease_id"] for run in _leftovers(plan, request["origin"])]
-    if not leaving and (shortage := machine.memory_shortage(plan)):
-        raise Busy(shortage)
-    return {"port": placement.place(plan, *start.split_leases([*leaving, *_lingering(plan)]), os.environ).port}
+    return {"port": placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan)]), os.environ).port}
 
 
 def _lingering(plan: Plan) -> list[str]:
@@ -95,6 +93,7 @@ def run(request: Json) -> None:
         custody.tend(part, needs_secrets=False)
     signal.signal(signal.SIGTERM, lambda *_: custody.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
+    facts = {key: part.record[key] for key in ("host", "driver", "gpu_details")}
 
     def report(status: Json) -> None:
         nonlocal offset, told
@@ -106,7 +105,7 @@ def run(request: Json) -> None:
         offset += len(log)
         if log or status != told:
             text = secrets.redact(log.decode(errors="replace"), request["secrets"].values())
-            reply(result={"status": status, "log": text, "offset": offset})
+            reply(result={"status": status, "machine": facts, "log": text, "offset": offset})
             told = status
         elif _is_hung_up():
             raise BrokenPipeError

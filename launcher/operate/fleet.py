@@ -38,4 +38,4 @@ def check(plan: Plan, leaving: list[str], origin: str) -> Placement | None:
     if not isinstance(head := answers.get(ENGINE), dict):
         return None
     host = plan.link.address(plan.ranks[0].node) if plan.host in ports.WILDCARDS else plan.host
-    return Placement(port=head["port"], url=ports.url(host, head["port"], plan.tls))
+    return Placement(port=head["port"], url=plan.router_url or ports.url(host, head["port"], plan.tls))

@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
 from launcher import __version__, storage
-from launcher.errors import Busy, ConfigError
+from launcher.errors import Busy
 from launcher.host import gpus, leases, processes
-from launcher.host.leases import Lease
 from launcher.host.processes import Identity
 from launcher.operate import custody, fleet, intent
+from launcher.operate.displacement import in_the_way, refuse_other_source, split_leases
 from launcher.operate.intent import Intent
 from launcher.operate.request import Request
-from launcher.plan import machine, placement
-from launcher.plan.model import Plan
+from launcher.plan import placement
 from launcher.plan.placement import Placement
 from launcher.records import runs
 from launcher.records.runs import Run
@@ -59,8 +58,9 @@ def begin(request: Request, displace: bool = False, anywhere: bool = False, has_
     fixed = fleet.check(plan, [run.id for run in displaced], origin())
     run = create(request, Run(runs.new_id()), displaced, fixed)
     try:
-        for old in displaced:
-            if (wish := intent.of(old.record["name"])) and wish.run_id == old.id:
+        for wish in intent.every() if displaced or displace else ():
+            # One that has failed holds no lease, but `ensure` would bring it back to the same port.
+            if wish.wanted and (wish.run in displaced or (displace and wish.run.placement.url == run.placement.url)):
                 wish.withdraw()
         if has_intent:
             Intent(plan.name, run.id, root=plan.source.root).write()
@@ -75,55 +75,8 @@ def begin(request: Request, displace: bool = False, anywhere: bool = False, has_
 
 def is_unchanged(run: Run, request: Request) -> bool:
     secrets = storage.digest(sorted(request.secrets.values()))
-    is_same_plan = storage.to_json(run.plan.essence()) == storage.to_json(request.plan.essence())
+    is_same_plan = run.plan.essence() == request.plan.essence()
     return is_same_plan and bool((control.ask(run, "compare", secrets=secrets) or {}).get("same"))
-
-
-def refuse_other_source(running: Plan, plan: Plan) -> None:
-    """From the wrong folder, or under cron, the packaged demo would otherwise take production's place."""
-    old, new = running.source, plan.source
-    if (old.root, old.site) != (new.root, new.site):
-        raise ConfigError(
-            f"{running.name} runs from root {old.root} (site {old.site_name}), and {plan.name} would come from "
-            f"{new.root} (site {new.site_name}). If you mean that, say so with --root or --site."
-        )
-
-
-def split_leases(leaving: Iterable[str]) -> tuple[list[Lease], list[Lease]]:
-    """The leases to respect, and those that count as free."""
-    own, leaving = Identity.own(), set(leaving)
-    held = [lease for lease in leases.live() if not (lease.is_reservation and own in lease.holders)]
-    return [lease for lease in held if lease.id not in leaving], [lease for lease in held if lease.id in leaving]
-
-
-def in_the_way(plan: Plan) -> list[Run]:
-    """This state folder's runs that hold what the Plan needs: its port, and no more GPUs than it takes."""
-    others = {run.id: run for run in runs.unfinished()}
-    nodes = {program.node for program in plan.remote}
-    held, ports = split_leases(())[0], set(placement.fixed_ports(plan))
-    chosen = [lease.id for lease in held if lease.id in others and ports & set(lease.ports)]
-    for run in others.values():
-        rivals = [program for program in run.plan.remote if program.node in nodes]
-        if run.record["name"] == plan.name or (
-            rivals and (run.plan.port == plan.port or any(p.gpus.count for p in rivals))
-        ):
-            chosen.append(run.id)
-    spare = [lease.id for lease in held if lease.id in others and lease.gpus and lease.id not in chosen]
-    if spare and not _fits(plan, chosen):
-        needed = list(spare)
-        for candidate in spare:
-            if _fits(plan, [*chosen, *(other for other in needed if other != candidate)]):
-                needed.remove(candidate)
-        chosen += needed
-    return [others[run_id] for run_id in dict.fromkeys(chosen)]
-
-
-def _fits(plan: Plan, leaving: list[str]) -> bool:
-    try:
-        placement.place(plan, *split_leases(leaving), os.environ)
-    except Busy:
-        return False
-    return True
 
 
 def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | None = None) -> Run:
@@ -131,8 +84,6 @@ def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | 
     plan = request.plan
     facts = {"lease_id": run.id, "group": run.id, "origin": origin()} | request.facts
     replaces = [old.record["lease_id"] for old in displaced]
-    if not displaced and (shortage := machine.memory_shortage(plan)):
-        raise Busy(f"LAUNCH_MIN_FREE_RAM: {shortage}.")
     if any(program.gpus.count for program in plan.local):
         gpus.driver_version()  # loads NVML before the lock that every launch on this host waits for
     with leases.locked():
@@ -157,16 +108,3 @@ def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | 
     indices = [gpu.index for gpu in chosen.gpus.get("engine", used)]
     run.create(record | facts, url=chosen.url, gpus=indices, starter=asdict(Identity.own()))
     return run
-
-
-def reserve(displaced: Iterable[Run]) -> None:
-    """Keep these runs' GPUs and ports for as long as this process lives, so that they can come back."""
-    for run in displaced:
-        lease = placement.lease_for(run.plan, run.placement, f"{run.id}-reserved-{os.getpid()}", run.id)
-        leases.write(replace(lease, holders=(Identity.own(),), is_reservation=True))
-
-
-def release_reservations() -> None:
-    for lease in leases.live():
-        if lease.is_reservation and Identity.own() in lease.holders:
-            leases.release(lease.id)

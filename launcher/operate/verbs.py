@@ -9,7 +9,7 @@ from launcher import units
 from launcher.config.names import SHIPPED
 from launcher.errors import Busy, LaunchError, NotRunning
 from launcher.host.processes import Identity
-from launcher.operate import custody, fleet, intent, start
+from launcher.operate import custody, displacement, fleet, intent, start
 from launcher.operate.request import Request
 from launcher.operate.start import Started
 from launcher.records import holds, provenance, runs
@@ -47,17 +47,18 @@ def restart(run: Run, now: bool = False) -> tuple[Run, int]:
         return start.begin(Request.again(run, "restart")).run, -1
 
 
-def drift(run: Run) -> list[str]:
-    """What has changed on disk since the run was composed."""
-    notes = []
-    if changed := provenance.changed_layers(run.record):
-        notes.append(f"{', '.join(changed)} changed since; the running settings are kept (--reload reads them anew).")
+def file_drift(run: Run) -> list[str]:
+    changed = provenance.changed_layers(run.record)
+    return [f"{path} changed since the start; the running settings are kept (--reload reads it)." for path in changed]
+
+
+def engine_drift(run: Run) -> list[str]:
     was = run.status().get("engine") or run.record["engine"]
     with suppress(LaunchError, OSError):
         now = provenance.of_engine(run.plan.location.inspect())
         if now["fingerprint"] not in ("", was["fingerprint"]):
-            notes.append(f"The installed engine has changed since (it was {was['version']}, and is {now['version']}).")
-    return notes
+            return [f"The installed engine has changed since the start (then {was['version']}, now {now['version']})."]
+    return []
 
 
 def keepsakes(displaced: Iterable[Run], verb: str) -> dict[str, Request]:
@@ -140,7 +141,7 @@ def ensure(name: str, from_files: Callable[[], Request], anywhere: bool) -> list
 def _start_first_time(request: Request, anywhere: bool) -> Started:
     for wish in intent.every() if request.plan.source.root == str(SHIPPED) and not anywhere else ():
         if wish.wanted:
-            start.refuse_other_source(wish.run.plan, request.plan)
+            displacement.refuse_other_source(wish.run.plan, request.plan)
     return start.begin(request)
 
 

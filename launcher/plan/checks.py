@@ -45,7 +45,7 @@ def _misnamed(entry: Assignment, title: str, catalogue: Catalogue) -> str:
         here = f" (here it is {meant})" if meant else ""
         return f"{key} belongs to the old bash files and would do nothing{here}. Convert the file with `launch import`."
     if key in catalogue.removed:
-        return f"{key} is no longer a flag in {title}. Remove it."
+        return f"{key} is not a {title} flag: it was removed, or is another engine's. Take it out."
     if key.startswith("VLLM_") and key not in catalogue.variables and key[5:] in catalogue.keys:
         meant = key[5:]
     if meant:

@@ -18,7 +18,7 @@ from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
 from launcher.plan import checks, options, overlays, paths, ranks, services
-from launcher.plan.arguments import Arguments
+from launcher.plan.arguments import Arguments, Given
 from launcher.plan.model import Plan
 from launcher.plan.variables import Variables
 
@@ -74,7 +74,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         settings, engine, catalogue, unseen or any(settings.get(key).strip() for key in overlays.KEYS)
     )
     variables = Variables(settings, engine, arguments.flag_of)
-    model = _model(settings, is_local=not hosts)
+    model = _model(settings, arguments.keyed.get(engine.model_flag or "model"), is_local=not hosts)
     argv = _engine_argv(settings, engine, location, model, arguments, catalogue)
     engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, argv, hosts, link)
     programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
@@ -92,6 +92,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         host=arguments.value("host", "127.0.0.1"),
         port=int(port) if port.isdigit() else 0,
         tls=bool(arguments.value("ssl-certfile")),
+        router_url=settings.parse("LAUNCH_ROUTER_URL", options.url, ""),
         memory_fraction=float(arguments.value(engine.fraction_flag, "0.9")),
         speculation=_speculation(engine, arguments),
         shutdown_timeout=float(arguments.value("shutdown-timeout", "0")),
@@ -138,16 +139,15 @@ def engine_location(settings: Settings) -> tuple[Location, list[str]]:
     return Location(engine.name, command, python_path, container, node, link), hosts
 
 
-def _model(settings: Settings, is_local: bool) -> str:
-    if not (model := settings.get("MODEL")):
+def _model(settings: Settings, given: Given | None, is_local: bool) -> str:
+    key = given.entry.key if given else "MODEL"
+    if not (model := settings.get(key)):
         if not settings.findings.failed:
-            last = settings.label(Path(list(settings.layers)[-1]))
-            settings.findings.error(
-                settings.where("MODEL") or f"{last}:1", "MODEL is not set. Name a model or a folder."
-            )
+            where = settings.where(key) or f"{settings.label(Path(list(settings.layers)[-1]))}:1"
+            settings.findings.error(where, "MODEL is not set. Name a model or a folder.")
     elif model.startswith("-"):
-        settings.findings.error(settings.where("MODEL"), "MODEL cannot start with '-'.")
-    elif is_local and ((path := paths.locate(settings, "MODEL", model)).exists() or model.startswith((".", "~"))):
+        settings.findings.error(settings.where(key), "MODEL cannot start with '-'.")
+    elif is_local and ((path := paths.locate(settings, key, model)).exists() or model.startswith((".", "~"))):
         return str(path) if "/" in model or (path / "config.json").exists() else model
     return model
 

@@ -1,15 +1,20 @@
 """The Plan: an immutable, serialisable value that says what to execute."""
 
 from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from launcher.config.names import Source
 from launcher.engines.installation import Location
 from launcher.engines.kinds import ENGINES, Engine
+from launcher.host import ports
 from launcher.host.containers import Container
 from launcher.host.gpu_choice import GpuRequest
 from launcher.host.nodes import Link
 from launcher.overlay.staging import Overlay
 from launcher.storage import Json
+
+if TYPE_CHECKING:
+    from launcher.engines.api import Api
 
 ENGINE = "engine"  # the program that serves the API; with several nodes, rank 0
 CALLER = "environment"
@@ -76,6 +81,7 @@ class Plan:
     host: str = "127.0.0.1"
     port: int = 0  # 0: any free one
     tls: bool = False
+    router_url: str = ""  # where requests go, if not straight to the engine
     memory_fraction: float = 0.9
     speculation: str = ""  # the method
     shutdown_timeout: float = 0  # the engine's own
@@ -118,6 +124,12 @@ class Plan:
         outside = "" if self.container or first.node else self.inherited.get("PYTHONPATH", "")
         python_path = first.env.get("PYTHONPATH", outside)
         return Location(self.engine, self.command, python_path, self.container, first.node, self.link)
+
+    def api(self, port: int, secrets: dict[str, str]) -> "Api":
+        from launcher.engines.api import Api
+
+        own = ports.url(self.host, port, self.tls)
+        return Api(self.kind, self.router_url or own, own, self.served_name, self.api_key(secrets))
 
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}

@@ -44,6 +44,12 @@ def command(text: str) -> tuple[str, ...]:
     return tuple(words)
 
 
+def url(text: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+/?", text):
+        raise ValueError("expected http://HOST:PORT")
+    return text.rstrip("/")
+
+
 def cpus(text: str) -> str:
     return text if text in ("auto", "all") else ",".join(map(str, units.indices(text)))
 
@@ -61,7 +67,7 @@ _POLICY: dict[str, Callable[[str], Any]] = {
 }
 _OTHER = (
     "USE UNSET ENGINE ENGINE_CMD GPUS CPUS OVERLAYS OVERLAY_LOCK OVERLAY_FROM IMAGE CONTAINER_CMD CONTAINER_ARGS "
-    "NODES NODE_PYTHON SSH_CMD MASTER_ADDR"
+    "NODES NODE_PYTHON SSH_CMD MASTER_ADDR ROUTER_URL"
 )
 _SWEEP = (
     "ARMS CONCURRENCY INPUT_TOKENS OUTPUT_TOKENS ROUNDS METRIC MARGIN PROMPTS BENCH_CMD BENCH_ARGS CELL_TIMEOUT "

@@ -13,6 +13,7 @@ from launcher.errors import Busy, ConfigError
 from launcher.host import gpu_choice, gpus, ports, processes
 from launcher.host.gpus import Gpu
 from launcher.host.leases import Lease
+from launcher.plan.machine import memory_shortage
 from launcher.plan.model import Plan, Program
 
 _LOCAL_PORT = re.compile(r"\w+://(?:127\.0\.0\.1|localhost):(\d+)")
@@ -42,6 +43,7 @@ class Placement:
 def fixed_ports(plan: Plan) -> dict[int, str]:
     """The ports that this machine's programs are known to listen on, each with its address."""
     found = {int(match[1]): "127.0.0.1" for p in plan.local if (match := _LOCAL_PORT.match(p.ready))}
+    found |= {int(match[1]): "127.0.0.1"} if (match := _LOCAL_PORT.match(plan.router_url)) and not plan.remote else {}
     return found | ({plan.port: plan.host} if plan.port and plan.server in plan.local else {})
 
 
@@ -57,9 +59,15 @@ def lease_for(plan: Plan, placement: Placement, run_id: str, group: str) -> Leas
     )
 
 
+def _way_out(holder: Lease, other: str) -> str:
+    if holder.is_reservation:
+        return " It comes back after a sweep or a failed replacement; see `launch status`."
+    return f" Use --replace, or {other}."
+
+
 def port_obstacle(host: str, port: int, held: list[Lease]) -> str:
     if holder := next((lease for lease in held if port in lease.ports), None):
-        return f"Port {port} is held by {holder}. Use --replace, or --set PORT=auto."
+        return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto')}"
     return "" if ports.is_free(host, port) else f"Port {port} is in use by {ports.describe_listener(port)}."
 
 
@@ -69,7 +77,7 @@ def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu) -> s
     if gpu.unusable:
         return f"{label} is {gpu.unusable}."
     if holders and (not plan.policy.gpu_share or any(lease.share is None for lease in holders)):
-        return f"{label} is held by {holders[0]}. Use --replace, or --gpus auto."
+        return f"{label} is held by {holders[0]}.{_way_out(holders[0], '--gpus auto')}"
     if (taken := sum(lease.share or 0 for lease in holders)) + plan.memory_fraction > 1 + 1e-9:
         return f"{label} is shared by {holders[0]}: {taken:g} is taken, so {plan.memory_fraction:g} does not fit."
     if gpu.pids and not holders:
@@ -82,6 +90,8 @@ def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu) -> s
 
 def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[str, str]) -> Placement:
     """`held` are the leases to respect; what `leaving` holds counts as free. Raises Busy."""
+    if not leaving and (shortage := memory_shortage(plan)):
+        raise Busy(f"LAUNCH_MIN_FREE_RAM: {shortage}.")
     for port, host in fixed_ports(plan).items():
         is_leaving = any(port in lease.ports for lease in leaving)
         if not is_leaving and (obstacle := port_obstacle(host, port, held)):
@@ -93,7 +103,7 @@ def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[
     return Placement(
         port=port,
         spare_port=ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0,
-        url=ports.url(plan.host, port, plan.tls) if plan.server in plan.local else "",
+        url=plan.router_url or ports.url(plan.host, port, plan.tls) if plan.server in plan.local else "",
         gpus=chosen,
         cpus={program.name: _choose_cpus(program, chosen[program.name]) for program in plan.local},
     )

@@ -38,7 +38,11 @@ class Variables:
         self.inherited = self._inherit()
 
     def add(self, env: dict[str, str], name: str, entry: Assignment, program: str = "") -> None:
-        if entry.value and self._settings.is_hidden(entry):
+        if name == "CUDA_VISIBLE_DEVICES":
+            self._settings.findings.error(
+                entry.where, f"{entry.key} would be overridden. Use a key that ends in _GPUS."
+            )
+        elif entry.value and self._settings.is_hidden(entry):
             self.secrets.append(Secret(entry.key, name, entry.file, program))
             self.secret_values[entry.key] = entry.value
         else:

@@ -45,9 +45,13 @@ def engine_facts(engine: Json) -> Facts:
     return {"packages": packages, "engine files": stored.get("files", {})}
 
 
-def machine_facts(record: Json) -> Facts:
-    gpus = {f"GPU {gpu['index']}": f"{gpu['name']} {gpu['uuid']}" for gpu in record.get("gpu_details", ())}
-    return {"machine": {"host": record.get("host"), "driver": record.get("driver"), **gpus}}
+def machine_facts(whole: Json) -> Facts:
+    machines = {"": whole} | {f"{p['name']}: ": p["machine"] for p in whole["processes"] if p.get("machine")}
+    facts: Json = {}
+    for prefix, found in machines.items():
+        facts |= {f"{prefix}{key}": found[key] for key in ("host", "driver")}
+        facts |= {f"{prefix}GPU {gpu['index']}": f"{gpu['name']} {gpu['uuid']}" for gpu in found["gpu_details"]}
+    return {"machine": facts}
 
 
 def run_facts(whole: Json) -> Facts:

@@ -31,7 +31,8 @@ def of_files(composition: "Composition") -> Json:
 
 
 def of_engine(installation: Installation) -> Json:
-    return {"name": installation.engine, "version": installation.version, "fingerprint": installation.fingerprint}
+    identity = {"name": installation.engine, "version": installation.version, "fingerprint": installation.fingerprint}
+    return identity | {"edited": list(installation.edited)}
 
 
 def _git(root: Path) -> Json | None:

@@ -38,9 +38,7 @@ class Context:
 
     @cached_property
     def api(self) -> "Api":
-        from launcher.engines.api import Api
-
-        return Api(self.plan.kind, self.placement.url, self.plan.served_name, self.plan.api_key(self.secret_values))
+        return self.plan.api(self.placement.port, self.secret_values)
 
     @property
     def folder(self) -> str:

@@ -26,6 +26,7 @@ class EngineHealth:
         self._proxy: processes.Identity | None = None
         self._outlived = 0  # a dead proxy after which drafts went on
         self.metrics: Metrics = {}
+        self._load: Metrics = {}  # from before our probe, which the gauges would count
         self.failures, self.last_failure = 0, ""
 
     async def sample(self) -> Metrics:
@@ -37,6 +38,7 @@ class EngineHealth:
 
     async def check(self) -> None:
         context, change = self._context, await self.sample()
+        self._load = self.metrics
         is_busy = any(map(change.get, _PROGRESS))
         failure = ""
         if not is_busy and not context.is_measured:
@@ -89,6 +91,6 @@ class EngineHealth:
     def summary(self) -> Json:
         metrics, drafts = self.metrics, self._context.drafts
         overall = metrics.get("accepted", 0) / metrics["drafted"] if metrics.get("drafted") else None
-        gauges = {name: metrics.get(name) for name in ("running", "waiting", "kv_usage", "drafts")}
+        gauges = {name: (self._load or metrics).get(name) for name in ("running", "waiting", "kv_usage", "drafts")}
         acceptance = overall if drafts.acceptance is None else drafts.acceptance
         return gauges | {"acceptance": acceptance, "proxy": self._stats.get("counters")}

@@ -24,6 +24,7 @@ _LONGEST_LINE = 2**24
 class RemoteChild(Child):
     part_id = ""  # one for each start
     part: Json | None = None  # its status on the node
+    _machine: Json | None = None
     _offset = 0
     _link_trouble = ""
 
@@ -54,6 +55,7 @@ class RemoteChild(Child):
     def adopt(self, saved: Json) -> None:
         super().adopt(saved)
         self.part_id, self._offset = saved["part_id"], saved["part_offset"]
+        self._machine = saved["machine"]
         if self.is_running:
             self.part = {}
             self._watcher = asyncio.create_task(self._mirror())
@@ -102,6 +104,7 @@ class RemoteChild(Child):
     def _see(self, update: Json) -> None:
         part: Json = update["status"]
         self.part, self._offset, self._link_trouble = part, update["offset"], ""
+        self._machine = update["machine"]
         self.log.append(update["log"])
         if self.name == ENGINE and self.is_running:
             self.context.publish(**{key: part[key] for key in MIRRORED if key in part})
@@ -148,7 +151,7 @@ class RemoteChild(Child):
 
     def summary(self) -> dict[str, Any]:
         there = ((self.part or {}).get("processes") or [{}])[0]
-        mirror = {"part_id": self.part_id, "part_offset": self._offset}
+        mirror = {"machine": self._machine, "part_id": self.part_id, "part_offset": self._offset}
         return super().summary() | {
             "pid": there.get("pid"),
             "node": self.program.node,

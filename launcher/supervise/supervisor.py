@@ -70,6 +70,8 @@ class Supervisor:
         if message.epoch not in (None, self._epoch):
             return True
         before = self._machine
+        if message.event is Event.STOP and before.state is State.STOPPING and not message.now:
+            return True  # a second SIGTERM could cut the engine's own drain short
         self._machine, action = step(before, message.event, self.context.policy.max_restarts)
         if action and self._task:
             self._epoch += 1

@@ -10,7 +10,7 @@ from launcher import storage, units
 from launcher.config.expansion import fill
 from launcher.errors import ConfigError, Findings
 from launcher.host.processes import Identity, boot_id
-from launcher.operate import fleet, start
+from launcher.operate import displacement, fleet, start
 from launcher.operate.request import Request
 from launcher.plan import placement
 from launcher.plan.compose import Composition, compose
@@ -48,9 +48,7 @@ class Arms:
         return next(iter(self.requests.values()))
 
     def digests(self) -> dict[str, str]:
-        return {
-            label: storage.digest(storage.to_json(request.plan.essence())) for label, request in self.requests.items()
-        }
+        return {label: storage.digest(request.plan.essence()) for label, request in self.requests.items()}
 
     def _check_distinct(self, spec: Spec) -> None:
         first: dict[str, str] = {}
@@ -76,7 +74,7 @@ class Arms:
             if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
                 raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
             fleet.check(plan, ids, start.origin())
-            placement.place(plan, *start.split_leases(ids), os.environ)
+            placement.place(plan, *displacement.split_leases(ids), os.environ)
 
 
 def _check_context(spec: Spec, composition: Composition) -> None:

@@ -25,10 +25,6 @@ _GREEDY_TOKENS, _WARM_UP_TOKENS = 16, 8
 _GAUGES_SETTLE = 2.0
 
 
-def api_of(run: Run, secrets: dict[str, str]) -> Api:
-    return Api(run.plan.kind, run.placement.url, run.plan.served_name, run.plan.api_key(secrets))
-
-
 def greedy_outputs(api: Api, timeout: float) -> list[str]:
     return [api.complete(prompt, _GREEDY_TOKENS, timeout)[0] for prompt in GREEDY_PROMPTS]
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from launcher.engines.api import ProbeFailed
 from launcher.errors import LaunchError
 from launcher.host.processes import Identity
-from launcher.operate import custody, start, verbs
+from launcher.operate import custody, displacement, verbs
 from launcher.operate.request import Request
 from launcher.records import holds
 from launcher.records.runs import Run
@@ -26,7 +26,7 @@ class Production:
     def hold(self) -> None:
         """Their intents stay, so that `ensure` restores them if this process is killed. Call it under the lock."""
         self._hold.take()
-        start.reserve(self._running)
+        displacement.reserve(self._running)
 
     def drain(self) -> None:
         for run in self._running:
@@ -49,11 +49,12 @@ class Production:
                     problems.append(f"{name} is back, but its greedy outputs differ from those before the sweep")
         except LaunchError as error:
             problems.append(f"production is not restored: {error}")
-        start.release_reservations()
+        displacement.release_reservations()
         return problems
 
 
 def _outputs(run: Run, request: Request) -> list[str] | None:
+    """None where the engine is out of this machine's reach, or gives no text."""
     with suppress(ProbeFailed):
-        return measure.greedy_outputs(measure.api_of(run, request.secrets), _GREEDY_TIMEOUT)
+        return measure.greedy_outputs(run.plan.api(run.placement.port, request.secrets), _GREEDY_TIMEOUT)
     return None

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from launcher import storage, units
 from launcher.engines.api import ProbeFailed
 from launcher.errors import Busy, ConfigError, LaunchError
-from launcher.operate import custody, intent, start, verbs
+from launcher.operate import custody, displacement, intent, start, verbs
 from launcher.records import holds, runs
 from launcher.records.runs import SERVING, Run
 from launcher.storage import Json
@@ -50,7 +50,7 @@ def run_sweep(
         with intent.lock():
             running = start.live_runs(runs.unfinished()) if displace else []
             for run in running if not anywhere else ():
-                start.refuse_other_source(run.plan, arms.control.plan)
+                displacement.refuse_other_source(run.plan, arms.control.plan)
             arms.check_machine(running)
             production = Production(running, spec.name, say) if displace else None
             runner = Runner(sweep, spec, arms, say)
@@ -161,7 +161,7 @@ class Runner:
         return self._arm
 
     def _measure_all(self, arm: Arm, run: Run, left: list[Cell]) -> None:
-        api, warmed_at = measure.api_of(run, self._arms.requests[arm.label].secrets), None
+        api, warmed_at = run.plan.api(run.placement.port, self._arms.requests[arm.label].secrets), None
         while left:
             status = custody.wait_until_up(run, self._check_deadline)
             if status["state"] not in SERVING:

@@ -60,7 +60,7 @@ def slurm(machine):
 
 
 def submit(machine, slurm, *name):
-    script = machine.write("job.sh", machine.launch("export", "slurm", *name, "--gpus", "none").stdout)
+    script = machine.write("job.sh", machine.launch("export", "slurm", *name).stdout)
     return slurm("sbatch", "--parsable", script).strip()
 
 

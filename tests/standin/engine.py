@@ -115,10 +115,12 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
     is_stopping = False
     core_lock, counter_lock = threading.Lock(), threading.Lock()
-    counters = Counter(
-        num_requests_running=0, num_requests_waiting=0, generation_tokens_total=0, request_success_total=0
-    )
-    counters.update({f"spec_decode_num_{name}_total": 0 for name in ("drafts", "draft_tokens", "accepted_tokens")})
+
+    def __init__(self, address):
+        super().__init__(address, Handler)
+        totals = ("generation_tokens", "request_success", "spec_decode_num_drafts")
+        totals += ("spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
+        self.counters = Counter({f"{name}_total": 0 for name in totals}, num_requests_running=0, num_requests_waiting=0)
 
     def count(self, **changes):
         with self.counter_lock:
@@ -138,7 +140,7 @@ def serve():
     if "--headless" in sys.argv:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(worker.wait())
-    server = Server((option("--host"), int(option("--port"))), Handler)
+    server = Server((option("--host"), int(option("--port"))))
     server.core, server.listening_at = worker, time.time()
     if certificate := option("--ssl-certfile"):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
