@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 
+_MOST_FINDINGS = 200
+
+
 class LaunchError(Exception):
     code = 1
 
@@ -44,7 +47,8 @@ class Findings(list[Finding]):
         self._add(Finding("warning", where, message))
 
     def _add(self, finding: Finding) -> None:
-        if finding not in self:
+        has_room = len(self) < _MOST_FINDINGS or (finding.level == "error" and not self.failed)
+        if has_room and finding not in self:
             self.append(finding)
 
     @property

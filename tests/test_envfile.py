@@ -88,9 +88,10 @@ def test_anything_else_is_refused_at_its_line(tmp_path, text, cause):
         ("A=x\n" + "A=$A$A\n" * 40, "128 KiB"),
         ("A=" + "${X:-" * 2000 + "}" * 2000, "nested"),
         ("A=${NO:?name the model}", "NO is not set: name the model"),
+        ("A=a" + " " * 10**6 + "b", "1,000 blanks"),
         ("LAUNCH_USE=x.env", "cycle: x.env -> x.env"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_limits_and_other_refusals(tmp_path, content, cause):
     with pytest.raises(ConfigError, match=cause):

@@ -176,6 +176,14 @@ def test_with_a_router_the_token_has_to_come_through_it(machine):
     assert f"is ready at http://127.0.0.1:{port}" in machine.launch("a").stdout
 
 
+def test_values_are_utf8_in_any_locale(machine):
+    machine.config("a", "FAKE_SAYS=Geë 띄암")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Geë 띄암" in machine.launch("show", "a", env=ascii_only).stdout
+    machine.launch("a", env=ascii_only)
+    assert "Geë 띄암" in machine.launch("logs").stdout
+
+
 def test_dry_run_starts_nothing(machine):
     machine.config("a", "SEED=1")
     assert "--seed 1" in machine.launch("a", "--dry-run").stdout

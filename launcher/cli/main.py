@@ -1,5 +1,6 @@
 """The `launch` command."""
 
+import io
 import os
 import sys
 
@@ -19,6 +20,8 @@ def _run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # as the files are, in any locale
     try:
         try:
             code = _run(sys.argv[1:])

@@ -71,8 +71,8 @@ def command_text(entry: Json, separator: str = " \\\n  ") -> str:
         f'{name}="${name}"' if value == MASK else f"{name}={shlex.quote(value)}" for name, value in env.items()
     ]
     lines: list[str] = []
-    for word in argv:
-        if lines and not (word.startswith("--") or word in ("-e", "-v")):
+    for at, word in enumerate(argv):
+        if lines and not (word.startswith("--") or word in ("-e", "-v") or argv[at:] == entry["argv"]):
             lines[-1] += f" {shlex.quote(word)}"
         else:
             lines.append(shlex.quote(word))

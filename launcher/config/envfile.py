@@ -13,6 +13,10 @@ from launcher.errors import ConfigError, Findings
 
 MAX_FILE_BYTES = 2**20
 _MOST_ERRORS = 20
+_REFUSED = {
+    r"\x00": "a NUL byte, which no value can hold. Save the file as UTF-8.",
+    r"(?<![^\S\n])[^\S\n]{1001}": "past the limit of 1,000 blanks in a row.",  # dotenv takes quadratic time on them
+}
 _HEAD = re.compile(r"(?:export[ \t]+)?([A-Za-z_][A-Za-z0-9_]*)[ \t]*(\+?)=")
 
 
@@ -42,9 +46,10 @@ def decode_text(raw: bytes, label: str) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{label}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ConfigError(f"{label}:{line}: a NUL byte, which no value can hold. Save the file as UTF-8.")
+    for pattern, problem in _REFUSED.items():
+        if found := re.search(pattern, text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise ConfigError(f"{label}:{line}: {problem}")
     return text
 
 

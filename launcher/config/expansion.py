@@ -27,7 +27,7 @@ class Expander:
         pieces, length = [], 0
         for part in parts:
             pieces.append(self._part(part))
-            length += len(os.fsencode(pieces[-1]))
+            length += len(pieces[-1].encode(errors="replace"))
             check_length(length)
         return "".join(pieces)
 

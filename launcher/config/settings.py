@@ -176,7 +176,7 @@ class Settings:
         words = Expander(lambda name: lookup(name, True), statement.value.has_bare_spaces).expand(parts)
         if statement.appends and (key in self.current or not key.startswith(_NEVER_FROM_CALLER)):
             value, words = (lookup(key) or "") + value, (lookup(key, True) or "") + words
-            check_length(len(os.fsencode(value)))
+            check_length(len(value.encode(errors="replace")))
         for name in expander.unset:
             self.findings.warn(where, f"${name} is not set, and expands to nothing. If so meant: ${{{name}-}}")
         return Assignment(

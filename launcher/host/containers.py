@@ -38,7 +38,7 @@ class Container:
             *(word for mount in self.mounts for word in ("-v", mount)),
             *(word for name, value in env.items() for word in ("-e", f"{name}={value}")),
             *(word for name in secrets for word in ("-e", name)),
-            *self.args, "--entrypoint", argv[0], self.image_id or self.image, *argv[1:],
+            *self.args, "--entrypoint=", self.image_id or self.image, *argv,
         ]  # fmt: skip
 
     def pinning(self, gpus: Sequence[Gpu], cpus: Sequence[int]) -> list[str]:

@@ -27,7 +27,7 @@ def plan_facts(plan: Plan, settings: Json) -> Facts:
     arguments = {option or "command": shlex.join(values) for option, values in group_options(list(server.argv))}
     others = [program for program in plan.programs if program.name != ENGINE]
     return {
-        "settings": {key: entry["value"] for key, entry in settings.items() if not key.startswith("_")},
+        "settings": {key: entry["value"].strip() for key, entry in settings.items() if not key.startswith("_")},
         "arguments": {option: value or "on" for option, value in arguments.items()},
         "variables": plan.tuning | server.env | {secret.variable: "<secret>" for secret in plan.secrets},
         "processes": {p.name: f"on {p.node}" if p.is_rank else shlex.join(p.argv) for p in others},

@@ -23,7 +23,7 @@ def spawn(run: Run, secrets: Mapping[str, str], environ: Mapping[str, str], is_a
     own_env |= {MARKER: "supervisor", "LAUNCH_STATE": str(storage.state_dir()), "MALLOC_ARENA_MAX": "1"}
     with control.listen(run) as listener, open(storage.open_append(run.log("supervisor")), "ab") as log:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "launcher.supervise.main", run.id, str(listener.fileno())],
+            [sys.executable, "-P", "-Xutf8", "-m", "launcher.supervise.main", run.id, str(listener.fileno())],
             env=own_env, cwd="/", stdin=subprocess.PIPE, stdout=log, stderr=log,
             pass_fds=[listener.fileno()], start_new_session=True,
         )  # fmt: skip
