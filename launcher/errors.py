@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-
 _MOST_FINDINGS = 200
 
 

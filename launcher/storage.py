@@ -81,9 +81,10 @@ def write_json(path: Path, value: Any, mode: int | None = None, durable: bool = 
 def read_json(path: Path) -> Json:
     try:
         data: Json = json.loads(path.read_bytes())
-    except ValueError as error:
+        is_newer = data.get("format", FORMAT) > FORMAT
+    except (ValueError, AttributeError, TypeError) as error:
         raise LaunchError(f"{path} is damaged ({error}). Move it away.") from None
-    if data.get("format", FORMAT) > FORMAT:
+    if is_newer:
         raise LaunchError(f"{path} was written by a newer launcher. Upgrade this one.")
     return data
 

@@ -14,6 +14,8 @@ def said(composition, level):
     ("line", "message"),
     [
         ("KV_CACHE_MEMORY_BYTE=6G", "Did you mean KV_CACHE_MEMORY_BYTES?"),
+        ("MAX_NUM_BATCHED_TOKEN=4096", "Did you mean MAX_NUM_BATCHED_TOKENS?"),
+        ("HF_OVERIDES={}", "Did you mean HF_OVERRIDES?"),
         ("PROT=8001", "Did you mean PORT?"),
         ("max_num_seqs=8", "Did you mean MAX_NUM_SEQS?"),
         ("PREFIX_CACHING=1", "Did you mean ENABLE_PREFIX_CACHING?"),
@@ -93,6 +95,7 @@ def test_settings_that_conflict(composed, lines, message):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
+        (["MAX_SEQS=4"], "Did you mean MAX_NUM_SEQS?"),
         (["HOST=0.0.0.0"], "Set API_KEY"),
         (["VLLM_NO_USAGE_STAT=1"], "Did you mean VLLM_NO_USAGE_STATS?"),
         (["VLLM_DSV41_KV_PAIR=3"], "ignores VLLM_DSV41_KV_PAIR"),
@@ -113,6 +116,7 @@ def test_a_vllm_flag_is_no_variable_under_sglang(composed):
 
 def test_ordinary_variables_pass(composed):
     names = "HF_HOME OMP_NUM_THREADS NCCL_DEBUG TZ LANG DEBUG TOKENIZERS_PARALLELISM ENV_MODE XDG_CACHE_HOME USER"
+    names += " SSL_CERT_FILE HF_TOKEN API_KEY OPENAI_API_KEY HF_HUB_OFFLINE CUDA_HOME LD_LIBRARY_PATH TMPDIR no_proxy"
     assert composed(*(f"{name}=1" for name in names.split())).findings == []
 
 

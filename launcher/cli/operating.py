@@ -141,6 +141,10 @@ def ensure(
         return Request.of(composition, "ensure")
 
     called = run_name(alias or name)
+    if (wish := intent.of(called)) and wish.wanted:
+        stored = wish.run.plan.source.sets
+        for key in (text.partition("=")[0] for text in sets or () if text not in stored):
+            say(f"warning: --set {key} is not applied: ensure keeps the stored Plan. Use `launch {name} --replace`.")
     if touched := verbs.ensure(called, from_files, anywhere=bool(root or site)):
         raise typer.Exit(max([outcome.wait_until_up(run, is_quiet=True) for run in dict.fromkeys(touched)]))
     now = overview.live_status(overview.find(called))

@@ -17,10 +17,10 @@ SECRET_FLAGS = ("API_KEY", "HF_TOKEN")
 _OPTION = re.compile(r"--?[A-Za-z]")
 
 
-def near_miss(word: str, known: set[str]) -> str | None:
+def near_miss(word: str, known: set[str], likeness: float = 0.86) -> str | None:
     """A known name that the word is almost certainly a slip for."""
     swapped = (word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1))
-    near = [name for name in (word, *swapped) if name in known] or difflib.get_close_matches(word, known, 1, 0.86)
+    near = [name for name in (word, *swapped) if name in known] or difflib.get_close_matches(word, known, 1, likeness)
     return near[0] if near else None
 
 

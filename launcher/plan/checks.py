@@ -4,19 +4,21 @@ import re
 from collections import Counter
 
 from launcher.config import secrets
-from launcher.config.settings import Assignment, Settings
+from launcher.config.settings import Settings
 from launcher.engines import dspark
 from launcher.engines.catalogue import Catalogue
 from launcher.errors import Finding
 from launcher.host import ports
 from launcher.plan import options, spellings
-from launcher.plan.arguments import Arguments, near_miss
-from launcher.plan.model import Plan
-from launcher.plan.variables import Variables, contributes
+from launcher.plan.arguments import SECRET_FLAGS, Arguments, near_miss
+from launcher.plan.model import TUNING, Plan
+from launcher.plan.variables import Variables
 
 PLACEHOLDER = re.compile(
     r"CHANGE_?ME|/path/to/|\b(?:192\.0\.2|198\.51\.100|203\.0\.113)\.\d+|\b2001:db8:|\.example(?![\w.])|^<[\w -]+>$|://<"
 )
+_LOOK_LIKE_FLAGS = (*SECRET_FLAGS, "SSL_CERT_FILE", "SSL_CERT_DIR")
+_WORTH_A_WARNING = 0.78
 _FAMILY_WORDS, _MOST_NAMED_OF_A_FAMILY = 3, 2
 
 
@@ -33,31 +35,35 @@ def placeholders(settings: Settings) -> list[Finding]:
 
 
 def check_variable_names(settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue) -> None:
-    for entry in variables.entries.values():
-        if not entry.key.startswith("ENV_") and (message := _misnamed(entry, arguments.title, catalogue)):
-            settings.findings.error(entry.where, message)
+    known, title = {*options.KEYS, "EXTRA_ARGS", "MODEL", *catalogue.keys}, arguments.title
+    for entry in (entry for entry in variables.entries.values() if not entry.key.startswith("ENV_")):
+        key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
+        if message := _misplaced(key, title, catalogue):
+            settings.findings.error(entry.where, f"{message} {force}")
+        elif key.startswith(TUNING) or key in _LOOK_LIKE_FLAGS:
+            continue
+        elif near := _meant(key, known):
+            settings.findings.error(entry.where, f"{key} is not a {title} flag. Did you mean {near}? {force}")
+        elif not secrets.is_secret(key) and (near := near_miss(key, known, _WORTH_A_WARNING)):
+            settings.findings.warn(entry.where, f"{key} is passed on as a variable. Did you mean {near}? {force}")
 
 
-def _misnamed(entry: Assignment, title: str, catalogue: Catalogue) -> str:
-    key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
+def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
+    """Of a key that meant something elsewhere."""
     meant = spellings.COMMON.get(key) or spellings.OLD_RENAMED.get(key)
     if key in spellings.OLD:
         here = f" (here it is {meant})" if meant else ""
-        return f"{key} belongs to the old bash files and would do nothing{here}. Convert the file with `launch import`."
+        return f"{key} is from the old bash files, and would do nothing{here}. Convert the file with `launch import`."
     if key in catalogue.removed:
         return f"{key} is not a {title} flag: it was removed, or is another engine's. Take it out."
     if key.startswith("VLLM_") and key not in catalogue.variables and key[5:] in catalogue.keys:
         meant = key[5:]
-    if meant:
-        return f"{key} would do nothing. Use {meant}. {force}"
-    if contributes(key) or (secrets.is_secret(key) and not near_miss(key, {"API_KEY"})) or key == "API_KEY":
-        return ""
-    ours = {*options.KEYS, "EXTRA_ARGS", "MODEL"}
+    return f"{key} would do nothing. Use {meant}." if meant else ""
+
+
+def _meant(key: str, known: set[str]) -> str | None:
     prefixed = (prefix + key for prefix in ("LAUNCH_", "ENABLE_") if "_" in key)
-    near = next((name for name in prefixed if name in ours or name in catalogue.keys), None)
-    if near := near or near_miss(key.upper(), ours | set(catalogue.keys)):
-        return f"{key} is not a {title} flag. Did you mean {near}? {force}"
-    return ""
+    return next((name for name in prefixed if name in known), None) or near_miss(key.upper(), known)
 
 
 def check_unread(settings: Settings, variables: Variables, prefix: str, read: set[str], title: str) -> None:

@@ -6,23 +6,25 @@ from launcher import storage, units
 from launcher.engines.diagnosis import diagnose
 from launcher.errors import Busy
 from launcher.host import gpus, processes
-from launcher.records.runs import new_id
+from launcher.records.runs import SERVING, new_id
 from launcher.storage import Json
 from launcher.supervise.child import Failure
 from launcher.supervise.context import Context
 from launcher.supervise.group import Group
 
 KEPT = 20
-_TAIL_BYTES = 2**15
+_TAIL_BYTES, _START_BYTES = 2**15, 2**20
 
 
 def explain(context: Context, group: Group, failure: Failure) -> Json:
     """The status fields that say why, with the cause out of the failing program's log."""
     child = group.children.get(failure.program)
-    found = diagnose(child.log.tail() if child else "")
+    has_served = context.status["state"] in SERVING
+    # A program that has served has logged other people's errors too, and its last line is seldom the cause.
+    log = child.log.tail(_TAIL_BYTES if has_served else _START_BYTES) if child else ""
+    found = diagnose("" if "killed by signal 9" in str(failure) else log)
     reason = str(failure)
-    # After a program has served, its last line is seldom the cause; and a node has added the cause already.
-    if found.cause and child and not child.program.node and (found.is_error or context.status["state"] == "starting"):
+    if found.cause and (found.is_error or not has_served) and child and not child.program.node:  # a node adds its own
         reason += f": {found.cause}"
     return {
         "reason": context.redact(reason),

@@ -34,7 +34,7 @@ class Watch:
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
         self._troubles: dict[str, str] = {}
-        self._sick_checks: dict[str, int] = {}
+        self._sick_since: dict[str, float] = {}
         self._revivals: dict[str, asyncio.Task[None]] = {}
         self._streaks: dict[str, int] = {}
 
@@ -139,13 +139,18 @@ class Watch:
             if takes_census:
                 child.family()
             self._troubles[child.name] = trouble = child.trouble() or await self._silent(child)
-            is_sick = trouble and not child.program.is_rank and not child.program.node
-            self._sick_checks[child.name] = sick = self._sick_checks.get(child.name, 0) + 1 if is_sick else 0
-            # Twice the engine's allowance, so that a short stall only degrades the run.
-            if sick > 2 * self._policy.health_failures and not hold_on(self._context):
-                self._sick_checks[child.name] = 0
+            if not trouble or child.program.is_rank or child.program.node:
+                self._sick_since.pop(child.name, None)
+            elif self._is_past_hope(child) and not hold_on(self._context):
+                del self._sick_since[child.name]
                 self._lost(child, Failure(trouble, child.name))
         self._group.publish()
+
+    def _is_past_hope(self, service: Child) -> bool:
+        """It gets as long as a frozen engine does, so that a short stall only degrades the run."""
+        policy, now = self._policy, time.monotonic()
+        allowance = policy.health_failures * (policy.health_interval + policy.health_timeout)
+        return now - self._sick_since.setdefault(service.name, now) > allowance
 
     async def _silent(self, child: Child) -> str:
         """Only HTTP checks are repeated: a new connection to a drafter's port can evict the engine's."""
