@@ -122,6 +122,7 @@ class Machine:
     def reaches(self, state, name="a", timeout=30, **facts):
         def matching():
             seen.update(self.status(name))
+            assert state == "failed" or seen["state"] != "failed" or "ensure" in seen["reason"]
             return seen["state"] == state and all(seen[key] == value for key, value in facts.items()) and seen
 
         seen = {}

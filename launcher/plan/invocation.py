@@ -65,6 +65,8 @@ def invocation(
     if gpus or not program.gpus.optional:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.visible_as for gpu in gpus)
     seen = {**environ, **env}
+    if program.is_rank and seen.get("VLLM_TARGET_DEVICE") == "cpu" and seen.get("CUDA_VISIBLE_DEVICES") == "":
+        env["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty one for a Ray worker's, and then needs Triton
     if program.is_rank and "/" in argv[0]:  # the engine runs tools, such as ninja, from its own environment
         env["PATH"] = os.pathsep.join((os.path.dirname(argv[0]), seen.get("PATH", os.defpath)))
     if program.is_rank and plan.overlay:

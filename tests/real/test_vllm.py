@@ -58,7 +58,7 @@ def test_the_main_job(demo):
 
 def test_faults_that_health_hides(demo):
     run = "D-small"
-    demo.launch(run, "--set", "LAUNCH_HEALTH_TIMEOUT=8", "--set", "LAUNCH_DRAIN_TIMEOUT=0")
+    demo.launch(run, "--gpus", "none", "--set", "LAUNCH_HEALTH_TIMEOUT=8", "--set", "LAUNCH_DRAIN_TIMEOUT=0")
     demo.launch("hold")
     os.kill(demo.pid("proxy", run), signal.SIGSTOP)
     assert demo.post(name=run, **REPEATING).status_code == 200
