@@ -85,7 +85,13 @@ def run(arguments: list[str]) -> int:
     ordered = with_command_first(arguments)
     only = ordered[0] if ordered and ordered[0] in COMMANDS and _COMPLETING not in os.environ else None
     try:
-        build(only)(ordered, prog_name="launch")
+        if len(ordered) == 2 and only == "up" and not ordered[1].startswith("-"):
+            # There is nothing to parse, and typer's parser would hold up the engine by loading pydantic.
+            importlib.import_module("launcher.cli.starting").up(ordered[1])
+        else:
+            build(only)(ordered, prog_name="launch")
+    except typer.Exit as done:
+        return done.exit_code
     except ConfigError as error:
         is_guess = len(ordered) > len(arguments) and str(error).startswith("There is no config")
         hint = did_you_mean(arguments[0], COMMANDS).replace("mean", "mean the command") if is_guess else ""

@@ -3,7 +3,7 @@
 import errno
 import os
 import socket
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from launcher.errors import ConfigError
 from launcher.host import processes
 
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_LISTENING = "0A"
+_LISTENING, _ROW_BYTES = "0A", 150
 
 
 def is_loopback(host: str) -> bool:
@@ -54,19 +54,23 @@ def accepts(host: str, port: int) -> bool:
 
 def is_listener(pids: Iterable[int], port: int) -> bool:
     """Whether one of these processes listens on the port."""
-    sockets = _listening_sockets(port)
-    return any(sockets & _open_files(pid) for pid in pids)
+    held = {file for pid in pids for file in _open_files(pid)}
+    return any(listener in held for listener in _listening_sockets(port))
 
 
 def describe_listener(port: int) -> str:
-    sockets = _listening_sockets(port)
+    sockets = set(_listening_sockets(port))
     owners = (entry.pid for entry in processes.table() if sockets & _open_files(entry.pid))
     return next(map(processes.describe, owners), "another process")
 
 
-def _listening_sockets(port: int) -> set[str]:
-    rows = (line.split() for path in Path("/proc/net").glob("tcp*") for line in path.read_text().splitlines())
-    return {f"socket:[{row[9]}]" for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}")}
+def _listening_sockets(port: int) -> Iterator[str]:
+    """A row at a time: listeners come first, and the kernel takes milliseconds over the rest."""
+    for path in sorted(Path("/proc/net").glob("tcp*")):
+        with path.open("rb", buffering=_ROW_BYTES) as table:
+            for row in (line.decode().split() for line in table):
+                if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"):
+                    yield f"socket:[{row[9]}]"
 
 
 def _open_files(pid: int) -> set[str]:

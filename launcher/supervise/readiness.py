@@ -10,7 +10,7 @@ from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.local_child import LocalChild
 
-POLL = 0.02  # a refused connection costs microseconds, and every poll saved is downtime
+POLL = 0.01  # a refused connection costs microseconds, and every poll saved is downtime
 _SETTLE = 0.1  # a service with no check must at least not exit at once
 _ERRORS_TO_GIVE_UP = 5
 _STILL_STARTING = (None, 503)
@@ -57,7 +57,7 @@ async def until_service(context: Context, service: Child) -> None:
     if not check:
         await asyncio.sleep(0 if service.program.is_rank else _SETTLE)
     while check and not await lifetime.in_thread(_passes, check, context.plan.folder, service.started):
-        await asyncio.sleep(POLL * 2)
+        await asyncio.sleep(POLL * 4)
 
 
 def _passes(check: str, folder: str, started: float) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import time
@@ -14,7 +15,7 @@ from harness import ENGINE, LAUNCH, Machine, free_port, until
 from timing import show, timed
 
 ROUNDS, IDLE_SECONDS, RESTARTS, PAST_RUNS = 11, 120, 1000, 10_000
-SETTLED = 1.5  # supervisord counts a child as started after a second
+SETTLED = 2  # supervisord counts a child as started after a second
 
 
 class Contest:
@@ -30,9 +31,11 @@ class Contest:
             "[rpcinterface:supervisor]\nsupervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface\n"
             f"[program:a]\ncommand={command}\nautorestart=true\n",
         )
-        service = machine.write("s6/run", f"#!/bin/sh\nexec {command}\n")
+        service = machine.write("s6/run", f"#!/bin/sh\necho >&3\nexec {command}\n")
+        machine.write("s6/notification-fd", "3\n")  # or s6 waits a second before each restart
         for script in (child, service):
             script.chmod(0o755)
+        self.jitter = random.Random(0)  # so that no kill always meets the same moment of supervisord's tick
         # How each starts, and how it is asked for its status. honcho has no status, and restarts nothing.
         self.entrants: dict[str, tuple[list[object], list[object]]] = {
             "launch": ([LAUNCH, "a"], [LAUNCH, "status"]),
@@ -52,7 +55,7 @@ class Contest:
         began = time.time()
         process = self.machine.begin(*self.entrants[name][0], command=())
         took = self.child(0)[1] - began
-        time.sleep(SETTLED)
+        time.sleep(SETTLED + self.jitter.random())
         return psutil.Process(self.machine.pid("supervisor") if name == "launch" else process.pid), took
 
 
