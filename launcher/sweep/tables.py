@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from launcher import units
 from launcher.sweep.report import Report
 from launcher.sweep.statistics import METRICS, Comparison
 
@@ -33,7 +32,7 @@ def headline(report: Report) -> str:
     sweep = report.sweep
     direction = "higher" if METRICS[sweep["metric"]] else "lower"
     return (
-        f"Sweep {sweep['name']} ({sweep['id']}, {units.clock(sweep['started_at'])}): {sweep['metric']}, {direction} is "
+        f"Sweep {sweep['name']} ({sweep['id']}, {sweep['started_at'][:10]}): {sweep['metric']}, {direction} is "
         f"better, against {sweep['arms'][0]}, with a margin of {sweep['margin'] * 100:g}%."
     )
 
