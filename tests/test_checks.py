@@ -128,6 +128,19 @@ def test_all_findings_come_at_once_and_nothing_starts(machine):
     assert machine.json("runs") == []
 
 
+def test_a_config_without_a_model_can_be_shown_but_not_started(machine):
+    machine.config("a", "MODEL=")
+    assert "MODEL is not set" in machine.json("show", "a")["warnings"][0]
+    assert "configs/a.env:8: MODEL is not set" in machine.launch("a", code=2).stderr
+
+
+@pytest.mark.parametrize("line", ["EXTRA_ARGS=--api-key hunter2", "SERVICE_P_CMD=router --api-key=hunter2"])
+def test_a_secret_in_a_command_is_refused_and_not_repeated(machine, line):
+    machine.config("a", line)
+    result = machine.launch("explain", "a", code=2)
+    assert "hunter2" not in result.stdout + result.stderr
+
+
 def test_the_machine_is_checked(machine):
     machine.config("a", "MODEL=/absent/model", "SERVICE_P_CMD=absent-program")
     assert "configs/a.env:8: The model /absent/model does not exist" in machine.launch("a", code=2).stderr

@@ -66,8 +66,9 @@ def test_probes_work_with_a_key_and_tls_and_ignore_proxies(machine):
     assert "127.0.0.1" in machine.facts()["env"]["no_proxy"]
 
 
-def test_an_idle_engine_and_our_probes_raise_no_alarm(machine):
-    machine.config("a", PROXY, "FAKE_NO_DRAFTS=1", "LAUNCH_HEALTH_INTERVAL=0.02")
+@pytest.mark.parametrize("lacking", ["", "request_success_total"])
+def test_an_idle_engine_and_our_probes_raise_no_alarm(machine, lacking):
+    machine.config("a", PROXY, "FAKE_NO_DRAFTS=1", f"FAKE_LACKS_METRIC={lacking}", "LAUNCH_HEALTH_INTERVAL=0.02")
     machine.launch("a")
     checks_pass(machine, 60)
     assert machine.story() == ["starting", "ready"]

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,13 @@ def test_variables_that_an_overlay_reads_raise_no_warning(machine, engine):
 def test_bad_overlays(machine, engine, overlays, message):
     profile(machine, "pair")
     assert message in machine.launch("a", "--set", f"LAUNCH_OVERLAYS={overlays}", code=2).stderr
+
+
+def test_an_overlay_that_python_would_pass_by_is_refused(machine, engine):
+    profile(machine, "pair")
+    script = machine.write("site-packages/serve.py", "")
+    command = f"LAUNCH_ENGINE_CMD={sys.executable} {script}"
+    assert "pass the overlay by" in machine.launch("a-p", "--set", command, code=2).stderr
 
 
 def test_builds_are_repeatable_and_never_half_done(machine, engine):

@@ -77,10 +77,11 @@ def test_a_bad_sweep_touches_nothing(machine, line, profile, message):
         ("FAKE_FAILED=1", "1 requests failed"),
         ("FAKE_FOREIGN=1", "foreign traffic"),
         (f"{PROXY}FAKE_NO_DRAFTS=1", "degraded"),
+        ("FAKE_FOREIGN=1\nFAKE_LACKS_METRIC=request_success_total", "foreign traffic"),
         ("FAKE_FAILS=no", "did not run"),
         ("FAKE_BENCH_SLEEPS=600", "did not end within"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_an_invalid_cell_is_recorded_and_the_rest_goes_on(machine, profile, reason):
     sweep_file(machine, "SWEEP_CELL_TIMEOUT=5", arms="a-p a", profile=profile)

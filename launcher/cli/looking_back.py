@@ -36,8 +36,10 @@ def runs_command(
     since: Moment = None,
     until: Moment = None,
     limit: Annotated[int, typer.Option("--limit", "-n", min=0, help="How many to list; 0 for all.")] = 50,
-    prune: Annotated[bool, typer.Option("--prune", help="Delete old runs, but never a live or last good one.")] = False,
-    keep: Annotated[int, typer.Option(min=0, help="With --prune: also keep this many of the newest.")] = 20,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete all runs but the live and the last good ones.")
+    ] = False,
+    keep: Annotated[int, typer.Option(min=0, help="With --prune: also keep this many of the newest.")] = 0,
     as_json: AsJson = False,
     root: AnyRoot = None,
     site: AnySite = None,

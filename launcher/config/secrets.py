@@ -7,11 +7,12 @@ MASK = "<secret>"
 _SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
 _SHORTEST_SEARCHED = 6  # shorter values would match innocent text
 _IN_TEXT = re.compile(r"(\b[A-Z0-9_]*(?:_KEY|_TOKEN|_SECRET|_PASSWORD)[ \t]*\+?=|--api[-_]key[ =]|--hf[-_]token[ =]).+")
+SECRET_OPTION = re.compile(r"--(?:api[-_]key|hf[-_]token)[ =]")
 URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)")
 
 
 def is_secret(key: str) -> bool:
-    return key.endswith(_SUFFIXES)
+    return key.endswith(_SUFFIXES) and not key.startswith("FLAG_")
 
 
 def searchable(values: Iterable[str]) -> list[str]:

@@ -101,6 +101,8 @@ class Settings:
         """A secret, something made from one, or a `_HELPER` that one is made from."""
         if any(map(secrets.is_secret, (entry.key, *entry.reads))) or secrets.URL_PASSWORD.search(entry.value):
             return True
+        if entry.key.endswith(("_ARGS", "_CMD")) and secrets.SECRET_OPTION.search(entry.value):
+            return True
         return entry.key.startswith("_") and self.feeds_secret(entry.key)
 
     def feeds_secret(self, name: str) -> bool:

@@ -125,7 +125,8 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
 def _check_secret_use(settings: Settings, variables: Variables) -> None:
     for key, entry in settings.current.items():
         source = next(filter(secrets.is_secret, sorted(entry.reads)), None)
-        leaks = source or secrets.URL_PASSWORD.search(entry.value)
+        is_in_command = key.endswith("_CMD") and secrets.SECRET_OPTION.search(entry.value)
+        leaks = source or is_in_command or secrets.URL_PASSWORD.search(entry.value)
         if leaks and entry.value and key not in variables.secret_values and not key.startswith("_"):
-            message = f"{key} would put {source or 'a password'} in a command line or a record. Pass it as a variable."
+            message = f"{key} would put {source or 'a secret'} in a command line or a record. Pass it as a variable."
             settings.findings.error(entry.where, message)

@@ -61,7 +61,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     location, hosts = engine_location(settings)
     engine, link = ENGINES[location.engine], location.link
     is_elsewhere = bool(location.node or location.container)
-    if is_elsewhere and (unfilled or not to_run):
+    if is_elsewhere and (findings.failed or not to_run):
         installation = location.remembered() or Installation(engine.name)
     else:
         installation = location.inspect()
@@ -70,11 +70,10 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     tree = Tree() if unfilled else overlays.read_tree(settings, location, installation.base, with_lock=to_run)
     catalogue = installation.flags()
     unseen = is_elsewhere and not catalogue.asked
-    arguments = Arguments(
-        settings, engine, catalogue, unseen or any(settings.get(key).strip() for key in overlays.KEYS)
-    )
+    is_overlaid = any(settings.get(key).strip() for key in overlays.KEYS)
+    arguments = Arguments(settings, engine, catalogue, may_be_patched=unseen or is_overlaid)
     variables = Variables(settings, engine, arguments.flag_of)
-    model = _model(settings, arguments.keyed.get(engine.model_flag or "model"), is_local=not hosts)
+    model = _model(settings, arguments.keyed.get(engine.model_flag or "model"), not hosts, to_run)
     argv = _engine_argv(settings, engine, location, model, arguments, catalogue)
     engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, argv, hosts, link)
     programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
@@ -139,12 +138,13 @@ def engine_location(settings: Settings) -> tuple[Location, list[str]]:
     return Location(engine.name, command, python_path, container, node, link), hosts
 
 
-def _model(settings: Settings, given: Given | None, is_local: bool) -> str:
+def _model(settings: Settings, given: Given | None, is_local: bool, to_run: bool) -> str:
     key = given.entry.key if given else "MODEL"
     if not (model := settings.get(key)):
         if not settings.findings.failed:
             where = settings.where(key) or f"{settings.label(Path(list(settings.layers)[-1]))}:1"
-            settings.findings.error(where, "MODEL is not set. Name a model or a folder.")
+            report = settings.findings.error if to_run else settings.findings.warn
+            report(where, "MODEL is not set. Name a model or a folder.")
     elif model.startswith("-"):
         settings.findings.error(settings.where(key), "MODEL cannot start with '-'.")
     elif is_local and ((path := paths.locate(settings, key, model)).exists() or model.startswith((".", "~"))):
@@ -160,7 +160,7 @@ def _engine_argv(
     if "shutdown-timeout" in catalogue.flags and "SHUTDOWN_TIMEOUT" not in settings.current:
         patience = math.ceil(options.read_policy(settings).stop_timeout)
         defaults["shutdown-timeout"] = ["--shutdown-timeout", str(patience)]
-    named = [f"--{engine.model_flag}", model] if engine.model_flag else [model]
+    named = [] if not model else [f"--{engine.model_flag}", model] if engine.model_flag else [model]
     return [*location.command, "serve", *named, *arguments.words(defaults, without=engine.model_flag or "model")]
 
 
@@ -184,6 +184,8 @@ def _stage(settings: Settings, overlay: Overlay, tree: Tree, location: Location)
     try:
         if not overlay.base:
             raise ConfigError(f"Overlays need an installed {location.engine} package, and none was found.")
+        if not location.container and overlay.base in map(os.path.dirname, location.command):
+            raise ConfigError("The engine's package lies beside its script, so Python would pass the overlay by.")
         found = overlays.engine_files(location, overlay.base, list({*overlay.files, *overlay.bases}))
         overlay.check_bases(found)
     except ConfigError as error:

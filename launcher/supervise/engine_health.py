@@ -47,6 +47,8 @@ class EngineHealth:
             change = await self.sample()
             if failure and any(map(change.get, _PROGRESS[:3])):
                 failure = ""  # it was too busy for our probe
+            if change.get("generated", 0) <= 1:
+                change = {}  # our own token says nothing about drafts
         self.failures, self.last_failure = (self.failures + 1, failure) if failure else (0, "")
         context.drafts.see_metrics(change)
         if self._stats_file and (stats := await lifetime.in_thread(self._read_stats)):

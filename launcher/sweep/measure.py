@@ -60,7 +60,9 @@ def measure(run: Run, api: Api, bench: Bench, spec: Spec, cell: Cell, timeout: f
     faults += _run_faults(status_before, status)
     if draft_health.stalled(run.plan.speculation, change):
         faults.append("degraded drafter: tokens flowed without drafts")
-    extra = change.get("finished", 0) - result.get("completed", 0) - result.get("failed", 0)
+    requests = result.get("completed", 0) + result.get("failed", 0)
+    tokens = max(result.get("total_output_tokens", 0), requests * spec.output_tokens)
+    extra = change["finished"] - requests if "finished" in change else change.get("generated", 0) - tokens
     if result and (extra > 0 or any(gauges.get(name) for gauges in (before, after) for name in ("running", "waiting"))):
         faults.append("foreign traffic: the engine served requests that were not the benchmark's")
     metrics = result | from_counters(result, change) | from_telemetry(result, samples)

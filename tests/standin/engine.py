@@ -75,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
                 },
             )
         counters = {} if knob("no_metrics") else self.server.counters.copy()
+        counters.pop(knob("lacks_metric"), None)
         return self.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in counters.items()))
 
     def do_POST(self):
