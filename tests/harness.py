@@ -33,6 +33,7 @@ VLLM_DSPARK_REMOTE_IDENTITY=abababababababababababababababababababababababababab
 SERVICE_PROXY_CMD=${LAUNCH_PYTHON} -m launcher.demo.proxy
 SERVICE_PROXY_READY=log:listening on
 """
+NO_NVML = 12
 _http = httpx.Client(trust_env=False, verify=False, timeout=120)
 
 
@@ -74,6 +75,8 @@ class Machine:
             "FAKE_BENCH_LOG": str(folder / "bench.jsonl"),
             "TEST_MACHINE": str(folder),  # every process of this test inherits it
         }
+        if os.path.exists("/dev/nvidiactl"):
+            self.gpus(error=NO_NVML)  # only the tests of a real card may take it
 
     def write(self, path, text):
         file = self.root / path

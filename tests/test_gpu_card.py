@@ -20,7 +20,7 @@ CORE = STANDIN / "torch_core.py"
 
 @pytest.fixture
 def card(machine):
-    machine.env |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONPATH") if name in os.environ}
+    machine.env |= {name: os.environ.get(name) for name in ("LD_LIBRARY_PATH", "PYTHONPATH")}
     machine.config("a", f"FAKE_CORE={CORE}", "LAUNCH_GPUS=0", "LAUNCH_HEALTH_TIMEOUT=20")
     until(lambda: not machine.json("gpus")[0]["pids"])
     return machine.json("gpus")[0]

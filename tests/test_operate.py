@@ -155,7 +155,7 @@ def test_ensure_adopts_a_live_engine(machine, fault):
     engine, supervisor = machine.pid(), machine.pid("supervisor")
     if fault == "old version":
         newer = machine.write("newer/sitecustomize.py", "import launcher\nlauncher.__version__ = '99'\n")
-        machine.env["PYTHONPATH"] = str(newer.parent)
+        machine.env["PYTHONPATH"] = f"{newer.parent}:{machine.env.get('PYTHONPATH', '')}"
     else:
         os.kill(supervisor, fault)
         assert machine.reaches("degraded")["supervisor_pid"] == (None if fault == signal.SIGKILL else supervisor)
@@ -165,6 +165,16 @@ def test_ensure_adopts_a_live_engine(machine, fault):
     os.kill(engine, signal.SIGKILL)
     machine.reaches("ready", restarts=1)
     assert (machine.facts()["env"]["ANY"], machine.facts()["env"]["VLLM_API_KEY"]) == ("first", "hunter2-key")
+
+
+def test_ensure_returns_only_when_an_adopted_run_serves_again(machine):
+    machine.config()
+    machine.launch("a")
+    machine.knobs(delay=1)
+    for pid in (machine.pid("supervisor"), machine.pid()):
+        os.kill(pid, signal.SIGKILL)
+    machine.launch("ensure", "a")
+    assert [machine.status()[key] for key in ("state", "restarts")] == ["ready", 1]
 
 
 def test_after_a_reboot_ensure_uses_the_stored_plan_and_spares_reused_pids(machine):

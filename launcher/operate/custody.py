@@ -12,8 +12,9 @@ from launcher.host import containers, leases, processes
 from launcher.operate import intent
 from launcher.plan import recovery
 from launcher.plan.invocation import invocation
+from launcher.plan.model import ENGINE
 from launcher.records.journal import Journal
-from launcher.records.runs import ENDED, Run, identity
+from launcher.records.runs import ENDED, SERVING, Run, identity
 from launcher.storage import Json
 from launcher.supervise import control
 from launcher.supervise.spawn import spawn
@@ -119,7 +120,10 @@ def wait(run: Run, is_settled: Callable[[Json], bool], progress: Progress = lamb
 
 def wait_until_up(run: Run, progress: Progress = lambda status: None, after_restarts: int = -1) -> Json:
     def is_settled(status: Json) -> bool:
-        is_up = status["state"] in ("ready", "degraded") and status["restarts"] > after_restarts
+        # An adopted run is still called ready for a moment, while its engine is found dead or asked for on a node.
+        engine = [entry for entry in status["processes"] if entry["name"] == ENGINE and entry["state"] == "ready"]
+        is_confirmed = bool(engine) and (bool(engine[0]["pid"]) or status["state"] == "degraded")
+        is_up = status["state"] in SERVING and is_confirmed and status["restarts"] > after_restarts
         return is_up or bool(status.get("waiting"))
 
     return wait(run, is_settled, progress)

@@ -41,7 +41,15 @@ def test_a_dropped_connection_or_a_dead_supervisor_spares_the_engine(machine, no
     machine.reaches("ready", RUN, restarts=0)
     os.kill(machine.pid("supervisor", RUN), signal.SIGKILL)
     machine.launch("ensure", RUN)
-    until(lambda: machine.pid(name=RUN) == engine)
+    assert machine.pid(name=RUN) == engine
+    assert machine.post(name=RUN, max_tokens=1).status_code == 200
+
+
+def test_ensure_brings_all_ranks_back_after_a_reboot(machine, nodes):
+    machine.config("a", f"PORT={free_port()}")
+    machine.launch(RUN)
+    machine.power_cut()
+    machine.launch("ensure", RUN)
     assert machine.post(name=RUN, max_tokens=1).status_code == 200
 
 
