@@ -274,7 +274,8 @@ def test_an_export_runs_in_a_bare_environment(machine, target):
         text = text.splitlines()[-1].removeprefix("* * * * * ")
         assert "%" not in text.replace("\\%", "")
         text = text.replace("\\%", "%")
-    subprocess.run(["/bin/sh", "-c", text], env={"TEST_MACHINE": str(machine.folder)}, cwd="/", check=True)
+    bare = {name: value for name, value in machine.env.items() if name in ("TEST_MACHINE", "FAKE_NVML")}
+    subprocess.run(["/bin/sh", "-c", text], env=bare, cwd="/", check=True)
     assert f"ODD={machine.facts()['env']['ODD']}" == AWKWARD
 
 

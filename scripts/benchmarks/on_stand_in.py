@@ -100,6 +100,7 @@ def idle(machine: Machine) -> None:
 
 
 def soak(machine: Machine) -> None:
+    """Python's own tables grow early on, so the ratio is that of the second half."""
     machine.config("a", "LAUNCH_STABLE_AFTER=1ms", "LAUNCH_HEALTH_INTERVAL=20ms")
     machine.launch("a")
     supervisor, path = psutil.Process(machine.pid("supervisor")), Path(machine.json("runs", "a")["dir"], "status.json")
@@ -107,10 +108,10 @@ def soak(machine: Machine) -> None:
     for restarts in range(RESTARTS + 1):
         settled = {"state": "ready", "streak": 0, "restarts": restarts}.items()
         status = until(lambda settled=settled: settled <= (now := json.loads(path.read_text())).items() and now)
-        if restarts in (RESTARTS // 10, RESTARTS):
+        if restarts % (RESTARTS // 10) == 0:
             memory[f"after {restarts}"], files[restarts] = supervisor.memory_info().rss / 2**20, supervisor.num_fds()
         os.kill(status["processes"][0]["pid"], signal.SIGKILL)
-    show("Memory over restarts", dict(reversed(memory.items())), "MiB", f"after {RESTARTS // 10}", 1.02)
+    show("Memory over restarts", dict(reversed(memory.items())), "MiB", f"after {RESTARTS // 2}", 1.01)
     print(f"  open files: {files}")
 
 
