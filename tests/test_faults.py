@@ -1,8 +1,11 @@
+import sys
 from collections import Counter
 
 import faults
 import pytest
 from harness import free_port
+
+from launcher.host import nodes
 
 
 @pytest.mark.parametrize("number", faults.SIGNALS, ids=lambda number: number.name)
@@ -28,3 +31,10 @@ def test_twenty_launches_at_once_for_one_port(machine, names):
     codes = Counter(launch.communicate() and launch.returncode for launch in launches)
     assert codes == ({0: 20} if names == 1 else {0: 1, 75: 19})
     assert len(machine.json("runs")) == 1
+
+
+def test_a_stop_that_overtakes_its_start_on_a_node_leaves_no_orphan(machine):
+    agent = {"command": (sys.executable, "-m", "launcher.operate.agent")}
+    machine.launch(stdin=nodes.request("stop", part_id="part", now=True), **agent)
+    late = machine.launch(stdin=nodes.request("run", part_id="part", is_new=True), **agent)
+    assert "stopped before it began" in late.stdout

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from launcher import __version__, storage
@@ -82,10 +83,18 @@ def _lingering(plan: Plan) -> list[str]:
     return [lease.id for lease in leases.live() if lease.name == plan.name and not any(p.alive for p in lease.holders)]
 
 
+def _tombstone(part: Run) -> Path:
+    """A stop travels on a connection of its own, and can overtake the start."""
+    return storage.state_dir() / "cancelled" / part.id
+
+
 def run(request: Json) -> None:
     """Start the part unless it has been, then report its status and log until it ends."""
     part = Run(request["part_id"])
     with intent.lock():
+        if _tombstone(part).exists():
+            _tombstone(part).unlink()
+            raise LaunchError("it was stopped before it began")
         if request["is_new"] and not part.exists:
             _start(part, request)
         elif not part.exists:
@@ -136,6 +145,8 @@ def _start(part: Run, request: Json) -> None:
 def stop(request: Json) -> None:
     part = Run(request["part_id"])
     with intent.lock():
+        if not part.exists:
+            storage.write_text(_tombstone(part), "")
         is_live = part.exists and custody.tend(part, needs_secrets=False)
     if is_live:
         custody.tell(part, "stop", request["now"])

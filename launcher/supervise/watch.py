@@ -49,12 +49,16 @@ class Watch:
             await lifetime.cancel(*self._revivals.values())
 
     async def _handle_exits(self) -> None:
-        for child in self._group.children.values():
-            if child.state != "ready":  # as a dead supervisor left it
+        children, exits = self._group.children, self._group.exits
+        while not exits.empty():  # one that came as the start ended knows how it ended
+            failure = exits.get_nowait()
+            self._lost(children[failure.program], failure)
+        for child in children.values():
+            if child.state != "ready" and child.name not in self._revivals:  # as a dead supervisor left it
                 self._lost(child, Failure(f"{child.name} is not running", child.name))
         while True:
-            failure = await self._group.exits.get()
-            self._lost(self._group.children[failure.program], failure)
+            failure = await exits.get()
+            self._lost(children[failure.program], failure)
 
     def _lost(self, child: Child, failure: Failure) -> None:
         if child.program.required:
