@@ -60,8 +60,8 @@ def slurm(machine):
 
 
 def submit(machine, slurm, *name):
-    script = machine.write("job.sh", machine.launch("export", "slurm", *name).stdout)
-    return slurm("sbatch", "--parsable", script).strip()
+    script = machine.write("job.sh", slurm(LAUNCH, "export", "slurm", *name))
+    return int(slurm("sbatch", "--parsable", script))
 
 
 def test_real_vllm_as_a_job_that_scancel_ends_cleanly(demo, slurm):
