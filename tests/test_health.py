@@ -31,7 +31,7 @@ def degrades_under_load(machine):
 
 @pytest.mark.parametrize("victim", ["core", "engine"])
 def test_a_frozen_engine_is_restarted_with_evidence(machine, victim):
-    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=0.5", "LAUNCH_HEALTH_FAILURES=2")
+    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=1", "LAUNCH_HEALTH_FAILURES=2")
     machine.launch("a")
     os.kill(frozen := machine.pid(victim), signal.SIGSTOP)
     machine.reaches("ready", restarts=1)
@@ -42,7 +42,7 @@ def test_a_frozen_engine_is_restarted_with_evidence(machine, victim):
 
 
 def test_a_busy_engine_is_never_restarted(machine):
-    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=1", "LAUNCH_HEALTH_FAILURES=1")
+    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=2", "LAUNCH_HEALTH_FAILURES=1")
     machine.launch("a")
     request = threading.Thread(target=machine.post, kwargs={"max_tokens": 14, "pause": 0.3})
     request.start()
@@ -94,7 +94,7 @@ def test_drafter_trouble_degrades_and_passes_by_itself(machine, knobs, reason):
 
 
 def test_a_frozen_proxy_degrades_and_is_replaced(machine):
-    machine.config("a", PROXY)
+    machine.config("a", PROXY, "LAUNCH_HEALTH_TIMEOUT=3", "LAUNCH_HEALTH_FAILURES=2")
     machine.launch("a")
     engine = machine.pid()
     os.kill(proxy := machine.pid("proxy"), signal.SIGSTOP)

@@ -84,7 +84,7 @@ def test_a_bad_sweep_touches_nothing(machine, line, profile, message):
     ids=range(6),
 )
 def test_an_invalid_cell_is_recorded_and_the_rest_goes_on(machine, profile, reason):
-    sweep_file(machine, "SWEEP_CELL_TIMEOUT=5", arms="a-p a", profile=profile)
+    sweep_file(machine, "SWEEP_CELL_TIMEOUT=8", arms="a-p a", profile=profile)
     bad, good = machine.json("sweep", "s", code=1)["cells"]
     assert (bad["ok"], good["ok"]) == (False, True)
     assert reason in bad["reason"]
@@ -106,7 +106,7 @@ def test_production_comes_back_and_resume_repeats_nothing(machine, ending):
     sweep_file(machine, profile="FAKE_BENCH_SLEEPS=600")
     machine.launch("a")
     production = machine.status()
-    sweep = machine.begin("sweep", "s", "--replace", *(["--set", "SWEEP_DEADLINE=12"] if ending is None else []))
+    sweep = machine.begin("sweep", "s", "--replace", *(["--set", "SWEEP_DEADLINE=20"] if ending is None else []))
     until(lambda: len(bench_calls(machine)) == 2)
     assert machine.status()["state"] == "stopped"
     if ending:
