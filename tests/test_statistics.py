@@ -68,6 +68,14 @@ def test_an_invalid_cell_is_never_averaged_in():
     assert (overall.rounds, abs(overall.change) < 0.05) == (5, True)
 
 
+@pytest.mark.parametrize(
+    ("gain", "failing", "verdict"), [(1.2, "1", "unclear"), (0.8, "1", "worse"), (1.2, "01", "better")]
+)
+def test_an_arm_cannot_win_by_failing_the_hard_cells(gain, failing, verdict):
+    cells = simulate(random.Random(0), [1, gain])
+    assert verdicts([c | {"ok": c["concurrency"] == 1 or c["arm"] not in failing} for c in cells]) == [verdict]
+
+
 @pytest.mark.parametrize(("gain", "is_regression"), [(1.2, False), (1.0, True)])
 def test_a_slow_night_is_no_regression_but_a_lost_gain_is(gain, is_regression):
     rng = random.Random(0)

@@ -33,6 +33,7 @@ class Comparison:
     verdict: str = "unclear"
     rounds: int = 0
     rounds_needed: int | None = None
+    missing_cells: int = 0  # that the control has, and the arm had in no round
 
 
 def _critical(freedom: float, tests: int) -> float:
@@ -85,10 +86,14 @@ def compare(cells: list[Json], arms: Sequence[str], metric: str, margin: float) 
     """Each arm's overall row, then its cells' rows, which are corrected for their own larger number."""
     control, *others = arms
     points = sorted({(cell["concurrency"], cell["input_tokens"]) for cell in cells})
-    rows = []
+    rows, expected = [], log_ratios(cells, control, control, metric)
     for arm in others:
         ratios = log_ratios(cells, arm, control, metric)
-        rows.append(paired(Comparison(arm, None, None, metric), by_round(ratios), len(others), margin))
+        blank = Comparison(arm, None, None, metric, missing_cells=len(expected.keys() - ratios.keys()))
+        overall = paired(blank, by_round(ratios), len(others), margin)
+        if overall.missing_cells and overall.verdict != "worse":  # an arm cannot win by failing the hard cells
+            overall = replace(overall, verdict="unclear", rounds_needed=None)
+        rows.append(overall)
         for point in points:
             samples = list(ratios.get(point, {}).values())
             rows.append(paired(Comparison(arm, *point, metric), samples, len(others) * len(points), margin))

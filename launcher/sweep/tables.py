@@ -40,9 +40,17 @@ def headline(report: Report) -> str:
 def _judgement(row: Comparison) -> list[str]:
     change = "" if row.change is None else f"{row.change:+.1%}"
     interval = "" if row.low is None else f"{row.low:+.1%} to {row.high:+.1%}"
-    needs = f"about {row.rounds_needed} rounds would tell" if row.rounds_needed else "too close to the margin to tell"
-    note = "" if row.verdict != "unclear" else needs if row.rounds > 1 else "too few valid rounds; it takes at least 3"
-    return [change, interval, str(row.rounds), row.verdict, note]
+    return [change, interval, str(row.rounds), row.verdict, _note(row)]
+
+
+def _note(row: Comparison) -> str:
+    if row.missing_cells:
+        return f"without {row.missing_cells} of the control's cells, which were never valid"
+    if row.verdict != "unclear":
+        return ""
+    if row.rounds < 2:
+        return "too few valid rounds; it takes at least 3"
+    return f"about {row.rounds_needed} rounds would tell" if row.rounds_needed else "too close to the margin to tell"
 
 
 def _movements(report: Report, rows: Iterable[Comparison]) -> Table:
