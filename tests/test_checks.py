@@ -152,6 +152,25 @@ def test_the_machine_is_checked(machine):
 
 
 @pytest.mark.parametrize(
+    ("line", "is_suspect"),
+    [
+        ("GLOO_SOCKET_IFNAME=lo", False),
+        ("GLOO_SOCKET_IFNAME=l", True),
+        ("GLOO_SOCKET_IFNAME=lo,absent0", True),
+        ("NCCL_SOCKET_IFNAME=absent0,l", False),
+        ("NCCL_SOCKET_IFNAME='=l'", True),
+        ("NCCL_SOCKET_IFNAME=^absent0", False),
+        ("NCCL_SOCKET_IFNAME=absent0", True),
+        ("NCCL_IB_GID_INDEX=", True),
+        ("NCCL_IB_GID_INDEX=0", False),
+    ],
+)
+def test_settings_that_would_hang_a_handshake(machine, line, is_suspect):
+    machine.config("a", line)
+    assert ("warning: configs/a.env:8" in machine.launch("doctor", "a").stderr) == is_suspect
+
+
+@pytest.mark.parametrize(
     "arguments",
     [
         "a --set nonsense", "a --gpus x", "a --name ../up", "a --site nope", "a --root /absent", "stauts",

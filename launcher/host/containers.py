@@ -1,6 +1,7 @@
 """Docker or podman, through its command line. Only containers that carry our label are ever touched."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,10 @@ class Container:
     image_id: str = ""  # what runs, so that a moved tag changes no restart
     args: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()  # `-v` values
+
+    @property
+    def has_own_network(self) -> bool:
+        return bool(re.search(r"(^| )--net(work)?[ =](?!host( |$))", " ".join(self.args)))
 
     def identify(self) -> str:
         image = self.image_id or self.image
@@ -50,6 +55,13 @@ class Container:
     def read(self, name: str, path: str) -> str:
         result = commands.run([*self.command, "exec", name, "cat", path], timeout=10)
         return "" if result.returncode else result.stdout
+
+    def sockets(self, name: str) -> set[str] | None:
+        """Those that it holds open, asked inside since its processes may be root's. None where that cannot be told."""
+        result = commands.run([*self.command, "exec", name, "sh", "-c", "LC_ALL=C ls -l /proc/[0-9]*/fd/"], timeout=10)
+        if " -> " not in result.stdout:  # it has no shell, or has not started yet
+            return None if commands.run([*self.command, "ps", "--quiet", f"--filter=name={name}"]).stdout else set()
+        return None if "denied" in result.stderr else set(re.findall(r"socket:\[\d+\]", result.stdout))
 
     def remove(self, label: str) -> None:
         listing = [*self.command, "ps", "--all", "--quiet", "--filter", f"label={label}"]

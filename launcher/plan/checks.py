@@ -117,6 +117,9 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
     for given in map(arguments.given, ("uds", "grpc", *(() if plan.remote else ("headless",)))):
         if given and given.words:
             findings.error(given.entry.where, f"{given.flag.key} leaves no HTTP port to check. Remove it.")
+    for key, entry in settings.current.items():
+        if key.endswith("NCCL_IB_GID_INDEX") and not key.startswith("_") and not entry.value:
+            findings.warn(entry.where, f"NCCL reads an empty index as 0. To leave it out: LAUNCH_UNSET={key}")
     if plan.policy.gpu_share and not arguments.given(plan.kind.fraction_flag):
         findings.warn(settings.where("LAUNCH_GPU_SHARE"), f"Without --{plan.kind.fraction_flag}, this takes 0.9.")
     _check_secret_use(settings, variables)

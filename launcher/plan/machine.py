@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -50,6 +51,8 @@ def check(plan: Plan, where: Callable[[str], str] = lambda key: "") -> Findings:
         if ranks[0].gpus.count > 1 and not plan.container and shm < _LITTLE_SHM:
             report = findings.error if shm <= _SHM_THAT_NCCL_FAILS_ON else findings.warn
             report("", f"/dev/shm has only {shm // 2**20} MiB free, and NCCL needs it between GPUs. Enlarge it.")
+        if not (plan.container and plan.container.has_own_network):
+            _check_interfaces(plan.tuning | ranks[0].env, where, findings)
         try:
             check_pins(plan)
         except ConfigError as error:
@@ -66,6 +69,20 @@ def check_pins(plan: Plan) -> None:
     if plan.overlay:
         plan.overlay.contents()
         plan.overlay.check_bases(engine_files(plan.location, plan.overlay.base, list(plan.overlay.bases)))
+
+
+def _check_interfaces(env: dict[str, str], where: Callable[[str], str], findings: Findings) -> None:
+    """A wrong name shows as ranks that wait for each other, silently. Only a warning: a link may come up late."""
+    present = [name for _, name in socket.if_nameindex()]
+    for key in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        value = env.get(key, "")
+        names = value.removeprefix("=").split(",")
+        if key.startswith("GLOO"):
+            is_found = set(names) <= set(present)
+        else:  # any one will do, as a prefix unless the list starts with =
+            is_found = any(own in names if value[:1] == "=" else own.startswith(tuple(names)) for own in present)
+        if value and not value.startswith("^") and not is_found:
+            findings.warn(where(key), f"{key}={value} does not match this machine's interfaces: {', '.join(present)}.")
 
 
 def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings) -> None:
