@@ -3,7 +3,7 @@
 import errno
 import os
 import socket
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,15 +52,14 @@ def accepts(host: str, port: int) -> bool:
     return False
 
 
-def is_listener(pids: Iterable[int], port: int) -> bool:
-    """Whether one of these processes listens on the port."""
-    held = {file for pid in pids for file in _open_files(pid)}
+def is_listener(held: Container[str], port: int) -> bool:
+    """Whether one of these open files listens on the port."""
     return any(listener in held for listener in _listening_sockets(port))
 
 
 def describe_listener(port: int) -> str:
     sockets = set(_listening_sockets(port))
-    owners = (entry.pid for entry in processes.table() if sockets & _open_files(entry.pid))
+    owners = (entry.pid for entry in processes.table() if sockets & open_files(entry.pid))
     return next(map(processes.describe, owners), "another process")
 
 
@@ -73,7 +72,7 @@ def _listening_sockets(port: int) -> Iterator[str]:
                     yield f"socket:[{row[9]}]"
 
 
-def _open_files(pid: int) -> set[str]:
+def open_files(pid: int) -> set[str]:
     found = set()
     with suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher import storage
-from launcher.host import containers, processes
+from launcher.host import containers, ports, processes
 from launcher.host.processes import Identity
-from launcher.plan.invocation import invocation
+from launcher.plan.invocation import container_name, invocation
 from launcher.plan.model import ENGINE
 from launcher.records.runs import identity
 from launcher.storage import Json
@@ -69,6 +69,14 @@ class LocalChild(Child):
         marker = self.context.run.marker + self.name
         self._known = tuple(processes.family(marker, [*leaders, *self._known], [leader.pid for leader in leaders]))
         return list(self._known)
+
+    async def listens_on(self, port: int) -> bool:
+        if not self.container:
+            return ports.is_listener({file for member in self.family() for file in ports.open_files(member.pid)}, port)
+        if self.container.has_own_network:  # its runtime forwards the port; the lease and a test bind have to do
+            return True
+        held = await lifetime.in_thread(self.container.sockets, container_name(self.context.run.dir, self.program))
+        return held is None or ports.is_listener(held, port)
 
     def trouble(self) -> str:
         frozen = [member.pid for member in (self.leader, *self._known) if member and member.frozen]

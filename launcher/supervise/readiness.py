@@ -24,9 +24,7 @@ async def until_token(context: Context, engine: LocalChild) -> None:
             await asyncio.sleep(POLL)
         from launcher.engines.api import ProbeFailed
 
-        # A container's processes belong to its runtime. There, the lease and a test bind stand in for this.
-        is_ours = engine.container or ports.is_listener((member.pid for member in engine.family()), port)
-        if not is_ours and ports.accepts(host, port):
+        if not await engine.listens_on(port) and ports.accepts(host, port):
             raise Failure(f"port {port} is answered by {ports.describe_listener(port)}, not by our engine")
         try:
             await lifetime.in_thread(context.api.probe, context.policy.start_timeout)

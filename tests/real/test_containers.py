@@ -3,12 +3,13 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tarfile
 
 import pytest
-from harness import PROXY, STANDIN, until
+from harness import ENGINE, PROXY, STANDIN, free_port, until
 
 from launcher.plan.machine import demo_dir
 
@@ -96,6 +97,40 @@ def test_the_stats_file_is_read_from_outside(machine, podman):
     inside = podman("ps", "--quiet").strip()
     podman("exec", inside, "/bin/sh", "-c", """echo '{"disabled_reason": "wrong identity"}' > /tmp/stats.json""")
     until(lambda: "wrong identity" in machine.status()["reason"])
+
+
+def test_a_stranger_that_takes_the_port_during_the_start_is_not_ready(machine, podman):
+    podman.make_image("stock")
+    boxed(machine, f"PORT={(port := free_port())}", "FAKE_DELAY=600")
+    launch = machine.begin("a")
+    until(lambda: "core" in machine.launch("logs", "a", code=None).stdout)
+    with socket.create_server(("127.0.0.1", port)):
+        assert "not by our engine" in launch.communicate()[1]
+    assert launch.returncode == 1
+
+
+def test_containers_on_two_nodes(machine, podman, nodes):
+    """The shape of the dgx-spark site."""
+    run = "a-nodes"
+    podman.make_image("stock")
+    machine.write("words.py", "WORD = 'patched'\n")
+    remote = [line for line in PROXY.splitlines() if not line.startswith("SERVICE_")]
+    stats = "VLLM_DSPARK_REMOTE_STATS_FILE=/tmp/stats.json"
+    boxed(machine, "LAUNCH_OVERLAYS=words.py=vllm/words.py", "FAKE_OWN_PROXY=1", *remote, stats)
+    machine.launch(run)
+    assert word(machine, name=run) == "patched"
+    podman.make_image("moved")
+    podman("kill", podman("ps", "--quiet", "--filter", "name=rank1$").strip())
+    machine.reaches("ready", run, 60, restarts=1)
+    assert len(set(images := podman("ps", "--format", "{{.ImageID}}").split())) == 1 < len(images)
+    assert podman("images", "--quiet", "localhost/engine").strip() not in images
+    head = podman("ps", "--quiet", "--filter", "name=engine$").strip()
+    podman("exec", head, "/bin/sh", "-c", """echo '{"async_dead": true}' > /tmp/stats.json""")
+    assert "proxy process is dead" in machine.reaches("degraded", run)["reason"]
+    machine.launch("restart")
+    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS={run}\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    assert machine.json("sweep", "s", "--replace", code=0)["cells"][0]["ok"]
+    assert word(machine, name=run) == "patched"
 
 
 def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, podman):
