@@ -1,4 +1,4 @@
-"""What takes root to set up: other Unix users, and a disk that fills."""
+"""What takes root to set up: other Unix users, a disk that fills, and cron."""
 
 import contextlib
 import grp
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import STANDIN, Machine, free_port
+from harness import STANDIN, Machine, free_port, until
 
 GROUP = grp.getgrnam("users").gr_gid
 OWNER = {"user": "daemon", "group": "daemon", "extra_groups": [GROUP]}
@@ -59,6 +59,24 @@ def test_a_colleague_operates_a_run_and_a_stranger_sees_only_the_lease(shared, i
     shared.assert_clean()
     shared.launch("runs", "--prune", "--keep", "0", **colleague)
     assert len(shared.json("runs")) == 1
+
+
+def test_the_cron_daemon_runs_an_export(machine):
+    """In a mount namespace of its own, where this is the only crontab and the machine has just booted."""
+    machine.config()
+    awkward = "50% \\% 'a' \"b\" $HOME `x`"
+    lines = machine.launch("export", "cron", "a", "--set", f"ODD={awkward}").stdout
+    crontab = machine.write("crontab", f"TEST_MACHINE={machine.folder}\n{lines}")
+    script = f"""set -e; for folder in /run /etc/cron.d /var/spool/cron/crontabs; do mount -t tmpfs tmpfs $folder; done
+        mount --bind /dev/null /etc/crontab; crontab {crontab}; exec cron -f"""
+    daemon = subprocess.Popen(["unshare", "--mount", "sh", "-c", script], env={"PATH": "/usr/sbin:/usr/bin"})
+    try:
+        machine.reaches("ready", timeout=90)
+    finally:
+        daemon.kill()
+        daemon.wait()
+    assert machine.facts()["env"]["ODD"] == awkward
+    until(lambda: not any("ensure" in process.cmdline() for process in machine.processes()))
 
 
 def test_a_full_disk(machine):
