@@ -94,7 +94,7 @@ def doctor(
         findings += machine.check(composition.plan, composition.settings.where)
         code = 1
         try:
-            try_placement(composition.plan)
+            try_placement(composition.plan, findings)
         except LaunchError as error:
             findings.error("", str(error))
     facts = {"files": common.where_from(composition), **machine.survey(composition.plan, composition.installation)}

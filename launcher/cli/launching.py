@@ -26,6 +26,7 @@ def launch(request: Request, replace: bool, anywhere: bool, foreground: bool = F
         started = start.begin(request.with_facts(foreground=foreground), replace, anywhere)
         displacement.reserve(started.displaced)
     run = started.run
+    say(*started.findings)
     if not started.is_new:
         print(f"{request.plan.name} is already running, unchanged.", flush=True)
         say(*(f"note: {note}" for note in verbs.engine_drift(run)))

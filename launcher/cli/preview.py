@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher.cli.output import print_json, say
 from launcher.config.secrets import MASK
+from launcher.errors import Findings
 from launcher.host import ports
 from launcher.host.gpus import Gpu
 from launcher.operate import displacement, fleet, start
@@ -94,14 +95,14 @@ def text(description: Json) -> str:
     return "\n".join(blocks)
 
 
-def try_placement(plan: Plan, displace: bool = False) -> Placement:
+def try_placement(plan: Plan, findings: Findings, displace: bool = False) -> Placement:
     """As a launch would place it now, without taking anything. Raises as that launch would."""
     leaving = (
         displacement.in_the_way(plan)
         if displace
         else [run for run in runs.unfinished() if run.record["name"] == plan.name]
     )
-    fixed = fleet.check(plan, [run.id for run in leaving], start.origin())
+    fixed = fleet.check(plan, [run.id for run in leaving], start.origin(), findings)
     chosen = place(plan, *displacement.split_leases(run.id for run in leaving), os.environ)
     return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
 
@@ -109,7 +110,8 @@ def try_placement(plan: Plan, displace: bool = False) -> Placement:
 def dry_run(composition: Composition, displace: bool, as_json: bool) -> int:
     composition.findings.raise_errors()
     problems = machine.check(composition.plan, composition.settings.where)
-    description = describe(composition, None if problems.failed else try_placement(composition.plan, displace))
+    placement = None if problems.failed else try_placement(composition.plan, problems, displace)
+    description = describe(composition, placement)
     print_json(description) if as_json else print(text(description))
     say(*composition.findings, *problems)
     return 2 if problems.failed else 0

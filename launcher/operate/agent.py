@@ -26,7 +26,7 @@ from launcher.operate import custody, displacement, intent, prune, start
 from launcher.operate.request import Request
 from launcher.plan import machine, placement
 from launcher.plan.model import Plan
-from launcher.records import runs
+from launcher.records import diff, provenance, runs
 from launcher.records.runs import ENDED, Run
 from launcher.storage import Json
 from launcher.supervise.spawn import spawn
@@ -72,10 +72,20 @@ def check(request: Json) -> Json:
             ) from None
     if plan.overlay:
         plan.overlay.stage({target: base64.b64decode(content) for target, content in request["files"].items()})
-    machine.check(plan).raise_errors()
+    findings = machine.check(plan)
+    findings.raise_errors()
     leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
     leaving += [run.record["lease_id"] for run in _leftovers(plan, request["origin"])]
-    return {"port": placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan)]), os.environ).port}
+    chosen = placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan)]), os.environ)
+    engine = _engine(plan)
+    files = diff.engine_facts(engine)["engine files"]
+    build = f"{engine['version']} ({storage.digest(files)[:12]})" if files else ""
+    return {"port": chosen.port, "warnings": [finding.message for finding in findings], "build": build}
+
+
+def _engine(plan: Plan) -> Json:
+    """As installed on this node. An image needs no asking, since its id is the same on all."""
+    return provenance.of_engine(plan.location.inspect()) if plan.ranks and not plan.container else {}
 
 
 def _lingering(plan: Plan) -> list[str]:
@@ -102,7 +112,7 @@ def run(request: Json) -> None:
         custody.tend(part, needs_secrets=False)
     signal.signal(signal.SIGTERM, lambda *_: custody.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
-    facts = {key: part.record[key] for key in ("host", "driver", "gpu_details")}
+    facts = {key: part.record[key] for key in ("host", "driver", "gpu_details", "engine")}
 
     def report(status: Json) -> None:
         nonlocal offset, told
@@ -137,7 +147,8 @@ def _start(part: Run, request: Json) -> None:
         custody.wait_for_exit(Identity(**old.status()["supervisor"]), patience=60)
     for lease_id in set(_lingering(plan)) - {request["lease_id"]}:
         leases.release(lease_id)
-    facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")} | {"verb": "part"}
+    facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")}
+    facts |= {"verb": "part", "engine": _engine(plan)}
     wanted = Request(plan, request["secrets"], {**os.environ, **plan.inherited}, facts)
     spawn(start.create(wanted, part, []), wanted.secrets, wanted.environ)
 

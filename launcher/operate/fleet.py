@@ -2,7 +2,7 @@
 
 import base64
 
-from launcher.errors import Busy, LaunchError
+from launcher.errors import Busy, Findings, LaunchError
 from launcher.host import ports
 from launcher.plan.model import ENGINE, Plan, Program
 from launcher.plan.placement import Placement
@@ -11,7 +11,7 @@ from launcher.storage import Json
 _TIMEOUT = 300
 
 
-def check(plan: Plan, leaving: list[str], origin: str) -> Placement | None:
+def check(plan: Plan, leaving: list[str], origin: str, findings: Findings) -> Placement | None:
     """Also copies the overlay to each node. Returns the engine's address, if that is on one of them."""
     if not plan.remote:
         return None
@@ -35,7 +35,15 @@ def check(plan: Plan, leaving: list[str], origin: str) -> Placement | None:
     if errors := [answer for answer in answers.values() if isinstance(answer, LaunchError)]:
         lasting = next((error for error in errors if not isinstance(error, Busy)), errors[0])
         raise type(lasting)("\n".join(dict.fromkeys(map(str, errors))))
-    if not isinstance(head := answers.get(ENGINE), dict):
+    reports = {name: answer for name, answer in answers.items() if isinstance(answer, dict)}
+    for program in plan.remote:
+        for message in reports[program.name]["warnings"]:
+            findings.warn(f"node {program.node}", message)
+    if not (head := reports.get(ENGINE)):
         return None
+    for rank in plan.ranks:
+        if (build := reports[rank.name]["build"]) != head["build"]:
+            builds = f"{build or 'unknown'} against {head['build'] or 'unknown'}"
+            findings.warn(f"node {rank.node}", f"Its {plan.kind.title} files differ from rank 0's: {builds}.")
     host = plan.link.address(plan.ranks[0].node) if plan.host in ports.WILDCARDS else plan.host
     return Placement(port=head["port"], url=plan.router_url or ports.url(host, head["port"], plan.tls))

@@ -3,10 +3,10 @@
 import os
 import socket
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from launcher import __version__, storage
-from launcher.errors import Busy
+from launcher.errors import Busy, Findings
 from launcher.host import gpus, leases, processes
 from launcher.host.processes import Identity
 from launcher.operate import custody, fleet, intent
@@ -26,6 +26,7 @@ class Started:
     run: Run
     is_new: bool = True
     displaced: tuple[Run, ...] = ()
+    findings: Findings = field(default_factory=Findings)  # the nodes'
 
 
 def origin() -> str:
@@ -55,7 +56,9 @@ def begin(request: Request, displace: bool = False, anywhere: bool = False, has_
     for run in displaced if displace and not anywhere else ():
         refuse_other_source(run.plan, plan)
     live_runs(displaced)
-    fixed = fleet.check(plan, [run.id for run in displaced], origin())
+    fixed = fleet.check(plan, [run.id for run in displaced], origin(), findings := Findings())
+    warnings = dict.fromkeys([*(request.facts.get("warnings") or ()), *map(str, findings)])
+    request = request.with_facts(warnings=list(warnings))
     run = create(request, Run(runs.new_id()), displaced, fixed)
     try:
         for wish in intent.every() if displaced or displace else ():
@@ -70,7 +73,7 @@ def begin(request: Request, displace: bool = False, anywhere: bool = False, has_
         raise
     for old in displaced:
         custody.tell(old, "stop", now=not request.facts.get("drains", True), why=f"replaced by {plan.name}")
-    return Started(run, displaced=tuple(displaced))
+    return Started(run, displaced=tuple(displaced), findings=findings)
 
 
 def is_unchanged(run: Run, request: Request) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from launcher import units
 from launcher.config.names import SHIPPED
-from launcher.errors import Busy, LaunchError, NotRunning
+from launcher.errors import Busy, Findings, LaunchError, NotRunning
 from launcher.host.processes import Identity
 from launcher.operate import custody, displacement, fleet, intent, start
 from launcher.operate.request import Request
@@ -39,7 +39,7 @@ def restart(run: Run, now: bool = False) -> tuple[Run, int]:
     with intent.lock():
         before = custody.tend(run) and control.ask(run, "status")
         if before and before["state"] != "stopping":
-            fleet.check(run.plan, [run.id], start.origin())
+            fleet.check(run.plan, [run.id], start.origin(), Findings())
             if custody.tell(run, "restart", now):
                 return run, before["restarts"]
         if run.record.get("owner"):

@@ -50,6 +50,8 @@ def machine_facts(whole: Json) -> Facts:
     facts: Json = {}
     for prefix, found in machines.items():
         facts |= {f"{prefix}{key}": found[key] for key in ("host", "driver")}
+        if prefix and (engine := found.get("engine")):
+            facts[f"{prefix}engine"] = f"{engine['version']} {engine['fingerprint'][:12]}"
         facts |= {f"{prefix}GPU {gpu['index']}": f"{gpu['name']} {gpu['uuid']}" for gpu in found["gpu_details"]}
     return {"machine": facts}
 

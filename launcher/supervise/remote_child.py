@@ -117,6 +117,12 @@ class RemoteChild(Child):
     def is_up(self) -> bool:
         return (self.part or {}).get("state") in SERVING
 
+    @property
+    def hopeless(self) -> str:
+        """Why its node would have it restarted."""
+        why = (self.part or {}).get("hopeless")
+        return f"{self.name} on {self.program.node}: {why}" if why else ""
+
     def trouble(self) -> str:
         part = self.part or {}
         return self._link_trouble or (

@@ -9,13 +9,14 @@ from launcher.errors import LaunchError
 from launcher.host import gpus
 from launcher.plan import machine
 from launcher.records import holds
-from launcher.supervise import lifetime, readiness
+from launcher.supervise import evidence, lifetime, readiness
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.engine_health import EngineHealth
 from launcher.supervise.group import Group
 from launcher.supervise.local_child import BRIEF_PATIENCE
 from launcher.supervise.logs import Log
+from launcher.supervise.remote_child import RemoteChild
 from launcher.supervise.startup import until_ready
 from launcher.supervise.states import Event, Machine
 
@@ -133,8 +134,20 @@ class Watch:
         await health.check()
         limit, why = self._policy.health_failures, health.last_failure
         self._troubles["probe"] = why and f"no token in {health.failures} of {limit} probes: {why}"
-        if health.failures >= limit and not hold_on(self._context):
-            raise Failure(f"the engine gave no token in {health.failures} probes in a row: {why}")
+        self._context.last_metrics = health.metrics
+        hopeless = f"the engine gave no token in {health.failures} probes in a row: {why}"
+        if self._gives_up(hopeless if health.failures >= limit else ""):
+            raise Failure(hopeless)
+
+    def _gives_up(self, hopeless: str) -> bool:
+        """A node only reports a program that is past hope: the head knows of holds, and decides."""
+        context = self._context
+        if context.run.record["verb"] != "part":
+            return bool(hopeless) and not hold_on(context)
+        if hopeless and not context.status.get("hopeless"):
+            evidence.save(context, self._group, context.redact(hopeless))
+        context.publish(hopeless=context.redact(hopeless))
+        return False
 
     async def _check_services(self, takes_census: bool) -> None:
         for child in [child for child in self._group.children.values() if child.name not in self._revivals]:
@@ -143,15 +156,22 @@ class Watch:
             if takes_census:
                 child.family()
             self._troubles[child.name] = trouble = child.trouble() or await self._silent(child)
-            if not trouble or child.program.is_rank or child.program.node:
+            if isinstance(child, RemoteChild):
+                hopeless = child.hopeless
+            elif child.program.is_rank:
+                continue  # the probe decides
+            else:
+                hopeless = trouble if self._is_past_hope(child, trouble) else ""
+            if self._gives_up(hopeless):
                 self._sick_since.pop(child.name, None)
-            elif self._is_past_hope(child) and not hold_on(self._context):
-                del self._sick_since[child.name]
-                self._lost(child, Failure(trouble, child.name))
+                self._lost(child, Failure(hopeless, child.name))
         self._group.publish()
 
-    def _is_past_hope(self, service: Child) -> bool:
+    def _is_past_hope(self, service: Child, trouble: str) -> bool:
         """It gets as long as a frozen engine does, so that a short stall only degrades the run."""
+        if not trouble:
+            self._sick_since.pop(service.name, None)
+            return False
         policy, now = self._policy, time.monotonic()
         allowance = policy.health_failures * (policy.health_interval + policy.health_timeout)
         return now - self._sick_since.setdefault(service.name, now) > allowance

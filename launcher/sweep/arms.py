@@ -67,14 +67,15 @@ class Arms:
         ):
             raise ConfigError(f"{spec.path}: the benchmark {command} was not found. Set SWEEP_BENCH_CMD to its path.")
 
-    def check_machine(self, leaving: list[Run]) -> None:
-        """Raises Busy if an arm could not start once these runs have gone."""
-        ids = [run.id for run in leaving]
+    def check_machine(self, leaving: list[Run]) -> Findings:
+        """Raises Busy if an arm could not start once these runs have gone. Returns the nodes' warnings."""
+        ids, findings = [run.id for run in leaving], Findings()
         for plan in (request.plan for request in self.requests.values()):
             if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
                 raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
-            fleet.check(plan, ids, start.origin())
+            fleet.check(plan, ids, start.origin(), findings)
             placement.place(plan, *displacement.split_leases(ids), os.environ)
+        return findings
 
 
 def _check_context(spec: Spec, composition: Composition) -> None:

@@ -51,7 +51,8 @@ def run_sweep(
             running = start.live_runs(runs.unfinished()) if displace else []
             for run in running if not anywhere else ():
                 displacement.refuse_other_source(run.plan, arms.control.plan)
-            arms.check_machine(running)
+            for finding in arms.check_machine(running):
+                say(str(finding))
             production = Production(running, spec.name, say) if displace else None
             runner = Runner(sweep, spec, arms, say)
             runner.begin()

@@ -45,6 +45,37 @@ def test_a_dropped_connection_or_a_dead_supervisor_spares_the_engine(machine, no
     assert machine.post(name=RUN, max_tokens=1).status_code == 200
 
 
+def test_a_hold_reaches_a_frozen_engine_on_its_node(machine, nodes):
+    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=2", "LAUNCH_HEALTH_FAILURES=2")
+    machine.launch(RUN)
+    machine.launch("hold")
+    engine = machine.pid(name=RUN)
+    os.kill(machine.pid("core", RUN), signal.SIGSTOP)
+    until(lambda: "no token in 3 of 2 probes" in machine.status(RUN)["reason"])
+    assert is_alive(engine)
+    machine.launch("release")
+    machine.reaches("ready", RUN, restarts=1)
+    assert "restarting: engine on node0: the engine gave no token" in machine.launch("runs", RUN).stdout
+    assert len(list(machine.state.glob("node/runs/*-engine/evidence/*"))) == 1
+
+
+def test_what_differs_on_a_node_is_told_before_the_start_and_recorded(machine, nodes):
+    for rank in "01":
+        machine.write(f"packages{rank}/vllm/__init__.py", "")
+    paths = (f"LAUNCH_NODE_{rank}_ENV_PYTHONPATH={machine.root}/packages{rank}" for rank in "01")
+    machine.config("a", *paths)
+    assert "warning: node" not in machine.launch(RUN).stderr
+    machine.write("packages1/vllm/__init__.py", "# edited by hand")
+    odd = (RUN, "--set", "LAUNCH_NODE_1_ENV_GLOO_SOCKET_IFNAME=absent0")
+    for command in (("doctor", *odd), (*odd, "--dry-run"), (*odd, "--replace")):
+        said = machine.launch(*command).stderr
+        assert "node node1: GLOO_SOCKET_IFNAME=absent0 does not match" in said
+        assert "node node1: Its vLLM files differ from rank 0's" in said
+    changed = machine.json("diff", *(run["run_id"] for run in machine.json("runs")))
+    assert [row["name"] for row in changed if row["section"] == "machine"] == ["rank1: engine"]
+    assert any("files differ" in warning for warning in machine.json("runs", RUN)["warnings"])
+
+
 def test_ensure_brings_all_ranks_back_after_a_reboot(machine, nodes):
     machine.config("a", f"PORT={free_port()}")
     machine.launch(RUN)
@@ -88,13 +119,14 @@ def test_a_failed_newcomer_on_nodes_is_rolled_back(machine, nodes):
 
 def test_a_service_on_another_host_restarts_alone(machine, nodes):
     service = "SERVICE_DRAFTER_CMD=sh -c 'echo worker ready in 1s; exec sleep 600'"
-    machine.config(
-        "a", "LAUNCH_USE=ssh", service, "SERVICE_DRAFTER_NODE=node1", "SERVICE_DRAFTER_READY=log:worker ready"
-    )
+    placed = ("LAUNCH_USE=ssh", "SERVICE_DRAFTER_NODE=node1", "SERVICE_DRAFTER_READY=log:worker ready")
+    machine.config("a", service, *placed, "LAUNCH_HEALTH_TIMEOUT=2")
     machine.launch("a")
     engine = machine.pid()
     os.kill(machine.pid("drafter"), signal.SIGKILL)
     until(lambda: machine.story()[2:] == ["degraded", "ready"])
+    os.kill(machine.pid("drafter"), signal.SIGSTOP)
+    until(lambda: machine.story()[2:] == ["degraded", "ready"] * 2)
     assert machine.pid() == engine
 
 
