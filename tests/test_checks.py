@@ -141,6 +141,14 @@ def test_a_secret_in_a_command_is_refused_and_not_repeated(machine, line):
     assert "hunter2" not in result.stdout + result.stderr
 
 
+def test_a_setting_in_the_callers_environment_is_ignored_aloud(machine):
+    machine.config("a", "SEED=${SEED:-1}", "DTYPE=auto")
+    ignored = {"API_KEY": "hunter2", "LAUNCH_GPUS": "0", "MAX_NUM_SEQS": "8"}
+    shown = machine.json("show", "a", env=ignored | {"SEED": "2", "DTYPE": "auto", "HOST": "box"})
+    assert [warning.split()[0] for warning in shown["warnings"]] == list(ignored)
+    assert ("--max-num-seqs" in shown["argv"], "hunter2" in str(shown)) == (False, False)
+
+
 def test_the_machine_is_checked(machine):
     machine.config("a", "MODEL=/absent/model", "SERVICE_P_CMD=absent-program")
     assert "configs/a.env:8: The model /absent/model does not exist" in machine.launch("a", code=2).stderr
@@ -175,7 +183,7 @@ def test_settings_that_would_hang_a_handshake(machine, line, is_suspect):
     [
         "a --set nonsense", "a --gpus x", "a --name ../up", "a --site nope", "a --root /absent", "stauts",
         "absent.env", "runs nope", "runs --since when", "hold --for ever", "import /absent", "import .",
-        "explain a NOPE", "diff a nope",
+        "explain a NOPE", "diff a nope", "status --watch --json",
         "overlay verify /dev/null", "report", "sweep nope", "replay nope", "export cron nope", "status --nope",
     ],
 )  # fmt: skip

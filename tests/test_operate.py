@@ -143,6 +143,7 @@ def test_ensure_starts_once_is_silent_and_obeys_a_stop(machine):
     quiet = machine.launch("ensure", "a")
     assert quiet.stdout + quiet.stderr == ""
     assert "SEED is not applied" in machine.launch("ensure", "a", "--set", "SEED=1").stderr
+    assert "LAUNCH_GPUS is not applied" in machine.launch("ensure", "a", "--gpus", "3").stderr
     machine.launch("stop")
     machine.launch("ensure", "a")
     assert machine.processes() == []

@@ -27,6 +27,7 @@ def test_a_sweep_and_its_reports(machine):
     assert [cell["arm"] for cell in report["cells"]] == ["a"] * 2 + ["a-p"] * 4 + ["a"] * 2
     assert len({cell["run_id"] for cell in report["cells"]}) == 4
     assert len({call["SWEEP_SEED"] for call in bench_calls(machine)}) == 4
+    assert {call["SWEEP_PROMPTS"] for call in bench_calls(machine)} == {"4"}
     overall = report["comparisons"][0]
     assert (overall["concurrency"], overall["verdict"], overall["change"]) == (None, "better", pytest.approx(0.2))
     assert len(report["output_differences"]) == 6
@@ -63,6 +64,7 @@ def test_dry_run_lists_varied_arms(machine):
         ("SWEEP_ROUND=2", "SEED=1", "Did you mean SWEEP_ROUNDS?"),
         ("SWEEP_METRIC=speed", "SEED=1", "not a metric"),
         ("SWEEP_BENCH_CMD=absent-bench", "SEED=1", "was not found"),
+        ("SWEEP_BENCH_ARGS=--burstiness 2", "SEED=1", "Put them in SWEEP_BENCH_CMD"),
     ],
 )
 def test_a_bad_sweep_touches_nothing(machine, line, profile, message):

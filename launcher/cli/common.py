@@ -58,8 +58,11 @@ def source(
 
     last = intent.of(alias or name)
     folder = names.find_root(root, last.root if last else "")
-    overrides = [*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ())]
-    return names.Source(name, str(folder), names.find_site(folder, site), tuple(overrides))
+    return names.Source(name, str(folder), names.find_site(folder, site), overrides(sets, gpus))
+
+
+def overrides(sets: list[str] | None, gpus: str | None) -> tuple[str, ...]:
+    return (*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ()))
 
 
 def for_reading(wanted: names.Source) -> "Composition":

@@ -34,6 +34,8 @@ def status(
     """
     from launcher.cli import status as view
 
+    if watch + as_json + prometheus > 1:
+        raise ConfigError("Choose one of --watch, --json and --prometheus.")
     if watch:
         view.watch(name)
     raise typer.Exit(view.show(name, "prometheus" if prometheus else "json" if as_json else "text"))
@@ -143,7 +145,7 @@ def ensure(
     called = run_name(alias or name)
     if (wish := intent.of(called)) and wish.wanted:
         stored = wish.run.plan.source.sets
-        for key in (text.partition("=")[0] for text in sets or () if text not in stored):
+        for key in (text.partition("=")[0] for text in common.overrides(sets, gpus) if text not in stored):
             say(f"warning: --set {key} is not applied: ensure keeps the stored Plan. Use `launch {name} --replace`.")
     if touched := verbs.ensure(called, from_files, anywhere=bool(root or site)):
         raise typer.Exit(max([outcome.wait_until_up(run, is_quiet=True) for run in dict.fromkeys(touched)]))

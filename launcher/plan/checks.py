@@ -48,6 +48,15 @@ def check_variable_names(settings: Settings, variables: Variables, arguments: Ar
             settings.findings.warn(entry.where, f"{key} is passed on as a variable. Did you mean {near}? {force}")
 
 
+def check_caller(settings: Settings, catalogue: Catalogue) -> None:
+    """`PORT=9000 launch NAME` is a habit from the bash files, and changes nothing here."""
+    # Shells set HOST themselves, HF_TOKEN is inherited, and a sweep gives its benchmark SWEEP_*.
+    known = {*options.KEYS, *catalogue.keys, "MODEL", "EXTRA_ARGS"} - {"HOST", "HF_TOKEN"}
+    for key in sorted(known & settings.environ.keys() - settings.caller_reads.keys()):
+        if settings.environ[key] not in ("", settings.get(key)) and not key.startswith("SWEEP_"):
+            settings.findings.warn("", f"{key} in the caller's environment is ignored. Use --set, or a file.")
+
+
 def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
     """Of a key that meant something elsewhere."""
     meant = spellings.COMMON.get(key) or spellings.OLD_RENAMED.get(key)

@@ -104,6 +104,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         unset=tuple(variables.unset),
     )
     checks.check_variable_names(settings, variables, arguments, catalogue)
+    checks.check_caller(settings, catalogue)
     checks.check_plan(settings, plan, variables, arguments)
     if not unseen and (to_run or not settings.get("LAUNCH_OVERLAY_LOCK")):
         mention = re.compile(engine.variable_prefix.encode() + rb"[A-Z0-9_]+")

@@ -123,8 +123,11 @@ class Bench:
             "ROUND": cell.round,
             "CONCURRENCY": cell.concurrency,
             "INPUT_TOKENS": cell.input_tokens,
+            "OUTPUT_TOKENS": self._spec.output_tokens,
+            "PROMPTS": self._spec.prompts,
+            "SEED": seed,
+            "RESULT": result,
         }
-        facts |= {"OUTPUT_TOKENS": self._spec.output_tokens, "SEED": seed, "RESULT": result}
         env = {f"SWEEP_{name}": str(value) for name, value in facts.items()} | {"LAUNCH_URL": run.placement.url}
         vllm = self._plan.command if self._plan.engine == "vllm" else ("vllm",)
         argv = [fill(word, late) for word in self._spec.bench_cmd] or [

@@ -83,6 +83,9 @@ class Spec:
         for key, entry in settings.current.items():
             if key.startswith("SWEEP_") and settings.is_hidden(entry):
                 settings.findings.error(entry.where, f"{key} would put a secret in the sweep's record.")
+        if spec.bench_cmd and spec.bench_args:
+            message = "SWEEP_BENCH_ARGS is for `vllm bench serve` only. Put them in SWEEP_BENCH_CMD."
+            settings.findings.error(settings.where("SWEEP_BENCH_ARGS"), message)
         settings.findings.raise_errors()
         count = math.prod(len(axis) for axis in (listed, *varied.values()))
         count *= len(spec.concurrency) * len(spec.input_tokens) * spec.rounds
