@@ -1,6 +1,7 @@
 """Real parts on one machine, all on loopback. `scripts/test --real` installs them, and needs root."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 from harness import REPO, free_port, until
 
 from launcher.host import ports
+
+CLONE_NEWNET = 0x40000000
 
 
 def pytest_collection_modifyitems(items):
@@ -39,6 +42,20 @@ def demo(machine, engine_cache):
         (machine.state / name).symlink_to(engine_cache / name)
     machine.write("profiles/small.env", "KV_CACHE_MEMORY_BYTES=512M\n")
     return machine
+
+
+@pytest.fixture
+def private_network():
+    """The test and all that it starts have only a loopback device, for programs that listen on every address."""
+    libc = ctypes.CDLL(None)
+    with open("/proc/self/ns/net") as outside:
+        assert libc.unshare(CLONE_NEWNET) == 0
+        try:
+            # Name lookups that ask for a configured address do not count 127.0.0.1.
+            subprocess.run(["sh", "-ec", "ip link set lo up; ip address add 127.0.0.2/8 dev lo"], check=True)
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
 
 
 class Sshd:

@@ -29,8 +29,8 @@ PartitionName=main Nodes={host} Default=YES State=UP
 
 
 @pytest.fixture
-def slurm(machine):
-    """Runs a command inside the cluster."""
+def slurm(private_network, machine):
+    """Runs a command that knows the cluster."""
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         Path(folder, "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
@@ -40,15 +40,15 @@ def slurm(machine):
         files = (
             f"--key-file {folder}/key --socket {folder}/munge.socket --pid-file {folder}/pid --seed-file {folder}/seed"
         )
-        script = f"""ip link set lo up; ip address add 127.0.0.2/8 dev lo
-            munged --foreground --force {files} & while [ ! -S {folder}/munge.socket ]; do sleep 0.1; done
+        script = f"""munged --foreground --force {files} &
+            while [ ! -S {folder}/munge.socket ]; do sleep 0.1; done
             slurmctld -D & slurmd -D & wait"""
         env = {"PATH": "/usr/sbin:/usr/bin", "SLURM_CONF": machine.env["SLURM_CONF"]}
         with (machine.folder / "slurm.log").open("w") as log:
-            cluster = subprocess.Popen(["unshare", "--net", "sh", "-c", script], env=env, stdout=log, stderr=log)
+            cluster = subprocess.Popen(["sh", "-c", script], env=env, stdout=log, stderr=log)
 
         def inside(*command):
-            return machine.launch(*command, command=("nsenter", f"--net=/proc/{cluster.pid}/ns/net"), code=None).stdout
+            return machine.launch(*command, command=(), code=None).stdout
 
         try:
             until(lambda: Path(folder, "munge.socket").exists() and "idle" in inside("sinfo"), 60)
@@ -66,10 +66,10 @@ def submit(machine, slurm, *name):
 
 def test_real_vllm_as_a_job_that_scancel_ends_cleanly(demo, slurm):
     job = submit(demo, slurm, "D-small", "--set", "HF_HUB_OFFLINE=1")
-    status = demo.reaches("ready", "D-small", 400)
+    demo.reaches("ready", "D-small", 400)
     assert "SLURM_STEP_ID" in psutil.Process(demo.pid(name="D-small")).environ()
-    request = ("-H", "content-type: application/json", "-d", '{"prompt": "Hello", "max_tokens": 4, "ignore_eos": true}')
-    assert '"completion_tokens":4' in slurm("curl", "-s", *request, f"{status['url']}/v1/completions")
+    answer = demo.post(name="D-small", prompt="Hello", max_tokens=4, ignore_eos=True).json()
+    assert answer["usage"]["completion_tokens"] == 4
     slurm("scancel", job)
     until(lambda: not slurm("squeue", "--noheader") and not demo.processes(), 90)
     assert demo.json("runs")[0]["state"] == "stopped"
