@@ -15,7 +15,8 @@ from launcher.supervise.local_child import LocalChild
 
 # KV usage is the one sign of life during a long prefill.
 _PROGRESS = ("generated", "prompt_tokens", "steps", "kv_usage")
-_DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS = "one two three four " * 8, 24
+# It ends on a word: after a trailing space, a model may go on with anything.
+_DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS = " one two three four" * 8, 24
 
 
 class EngineHealth:

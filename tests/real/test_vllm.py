@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 from harness import REPO, until
 
 from launcher.config import names
@@ -18,7 +19,8 @@ MAIN = "D-kv6-async-pack"
 START = 400
 PYTHON = demo_dir() / "bin/python"
 PACKAGES = next(demo_dir().glob("lib/*/site-packages"), demo_dir())
-REPEATING = {"prompt": "red green blue " * 6, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
+# With a trailing space, the next token would be a near tie that the CPU's rounding decides.
+REPEATING = {"prompt": " ".join(["red green blue"] * 6), "max_tokens": 48, "temperature": 0, "ignore_eos": True}
 
 
 def metric(machine, name, run):
@@ -34,6 +36,8 @@ def test_the_main_job(demo):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     answer = demo.post("/v1/chat/completions", MAIN, messages=question, max_tokens=20, temperature=0).json()
     assert "Paris" in answer["choices"][0]["message"]["content"]
+    sockets = (link for process in demo.processes() for link in process.net_connections())
+    assert {link.laddr.ip for link in sockets if link.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     engine, proxy = demo.pid(name=MAIN), demo.pid("proxy", MAIN)
     os.kill(proxy, signal.SIGKILL)
     until(lambda: demo.story(MAIN)[2:4] == ["degraded", "ready"])
@@ -158,10 +162,21 @@ def test_the_real_parser_accepts_every_config_with_every_profile(demo, monkeypat
     assert int(said.split()[-1]) == len(commands) > 80
 
 
-def test_two_ranks_over_ssh(demo, nodes):
+@pytest.fixture(scope="session")
+def divisible_model():
+    """A folder with a model whose attention heads divide over two ranks."""
+    script = (
+        "from huggingface_hub import snapshot_download; print(snapshot_download('distilbert/distilgpt2', "
+        "allow_patterns=['config.json', 'model.safetensors', 'tokenizer*', 'vocab.json', 'merges.txt']))"
+    )
+    return subprocess.check_output([PYTHON, "-c", script], env=os.environ | QUIET, text=True).strip()
+
+
+def test_two_ranks_over_ssh(divisible_model, private_network, demo, nodes):
+    """In a network of its own, since torch listens for the other ranks on every address."""
     run = "vllm-nodes-gpt"
     profile = (
-        "MODEL=distilbert/distilgpt2\nMAX_MODEL_LEN=512\nVLLM_CPU_OMP_THREADS_BIND=nobind\nGPU_MEMORY_UTILIZATION=0.2\n"
+        f"MODEL={divisible_model}\nMAX_MODEL_LEN=512\nVLLM_CPU_OMP_THREADS_BIND=nobind\nGPU_MEMORY_UTILIZATION=0.2\n"
     )
     demo.write("profiles/gpt.env", profile + "LAUNCH_UNSET=VLLM_ENABLE_V1_MULTIPROCESSING\n")
     demo.launch(run)
