@@ -8,13 +8,13 @@ import signal
 import time
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import psutil
 from harness import ENGINE, LAUNCH, Machine, free_port, until
 from timing import show, timed
 
-ROUNDS, IDLE_SECONDS, RESTARTS, PAST_RUNS = 11, 120, 1000, 10_000
+ROUNDS, IDLE_SECONDS, RESTARTS, PAST_RUNS = 21, 120, 1000, 10_000
 SETTLED = 2  # supervisord counts a child as started after a second
 
 
@@ -79,7 +79,11 @@ def peers(machine: Machine) -> None:
     }
     show("Status command", medians["status"], "ms", "supervisor", 0.8)
     show("Command to engine process running", medians["start"], "ms", "supervisor", 0.4)
-    show("Engine killed to its successor running", medians["respawn"], "ms", "supervisor", 0.25)
+    # supervisord respawns at once or after a second, as a race in its loop falls, so its median jumps between the two.
+    means = {name: fmean(times) * 1000 for name, times in samples["respawn"].items()}
+    show("Engine killed to its successor running, median", medians["respawn"], "ms", "supervisor", 0.25)
+    show("Engine killed to its successor running, mean", means, "ms", "supervisor", 0.25)
+    print(f"  supervisor's samples in ms: {sorted(round(took * 1000) for took in samples['respawn']['supervisor'])}")
     show(
         "Engine healthy to launch returning, token included", medians["ready"] | {"polling": 500}, "ms", "polling", 0.1
     )
@@ -127,9 +131,7 @@ def history(machine: Machine) -> None:
             shutil.copytree(past, past.with_name(f"20200101-{number:06}-0000000"), copy_function=os.link)
         machine.launch("a", env=env)
     for command in ("status", "runs"):
-        times = [
-            {name: timed(machine.launch, command, env=env) for name, env in states.items()} for _ in range(2 * ROUNDS)
-        ]
+        times = [{name: timed(machine.launch, command, env=env) for name, env in states.items()} for _ in range(ROUNDS)]
         show(
             f"launch {command}",
             {name: median(one[name] for one in times) * 1000 for name in states},
