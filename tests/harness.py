@@ -87,6 +87,11 @@ class Machine:
     def config(self, name="a", *lines):
         return self.write(f"configs/{name}.env", BASE + "\n".join(lines) + "\n")
 
+    def sweep(self, arms, *lines):
+        """The sweep `s`: one round of the stand-in's benchmark."""
+        base = [f"SWEEP_ARMS={arms}", "SWEEP_ROUNDS=1", f"SWEEP_BENCH_CMD={ENGINE} bench"]
+        self.write("configs/sweeps/s.env", "\n".join([*base, *lines, ""]))
+
     def set_json(self, variable, value):
         draft = self.folder / "draft.json"
         draft.write_text(json.dumps(value))
@@ -149,6 +154,9 @@ class Machine:
 
     def post(self, path="/v1/completions", name="a", url=None, headers=None, **body):
         return _http.post((url or self.status(name)["url"]) + path, json=body, headers=headers)
+
+    def word(self, name="a", **options):
+        return self.post(name=name, max_tokens=1, **options).json()["choices"][0]["text"]
 
     def story(self, name="a"):
         return [event["state"] for event in self.json("runs", name)["events"] if event["event"] == "state"]

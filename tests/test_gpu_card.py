@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ENGINE, STANDIN, is_alive, until
+from harness import STANDIN, is_alive, until
 
 from launcher.host import gpus
 
@@ -44,7 +44,7 @@ def test_discovery_agrees_with_nvidia_smi(card):
 @pytest.mark.parametrize("by", ["index", "uuid"])
 def test_pinning_and_cpu_affinity(machine, card, by):
     machine.launch("a", "--gpus", card[by])
-    assert machine.post(max_tokens=1).json()["choices"][0]["text"] == card["uuid"]
+    assert machine.word() == card["uuid"]
     assert card["cpus"]
     assert os.sched_getaffinity(machine.pid("core")) == set(card["cpus"]) & os.sched_getaffinity(0)
     until(lambda: machine.status()["health"]["gpu_memory"][0]["used"] > card["total"] * 0.3)
@@ -98,7 +98,7 @@ def test_an_orphan_that_holds_memory_is_cleared(machine, card):
 
 
 def test_a_sweep_records_telemetry(machine, card):
-    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS=a\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    machine.sweep("a")
     metrics = machine.json("sweep", "s", code=0)["cells"][0]["metrics"]
     print(card["name"], metrics)
     assert metrics["gpu_memory_bytes"] > card["total"] * 0.3

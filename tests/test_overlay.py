@@ -27,10 +27,6 @@ def engine(machine):
     return packages
 
 
-def word(machine, name):
-    return machine.post(name=name, max_tokens=1).json()["choices"][0]["text"]
-
-
 def sources(folder):
     return {path: path.read_bytes() for path in folder.rglob("*.py")}
 
@@ -53,7 +49,7 @@ def test_workers_see_the_overlay_and_another_run_does_not(machine, engine, kind)
     installed = sources(engine)
     machine.launch("a-p")
     machine.launch("a")
-    assert (word(machine, "a-p"), word(machine, "a")) == ("patched", "stock")
+    assert (machine.word("a-p"), machine.word("a")) == ("patched", "stock")
     assert sources(engine) == installed
     plain, patched = (machine.status(name)["run_id"] for name in ("a", "a-p"))
     files = [row["name"] for row in machine.json("diff", plain, patched) if row["section"].endswith("files")]
@@ -66,12 +62,12 @@ def test_later_edits_change_neither_a_restart_nor_a_replay(machine, engine):
     machine.write("mine/words.py", 'WORD = "edited"\n')
     os.kill(machine.pid(name="a-p"), signal.SIGKILL)
     run = machine.reaches("ready", "a-p", restarts=1)["run_id"]
-    assert word(machine, "a-p") == "patched"
+    assert machine.word("a-p") == "patched"
     machine.launch("stop")
     for folder in ("mine", "profiles"):
         shutil.rmtree(machine.root / folder)
     machine.launch("replay", run, "--strict")
-    assert word(machine, "a-p") == "patched"
+    assert machine.word("a-p") == "patched"
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import ENGINE, PROXY, free_port, until
+from harness import PROXY, free_port, until
 
 
 def sweep_file(machine, *lines, arms="a a-p", profile="FAKE_SPEED=120"):
     machine.config("a", f"PORT={free_port()}")
     machine.write("profiles/p.env", profile)
-    base = [f"SWEEP_ARMS={arms}", "SWEEP_ROUNDS=1", "SWEEP_OUTPUT_TOKENS=64", f"SWEEP_BENCH_CMD={ENGINE} bench"]
-    machine.write("configs/sweeps/s.env", "\n".join([*base, *lines, ""]))
+    machine.sweep(arms, "SWEEP_OUTPUT_TOKENS=64", *lines)
 
 
 def bench_calls(machine):

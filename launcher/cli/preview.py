@@ -10,7 +10,7 @@ from launcher.config.secrets import MASK
 from launcher.errors import Findings
 from launcher.host import ports
 from launcher.host.gpus import Gpu
-from launcher.operate import displacement, fleet, start
+from launcher.operate import displacement, fleet
 from launcher.plan import machine
 from launcher.plan.compose import Composition
 from launcher.plan.invocation import invocation
@@ -102,7 +102,7 @@ def try_placement(plan: Plan, findings: Findings, displace: bool = False) -> Pla
         if displace
         else [run for run in runs.unfinished() if run.record["name"] == plan.name]
     )
-    fixed = fleet.check(plan, [run.id for run in leaving], start.origin(), findings)
+    fixed = fleet.check(plan, [run.id for run in leaving], findings)
     chosen = place(plan, *displacement.split_leases(run.id for run in leaving), os.environ)
     return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
 

@@ -6,9 +6,9 @@ from launcher.errors import NotRunning
 from launcher.host import leases
 from launcher.operate import overview
 from launcher.records import holds
+from launcher.records.runs import SERVING
 from launcher.storage import Json
 
-_STATES = ("starting", "ready", "degraded", "restarting", "stopping", "stopped", "failed")
 _GAUGES = {"acceptance": "draft_acceptance", "running": "requests_running", "waiting": "requests_waiting"}
 
 
@@ -55,7 +55,7 @@ def text(rows: list[Json], notes: list[str]) -> str:
 
 
 def _describe(row: Json) -> list[str]:
-    health = row["health"] if row["health"] and row["state"] in ("ready", "degraded") else {}
+    health = row["health"] if row["health"] and row["state"] in SERVING else {}
     programs = [
         f"{p['name']} {p['pid'] or '-'}{' on ' + p['node'] if p.get('node') else ''} {p['state']}"
         for p in row["processes"]
@@ -85,11 +85,13 @@ def _describe(row: Json) -> list[str]:
 
 
 def prometheus(rows: list[Json]) -> str:
+    from launcher.supervise.states import State
+
     series: dict[str, list[str]] = {}
     for row in {row["name"]: row for row in rows}.values():
         label, health = f'name="{row["name"]}"', row["health"] or {}
         values = {
-            "up": row["state"] in ("ready", "degraded"),
+            "up": row["state"] in SERVING,
             "restarts_total": row["restarts"],
             "held": bool(row["hold"]),
         }
@@ -97,7 +99,7 @@ def prometheus(rows: list[Json]) -> str:
         for metric, value in values.items():
             series.setdefault(metric, []).append(f"{{{label}}} {float(value):g}")
         series.setdefault("state", []).extend(
-            f'{{{label},state="{state}"}} {int(state == row["state"])}' for state in _STATES
+            f'{{{label},state="{state}"}} {int(state == row["state"])}' for state in State
         )
     lines = []
     for metric, samples in series.items():

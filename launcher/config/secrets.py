@@ -6,8 +6,8 @@ from collections.abc import Iterable
 MASK = "<secret>"
 _SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
 _SHORTEST_SEARCHED = 6  # shorter values would match innocent text
-_IN_TEXT = re.compile(r"(\b[A-Z0-9_]*(?:_KEY|_TOKEN|_SECRET|_PASSWORD)[ \t]*\+?=|--api[-_]key[ =]|--hf[-_]token[ =]).+")
 SECRET_OPTION = re.compile(r"--(?:api[-_]key|hf[-_]token)[ =]")
+_IN_TEXT = re.compile(rf"(\b[A-Z0-9_]*(?:{'|'.join(_SUFFIXES)})[ \t]*\+?=|{SECRET_OPTION.pattern}).+")
 URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)")
 
 

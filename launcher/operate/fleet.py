@@ -1,7 +1,9 @@
 """Checking every node before anything is stopped or started."""
 
 import base64
+import socket
 
+from launcher import storage
 from launcher.errors import Busy, Findings, LaunchError
 from launcher.host import ports
 from launcher.plan.model import ENGINE, Plan, Program
@@ -11,7 +13,12 @@ from launcher.storage import Json
 _TIMEOUT = 300
 
 
-def check(plan: Plan, leaving: list[str], origin: str, findings: Findings) -> Placement | None:
+def origin() -> str:
+    """Tells this state folder's runs from others' on a node."""
+    return f"{socket.gethostname()}:{storage.state_dir()}"
+
+
+def check(plan: Plan, leaving: list[str], findings: Findings) -> Placement | None:
     """Also copies the overlay to each node. Returns the engine's address, if that is on one of them."""
     if not plan.remote:
         return None
@@ -22,7 +29,7 @@ def check(plan: Plan, leaving: list[str], origin: str, findings: Findings) -> Pl
 
     def ask(program: Program) -> Json | LaunchError:
         try:
-            arguments = {"plan": plan.part(program), "leaving": leaving, "origin": origin}
+            arguments = {"plan": plan.part(program), "leaving": leaving, "origin": origin()}
             answer: Json = plan.link.call(
                 program.node, "check", _TIMEOUT, files=files if program.is_rank else {}, **arguments
             )
@@ -46,4 +53,4 @@ def check(plan: Plan, leaving: list[str], origin: str, findings: Findings) -> Pl
             builds = f"{build or 'unknown'} against {head['build'] or 'unknown'}"
             findings.warn(f"node {rank.node}", f"Its {plan.kind.title} files differ from rank 0's: {builds}.")
     host = plan.link.address(plan.ranks[0].node) if plan.host in ports.WILDCARDS else plan.host
-    return Placement(port=head["port"], url=plan.router_url or ports.url(host, head["port"], plan.tls))
+    return Placement(port=head["port"], url=plan.url(host, head["port"]))

@@ -29,11 +29,6 @@ class Started:
     findings: Findings = field(default_factory=Findings)  # the nodes'
 
 
-def origin() -> str:
-    """Tells this state folder's runs from others' on a node."""
-    return f"{socket.gethostname()}:{storage.state_dir()}"
-
-
 def live_runs(among: Iterable[Run]) -> list[Run]:
     return [run for run in among if custody.tend(run, needs_secrets=False)]
 
@@ -56,7 +51,7 @@ def begin(request: Request, displace: bool = False, anywhere: bool = False, has_
     for run in displaced if displace and not anywhere else ():
         refuse_other_source(run.plan, plan)
     live_runs(displaced)
-    fixed = fleet.check(plan, [run.id for run in displaced], origin(), findings := Findings())
+    fixed = fleet.check(plan, [run.id for run in displaced], findings := Findings())
     warnings = dict.fromkeys([*(request.facts.get("warnings") or ()), *map(str, findings)])
     request = request.with_facts(warnings=list(warnings))
     run = create(request, Run(runs.new_id()), displaced, fixed)
@@ -85,7 +80,7 @@ def is_unchanged(run: Run, request: Request) -> bool:
 def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | None = None) -> Run:
     """`fixed` has the address of an engine on another node."""
     plan = request.plan
-    facts = {"lease_id": run.id, "group": run.id, "origin": origin()} | request.facts
+    facts = {"lease_id": run.id, "group": run.id, "origin": fleet.origin()} | request.facts
     replaces = [old.record["lease_id"] for old in displaced]
     if any(program.gpus.count for program in plan.local):
         gpus.driver_version()  # loads NVML before the lock that every launch on this host waits for

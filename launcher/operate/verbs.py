@@ -39,7 +39,7 @@ def restart(run: Run, now: bool = False) -> tuple[Run, int]:
     with intent.lock():
         before = custody.tend(run) and control.ask(run, "status")
         if before and before["state"] != "stopping":
-            fleet.check(run.plan, [run.id], start.origin(), Findings())
+            fleet.check(run.plan, [run.id], Findings())
             if custody.tell(run, "restart", now):
                 return run, before["restarts"]
         if run.record.get("owner"):

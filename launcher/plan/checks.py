@@ -34,8 +34,12 @@ def placeholders(settings: Settings) -> list[Finding]:
     return [found[order] for order in sorted(found)]
 
 
+def _known_keys(catalogue: Catalogue) -> set[str]:
+    return {*options.KEYS, *catalogue.keys, "MODEL", "EXTRA_ARGS"}
+
+
 def check_variable_names(settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue) -> None:
-    known, title = {*options.KEYS, "EXTRA_ARGS", "MODEL", *catalogue.keys}, arguments.title
+    known, title = _known_keys(catalogue), arguments.title
     for entry in (entry for entry in variables.entries.values() if not entry.key.startswith("ENV_")):
         key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
         if message := _misplaced(key, title, catalogue):
@@ -51,7 +55,7 @@ def check_variable_names(settings: Settings, variables: Variables, arguments: Ar
 def check_caller(settings: Settings, catalogue: Catalogue) -> None:
     """`PORT=9000 launch NAME` is a habit from the bash files, and changes nothing here."""
     # Shells set HOST themselves, HF_TOKEN is inherited, and a sweep gives its benchmark SWEEP_*.
-    known = {*options.KEYS, *catalogue.keys, "MODEL", "EXTRA_ARGS"} - {"HOST", "HF_TOKEN"}
+    known = _known_keys(catalogue) - {"HOST", "HF_TOKEN"}
     for key in sorted(known & settings.environ.keys() - settings.caller_reads.keys()):
         if settings.environ[key] not in ("", settings.get(key)) and not key.startswith("SWEEP_"):
             settings.findings.warn("", f"{key} in the caller's environment is ignored. Use --set, or a file.")

@@ -125,11 +125,15 @@ class Plan:
         python_path = first.env.get("PYTHONPATH", outside)
         return Location(self.engine, self.command, python_path, self.container, first.node, self.link)
 
+    def url(self, host: str, port: int) -> str:
+        """Where requests go, for an engine at this address."""
+        return self.router_url or ports.url(host, port, self.tls)
+
     def api(self, port: int, secrets: dict[str, str]) -> "Api":
         from launcher.engines.api import Api
 
         own = ports.url(self.host, port, self.tls)
-        return Api(self.kind, self.router_url or own, own, self.served_name, self.api_key(secrets))
+        return Api(self.kind, self.url(self.host, port), own, self.served_name, self.api_key(secrets))
 
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}

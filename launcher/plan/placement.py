@@ -103,7 +103,7 @@ def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[
     return Placement(
         port=port,
         spare_port=ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0,
-        url=plan.router_url or ports.url(plan.host, port, plan.tls) if plan.server in plan.local else "",
+        url=plan.url(plan.host, port) if plan.server in plan.local else "",
         gpus=chosen,
         cpus={program.name: _choose_cpus(program, chosen[program.name]) for program in plan.local},
     )

@@ -27,6 +27,7 @@ class EngineHealth:
         self._proxy: processes.Identity | None = None
         self._outlived = 0  # a dead proxy after which drafts went on
         self.metrics: Metrics = {}
+        context.last_metrics = self.metrics
         self._load: Metrics = {}  # from before our probe, which the gauges would count
         self.failures, self.last_failure = 0, ""
 
@@ -34,7 +35,7 @@ class EngineHealth:
         """How the counters have changed since the last sample."""
         now = await lifetime.in_thread(self._api.metrics, min(5, self._context.policy.health_timeout))
         change = {name: value - self.metrics[name] for name, value in now.items() if name in self.metrics}
-        self.metrics = now or self.metrics
+        self.metrics = self._context.last_metrics = now or self.metrics
         return change
 
     async def check(self) -> None:

@@ -46,7 +46,6 @@ class Watch:
             await lifetime.first_of(self._handle_exits(), self._check_forever())
         finally:
             self._context.check_now = None
-            self._context.last_metrics = self._health.metrics if self._health else {}
             await lifetime.cancel(*self._revivals.values())
 
     async def _handle_exits(self) -> None:
@@ -134,7 +133,6 @@ class Watch:
         await health.check()
         limit, why = self._policy.health_failures, health.last_failure
         self._troubles["probe"] = why and f"no token in {health.failures} of {limit} probes: {why}"
-        self._context.last_metrics = health.metrics
         hopeless = f"the engine gave no token in {health.failures} probes in a row: {why}"
         if self._gives_up(hopeless if health.failures >= limit else ""):
             raise Failure(hopeless)

@@ -10,7 +10,7 @@ from launcher import storage, units
 from launcher.config.expansion import fill
 from launcher.errors import ConfigError, Findings
 from launcher.host.processes import Identity, boot_id
-from launcher.operate import displacement, fleet, start
+from launcher.operate import displacement, fleet
 from launcher.operate.request import Request
 from launcher.plan import placement
 from launcher.plan.compose import Composition, compose
@@ -73,7 +73,7 @@ class Arms:
         for plan in (request.plan for request in self.requests.values()):
             if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
                 raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
-            fleet.check(plan, ids, start.origin(), findings)
+            fleet.check(plan, ids, findings)
             placement.place(plan, *displacement.split_leases(ids), os.environ)
         return findings
 

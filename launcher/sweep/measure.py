@@ -7,7 +7,7 @@ from statistics import fmean
 from launcher.engines import draft_health
 from launcher.engines.api import Api, Metrics
 from launcher.host import gpus
-from launcher.records.runs import Run
+from launcher.records.runs import SERVING, Run
 from launcher.storage import Json
 from launcher.supervise import control
 from launcher.sweep.bench import Bench, BenchFailed
@@ -89,7 +89,7 @@ def _request_faults(result: Json) -> list[str]:
 
 
 def _run_faults(before: Json, after: Json) -> list[str]:
-    if after.get("restarts") != before.get("restarts") or after.get("state") not in ("ready", "degraded"):
+    if after.get("restarts") != before.get("restarts") or after.get("state") not in SERVING:
         return [f"the engine restarted or ended: {after.get('reason') or 'no reason is known'}"]
     if "degraded" in (before["state"], after["state"]) or after.get("degradations") != before.get("degradations"):
         return [f"degraded: {after['reason'] or before['reason'] or after.get('last_degradation')}"]

@@ -9,7 +9,7 @@ import sys
 import tarfile
 
 import pytest
-from harness import ENGINE, PROXY, STANDIN, free_port, until
+from harness import PROXY, STANDIN, free_port, until
 
 from launcher.plan.machine import demo_dir
 
@@ -52,10 +52,6 @@ def boxed(machine, *lines):
     machine.config("a", "LAUNCH_USE=box", "LAUNCH_ENGINE_CMD=/usr/bin/python3 /opt/engine.py", *lines)
 
 
-def word(machine, **options):
-    return machine.post(max_tokens=1, **options).json()["choices"][0]["text"]
-
-
 def test_start_overlay_crash_restart_and_stop(machine, podman):
     podman.make_image("stock")
     stranger = podman("run", "-d", "--network", "none", *LIMITS.split(), "localhost/engine", "/bin/sleep", "600")[:12]
@@ -65,14 +61,14 @@ def test_start_overlay_crash_restart_and_stop(machine, podman):
     )
     machine.launch("a")
     key = {"Authorization": "Bearer hunter2-key"}
-    assert (word(machine, headers=key), machine.facts()["env"]["ODD"]) == ("patched", 'a "b" $c')
+    assert (machine.word(headers=key), machine.facts()["env"]["ODD"]) == ("patched", 'a "b" $c')
     assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
     podman("kill", podman("ps", "--quiet", "--filter", "label=launch.run").strip())
     machine.reaches("ready", restarts=1)
     os.kill(machine.pid(), signal.SIGKILL)  # the client alone, which leaves its container behind
     machine.reaches("ready", restarts=2)
     machine.launch("restart")
-    assert word(machine, headers=key) == "patched"
+    assert machine.word(headers=key) == "patched"
     machine.launch("stop")
     assert podman("ps", "--all", "--quiet").split() == [stranger]
 
@@ -83,10 +79,10 @@ def test_a_moved_tag_changes_no_restart_and_a_leftover_blocks_nothing(machine, p
     machine.launch("a")
     podman.make_image("second")
     machine.launch("restart")
-    assert word(machine) == "first"
+    assert machine.word() == "first"
     machine.power_cut()
     machine.launch("a")
-    assert word(machine) == "second"
+    assert machine.word() == "second"
     assert len(podman("ps", "--all", "--quiet").split()) == 1
 
 
@@ -118,7 +114,7 @@ def test_containers_on_two_nodes(machine, podman, nodes):
     stats = "VLLM_DSPARK_REMOTE_STATS_FILE=/tmp/stats.json"
     boxed(machine, "LAUNCH_OVERLAYS=words.py=vllm/words.py", "FAKE_OWN_PROXY=1", *remote, stats)
     machine.launch(run)
-    assert word(machine, name=run) == "patched"
+    assert machine.word(name=run) == "patched"
     podman.make_image("moved")
     podman("kill", podman("ps", "--quiet", "--filter", "name=rank1$").strip())
     machine.reaches("ready", run, 60, restarts=1)
@@ -128,9 +124,9 @@ def test_containers_on_two_nodes(machine, podman, nodes):
     podman("exec", head, "/bin/sh", "-c", """echo '{"async_dead": true}' > /tmp/stats.json""")
     assert "proxy process is dead" in machine.reaches("degraded", run)["reason"]
     machine.launch("restart")
-    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS={run}\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    machine.sweep(run)
     assert machine.json("sweep", "s", "--replace", code=0)["cells"][0]["ok"]
-    assert word(machine, name=run) == "patched"
+    assert machine.word(name=run) == "patched"
 
 
 def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, podman):

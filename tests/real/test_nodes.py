@@ -4,7 +4,7 @@ import os
 import signal
 
 import psutil
-from harness import ENGINE, free_port, is_alive, until
+from harness import free_port, is_alive, until
 
 RUN = "a-nodes"
 AWKWARD = 'a\'b "c" $HOME `x` \\ é\n%'
@@ -136,8 +136,8 @@ def test_overlays_are_copied_and_a_sweep_runs(machine, nodes):
     machine.write("words.py", "WORD = 'patched'\n")
     machine.config("a", f"PYTHONPATH={packages}", "LAUNCH_OVERLAYS=words.py=vllm/words.py")
     machine.launch(RUN)
-    assert machine.post(name=RUN, max_tokens=1).json()["choices"][0]["text"] == "patched"
+    assert machine.word(RUN) == "patched"
     assert [path.name for path in machine.state.glob("node/overlays/*/vllm/*")] == ["words.py"]
-    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS={RUN}\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    machine.sweep(RUN)
     assert machine.json("sweep", "s", "--replace", code=0)["cells"][0]["ok"]
     assert machine.status(RUN)["state"] == "ready"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ENGINE, LAUNCH, until
+from harness import LAUNCH, until
 
 CONFIG = """\
 ClusterName=test
@@ -90,7 +90,7 @@ def test_a_killed_rank_restarts_within_the_allocation(machine, slurm):
 
 def test_a_sweep_as_a_job(machine, slurm):
     machine.config()
-    machine.write("configs/sweeps/s.env", f"SWEEP_ARMS=a\nSWEEP_ROUNDS=1\nSWEEP_BENCH_CMD={ENGINE} bench\n")
+    machine.sweep("a")
     job = submit(machine, slurm, "s")
     until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", job), 120)
     assert machine.json("report")["cells"][0]["ok"]
