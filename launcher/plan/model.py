@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from launcher.engines.api import Api
 
 ENGINE = "engine"  # the program that serves the API; with several nodes, rank 0
+SUPERVISOR = "supervisor"  # as a secret's program: the launcher uses it, and no program gets it
 CALLER = "environment"
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
 TUNING = ("VLLM_", "SGLANG_", "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")

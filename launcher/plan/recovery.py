@@ -10,7 +10,7 @@ from launcher.config.names import Source
 from launcher.config.secrets import MASK
 from launcher.config.settings import COMMAND_LINE, Settings
 from launcher.errors import ConfigError, LaunchError
-from launcher.plan.model import CALLER, Plan, Secret
+from launcher.plan.model import CALLER, SUPERVISOR, Plan, Secret
 from launcher.plan.variables import contributes
 
 
@@ -31,9 +31,11 @@ def environment(plan: Plan) -> dict[str, str]:
 
 
 def secret_values(plan: Plan, still_running: Mapping[str, str] = {}) -> dict[str, str]:
+    """A lost LAUNCH_NOTIFY is left empty: it is no reason to keep an engine down."""
     values = {}
     for secret in plan.secrets:
-        if not (value := still_running.get(secret.key) or next(filter(None, _candidates(plan, secret)), None)):
+        value = still_running.get(secret.key) or next(filter(None, _candidates(plan, secret)), "")
+        if not value and secret.program != SUPERVISOR:
             raise ConfigError(
                 f"{plan.name} needs the secret {secret.key}, which came from {secret.origin} and is not there now. "
                 f"Put it back, or export {secret.key}."

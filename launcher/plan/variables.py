@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from launcher.config import secrets
 from launcher.config.settings import Assignment, Settings
 from launcher.engines.kinds import Engine
-from launcher.plan.model import CALLER, TUNING, Secret
+from launcher.plan.model import CALLER, SUPERVISOR, TUNING, Secret
 
 _NOT_VARIABLES = ("_", "LAUNCH_", "SERVICE_", "SWEEP_")
 _CONTRIBUTING = re.compile(
@@ -35,6 +35,9 @@ class Variables:
         for name, entry in sorted(self.entries.items()):
             self.add(self.shared, name, entry)
         self.unset = sorted({entry.key for entry in settings.history if entry.removes} - set(settings.current))
+        if settings.get(secrets.NOTIFY):
+            self.add({}, secrets.NOTIFY, settings.current[secrets.NOTIFY], SUPERVISOR)
+            self.unset.append(secrets.NOTIFY)  # the caller may have exported it too
         self.inherited = self._inherit()
 
     def add(self, env: dict[str, str], name: str, entry: Assignment, program: str = "") -> None:
