@@ -24,6 +24,10 @@ class Busy(LaunchError):
     code = 75
 
 
+class Damaged(LaunchError):
+    """A file of the state folder that cannot be read as what it should be."""
+
+
 BY_CODE = {kind.code: kind for kind in (LaunchError, ConfigError, NotRunning, Busy)}
 
 

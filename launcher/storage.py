@@ -1,22 +1,26 @@
 """The state folder: private or group-shared files, written atomically and versioned."""
 
 import dataclasses
+import enum
 import fcntl
 import functools
 import json
+import math
 import os
 import stat
+import time
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from launcher.errors import LaunchError
+from launcher.errors import Busy, Damaged, LaunchError
 
 FORMAT = 1
 Json = dict[str, Any]
 T = TypeVar("T")
+_QUIET_WAIT = 2  # for a lock; longer than anybody holds one who is not stuck
 
 
 def state_dir() -> Path:
@@ -83,7 +87,7 @@ def read_json(path: Path) -> Json:
         data: Json = json.loads(path.read_bytes())
         is_newer = data.get("format", FORMAT) > FORMAT
     except (ValueError, AttributeError, TypeError) as error:
-        raise LaunchError(f"{path} is damaged ({error}). Move it away.") from None
+        raise Damaged(f"{path} is damaged ({error}).") from None
     if is_newer:
         raise LaunchError(f"{path} was written by a newer launcher. Upgrade this one.")
     return data
@@ -94,33 +98,77 @@ _hints = functools.cache(get_type_hints)
 
 def decode(kind: type[T], data: Any) -> T:
     """Rebuild a dataclass from JSON. Missing fields take their defaults, so old files still open."""
-    return cast(T, _decode(kind, data))
+    return cast(T, _decode(kind, data, is_strict=False))
 
 
-def _decode(kind: Any, data: Any) -> Any:
+def validate(kind: type[T], data: Any, origin: object) -> T:
+    """As `decode`, but a missing or mistyped field is damage. A field named `extra` gets the unknown keys."""
+    try:
+        return cast(T, _decode(kind, data, is_strict=True))
+    except (TypeError, ValueError) as error:
+        raise Damaged(f"{origin} is damaged ({str(error).rpartition('__init__() ')[2]}).") from None
+
+
+def _decode(kind: Any, data: Any, is_strict: bool) -> Any:
     origin, inner = get_origin(kind), get_args(kind)
-    if data is None:
-        return None
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{key: _decode(hint, data[key]) for key, hint in _hints(kind).items() if key in data})
+    if kind is Any or (data is None and (origin is types.UnionType or not is_strict)):
+        return data
     if origin is types.UnionType:
-        return _decode(inner[0], data)
+        return _decode(inner[0], data, is_strict)
+    if isinstance(kind, enum.EnumType):
+        return kind(data)
+    is_class = isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    expected = dict if is_class else (list, tuple) if origin is tuple else (int, float) if kind is float else origin
+    if is_strict and not isinstance(data, expected or kind):
+        raise TypeError(f"unexpected value {str(data)[:40]!r}")
+    if is_class:
+        hints = _hints(kind)
+        fields = {key: _decode(hint, data[key], is_strict) for key, hint in hints.items() if key in data}
+        if is_strict and "extra" in hints:
+            fields["extra"] = {key: value for key, value in data.items() if key not in hints}
+        return kind(**fields)
     if origin in (tuple, list):
-        return origin(_decode(inner[0], item) for item in data)
+        return origin(_decode(inner[0], item, is_strict) for item in data)
     if origin is dict:
-        return {key: _decode(inner[1], item) for key, item in data.items()}
+        return {key: _decode(inner[1], item, is_strict) for key, item in data.items()}
     return data
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """An exclusive lock that ends with this process, however that ends."""
+def locked(folder: Path, wait: bool = True, patience: float = math.inf) -> Iterator[None]:
+    """An exclusive lock that ends with this process, however that ends. Raises Busy when patience runs out."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        began, has_told = time.monotonic(), False
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not wait:
+                    raise
+            waited = time.monotonic() - began
+            if waited > patience:
+                raise Busy(f"{folder} is locked by {_lock_holder(descriptor)}. Let that go on, or end it.")
+            if waited > _QUIET_WAIT and not has_told:
+                import logging
+
+                logging.getLogger(__name__).warning("Waiting for %s, which locks %s", _lock_holder(descriptor), folder)
+                has_told = True
+            time.sleep(min(0.05, 0.001 + waited / 10))
         yield
     finally:
         os.close(descriptor)
+
+
+def _lock_holder(descriptor: int) -> str:
+    inode = f":{os.fstat(descriptor).st_ino}"
+    with suppress(OSError):
+        for row in map(str.split, Path("/proc/locks").read_text().splitlines()):
+            if row[1] == "FLOCK" and row[5].endswith(inode):
+                title, _, rest = Path(f"/proc/{row[4]}/stat").read_text().partition("(")[2].rpartition(") ")
+                return f"pid {row[4]} ({title}{', suspended' if rest[0] == 'T' else ''})"
+    return "another process"
 
 
 def digest(content: Any) -> str:

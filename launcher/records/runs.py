@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 from launcher import storage, units
 from launcher.errors import ConfigError, LaunchError
 from launcher.host.processes import Identity
+from launcher.records.status import Status
 from launcher.storage import Json
 
 if TYPE_CHECKING:
     from launcher.plan.model import Plan
     from launcher.plan.placement import Placement
+    from launcher.records.record import Record
 
 ENDED = ("stopped", "failed")
 SERVING = ("ready", "degraded")
@@ -70,7 +72,23 @@ class Run:
         return self.dir / f"{program}.log"
 
     def status(self) -> Json:
+        """The file as it is, for rendering. Decisions go by `read_status`."""
         return storage.read_json(self.dir / "status.json")
+
+    def read_status(self) -> Status:
+        return Status.from_json(self.status(), self.dir / "status.json")
+
+    def read_record(self) -> "Record":
+        from launcher.records.record import Record
+
+        return storage.validate(Record, self.record, self.dir / "record.json")
+
+    @cached_property
+    def setup(self) -> "Plan":
+        """The whole Plan, of which a run behind a door executes one replica."""
+        from launcher.plan.model import Plan
+
+        return storage.decode(Plan, self.record["setup"]) if self.record.get("setup") else self.plan
 
     def create(self, record: Json, **status: Any) -> None:
         """Whole or not at all."""
@@ -86,7 +104,8 @@ class Run:
             shutil.rmtree(self.dir, ignore_errors=True)
             raise
 
-    def write_status(self, status: Json) -> None:
+    def write_status(self, status: Status | Json) -> None:
+        status = status.to_json() if isinstance(status, Status) else status
         if has_ended := status["state"] in ENDED:
             (self.dir / ".reserve").unlink(missing_ok=True)
         storage.write_json(self.dir / "status.json", status)
@@ -121,14 +140,20 @@ def unfinished() -> list[Run]:
 def newest_first() -> Iterator[tuple[Run, Json]]:
     for run in map(Run, reversed(names_in("runs"))):
         with suppress(OSError, LaunchError):  # one damaged folder must not hide the rest
-            yield run, run.status()
+            status = run.status()
+            Status.from_json(status)
+            yield run, status
 
 
 def find(text: str) -> Run:
-    """By id, by a unique start or end of one, or the newest of a name."""
+    """By id, by a unique start or end of one, or by name: its live run, else its newest."""
     ids = names_in("runs")
     if text in ids:
         return Run(text)
+    for run in reversed(unfinished()):  # first, since ids go by a clock that may have been set back
+        with suppress(OSError, LaunchError):
+            if run.read_status().name == text:
+                return run
     if named := next((run for run, status in newest_first() if status["name"] == text), None):
         return named
     matches = [run_id for run_id in ids if len(text) > 3 and (run_id.startswith(text) or run_id.endswith(text))]

@@ -3,17 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
+from launcher.records.status import State as State
+
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0  # quick enough for a blip, slow enough not to flood a log
-
-
-class State(StrEnum):
-    STARTING = auto()
-    READY = auto()
-    DEGRADED = auto()
-    RESTARTING = auto()
-    STOPPING = auto()
-    STOPPED = auto()
-    FAILED = auto()
 
 
 class Event(StrEnum):

@@ -1,0 +1,135 @@
+"""How a run stands. `status.json` and the supervisor's replies are renderings of this."""
+
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
+
+from launcher import storage
+from launcher.host.processes import Identity
+from launcher.storage import Json
+
+_WARNINGS = "live_warnings"  # in `runs RUN --json`, which merges the two, `warnings` are the record's
+
+
+class State(StrEnum):
+    STARTING = auto()
+    READY = auto()
+    DEGRADED = auto()
+    RESTARTING = auto()
+    STOPPING = auto()
+    STOPPED = auto()
+    FAILED = auto()
+
+
+class Cause(StrEnum):
+    """Why a run left `ready`, or never got there. `reason` says it in words."""
+
+    ASKED = auto()
+    EXITED = auto()
+    KILLED = auto()  # by a signal that we did not send
+    NO_TOKEN = auto()
+    TIMED_OUT = auto()
+    GATE = auto()  # a hook, an expected or rejected log line, the warm-up
+    BUSY = auto()  # may pass by itself
+    LOST = auto()  # its processes went with their supervisor, as in a reboot
+    ABANDONED = auto()
+    OTHER = auto()
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        return cls.OTHER  # a later version's
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    state: str = "stopped"  # or starting, ready, stopping
+    pid: int | None = None
+    started: float = 0
+    log_offset: int = 0
+    identity: Identity | None = None
+    family: tuple[Identity, ...] = ()
+    # Of a program on another node:
+    node: str = ""
+    gpus: tuple[int, ...] = ()
+    machine: Json | None = None
+    part_id: str = ""
+    part_offset: int = 0
+    extra: Json = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        fields = asdict(self)
+        absent = ("identity", "family") if self.node else ("node", "gpus", "machine", "part_id", "part_offset")
+        return self.extra | {key: value for key, value in fields.items() if key not in (*absent, "extra")}
+
+
+@dataclass(frozen=True)
+class Status:
+    run_id: str
+    name: str
+    started_at: str
+    state: State
+    reason: str = ""
+    cause: Cause | None = None
+    phase: str = ""
+    restarts: int = 0
+    processes: tuple[Process, ...] = ()
+    url: str = ""
+    gpus: tuple[int, ...] = ()
+    ready_at: str | None = None  # the first time
+    ended_at: str | None = None
+    warnings: dict[str, str] = field(default_factory=dict)  # by kind; they leave the state as it is
+
+    starter: Identity | None = None
+    supervisor: Identity | None = None
+    launcher_version: str = ""
+    streak: int = 0
+    failing: bool = False  # the stop under way ends as `failed`
+    waiting: bool = False  # for a hold, a node or a process that will not die: a command stops waiting
+    blocked: bool = False  # for a port, GPU or memory: a command goes on waiting
+    hopeless: str = ""  # why a node would have its part restarted
+    is_lost: bool = False
+
+    # Of the latest start:
+    timings: dict[str, float] = field(default_factory=dict)
+    start_seconds: float | None = None
+    kv_cache_tokens: int | None = None
+    model_revision: str | None = None
+    last_probe: str = ""
+    engine: Json | None = None  # where it has changed since the record was written
+
+    health: Json | None = None
+    degradations: int = 0
+    last_degradation: str = ""
+
+    # Of the latest failure:
+    advice: str = ""
+    keys: tuple[str, ...] = ()
+    log: str = ""
+    code: int | None = None
+
+    extra: Json = field(default_factory=dict)  # keys of another version
+
+    @classmethod
+    def from_json(cls, data: Json, origin: object = "a supervisor's reply") -> "Status":
+        fields = data | {"warnings": data.get(_WARNINGS, {})}
+        fields.pop(_WARNINGS, None)
+        return storage.validate(cls, fields, origin)
+
+    def to_json(self) -> Json:
+        """What is not known is left out, so that it hides nothing of the record when the two are merged."""
+        fields = asdict(self) | {"processes": [process.to_json() for process in self.processes]}
+        known = {key: value for key, value in fields.items() if value is not None or key == "supervisor"}
+        known[_WARNINGS] = known.pop("warnings")
+        del known["extra"]
+        return self.extra | known
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (State.STOPPED, State.FAILED)
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state in (State.READY, State.DEGRADED)
+
+    def process(self, name: str) -> Process | None:
+        return next((process for process in self.processes if process.name == name), None)
