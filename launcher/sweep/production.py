@@ -1,18 +1,92 @@
 """Taking the node from production for a sweep, and giving it back."""
 
+import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from launcher import storage
 from launcher.engines.api import ProbeFailed
-from launcher.errors import LaunchError
-from launcher.host.processes import Identity
-from launcher.operate import custody, displacement, verbs
+from launcher.errors import Busy, ConfigError, Findings, LaunchError
+from launcher.host.processes import Identity, boot_id
+from launcher.operate import custody, displacement, fleet, intent, start, verbs
 from launcher.operate.request import Request
-from launcher.records import holds
+from launcher.plan import placement
+from launcher.records import holds, runs
 from launcher.records.runs import Run
+from launcher.records.status import Status
 from launcher.sweep import measure
 
 _GREEDY_TIMEOUT = 30
+
+
+class Node:
+    """A sweep's use of the node. Entering raises, before anything is touched, if the sweep cannot run now."""
+
+    def __init__(
+        self,
+        name: str,
+        arms: list[Request],
+        displace: bool,
+        anywhere: bool,
+        say: Callable[[str], None],
+        deep: bool = True,
+    ) -> None:
+        self._name, self._arms, self._displace, self._anywhere, self._say = name, arms, displace, anywhere, say
+        self._cleanup = ExitStack()
+        self._production: Production | None = None
+
+    def __enter__(self) -> "Node":
+        try:
+            self._cleanup.enter_context(storage.locked(storage.make_dir(storage.state_dir() / "sweeps"), wait=False))
+        except BlockingIOError:
+            raise Busy("Another sweep is running.") from None
+        if held := next((hold for hold in holds.stored() if hold.stands), None):
+            raise Busy(f"No sweep while {held}.")
+        for lapsed in (hold for hold in holds.stored() if hold.sweep):
+            for restored in verbs.restore_after_sweep(lapsed):
+                custody.wait_until_up(restored)
+        verbs.stop_arms()
+        with intent.lock():
+            running = start.live_runs(runs.unfinished()) if self._displace else []
+        ids, findings = [run.id for run in running], Findings()
+        for plan in (request.plan for request in self._arms):
+            if not self._anywhere:
+                for run in running:
+                    displacement.refuse_other_source(run.plan, plan)
+            if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
+                raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
+            fleet.check(plan, ids, findings)
+            placement.place(plan, *displacement.split_leases(ids), os.environ)
+        for finding in findings:
+            self._say(str(finding))
+        self._production = Production(running, self._name, self._say) if self._displace else None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def drain(self) -> None:
+        """With `displace`: hold the node, and stop production."""
+        if self._production:
+            with intent.lock():
+                self._production.hold()
+            self._production.drain()
+
+    def start_arm(self, request: Request) -> Run:
+        with intent.lock():
+            return start.begin(request, has_intent=False).run
+
+    def wait_until_up(self, run: Run, progress: Callable[[Status], None]) -> Status:
+        return Status.from_json(custody.wait_until_up(run, lambda status: progress(Status.from_json(status))))
+
+    def stop_arms(self) -> None:
+        verbs.stop_arms()
+
+    def restore(self) -> list[str]:
+        """Stop the arms and bring production back. Returns what went wrong."""
+        with suppress(LaunchError):
+            self.stop_arms()
+        return self._production.restore() if self._production else []
 
 
 class Production:

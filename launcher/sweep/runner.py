@@ -5,20 +5,18 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
 from launcher import storage, units
 from launcher.engines.api import ProbeFailed
 from launcher.errors import Busy, ConfigError, LaunchError
-from launcher.operate import custody, displacement, intent, start, verbs
-from launcher.records import holds, runs
-from launcher.records.runs import SERVING, Run
+from launcher.records import runs
+from launcher.records.runs import Run
 from launcher.storage import Json
 from launcher.sweep import measure, store
 from launcher.sweep.arms import Arms
 from launcher.sweep.bench import Bench
-from launcher.sweep.production import Production
+from launcher.sweep.production import Node
 from launcher.sweep.spec import Arm, Cell, Spec
 from launcher.sweep.store import Sweep
 
@@ -35,30 +33,11 @@ class Interrupted(BaseException):
 def run_sweep(
     spec: Spec, arms: Arms, displace: bool, anywhere: bool, resume: bool, say: Callable[[str], None]
 ) -> Sweep:
-    with ExitStack() as cleanup:
-        try:
-            cleanup.enter_context(storage.locked(storage.make_dir(storage.state_dir() / "sweeps"), wait=False))
-        except BlockingIOError:
-            raise Busy("Another sweep is running.") from None
-        if held := next((hold for hold in holds.stored() if hold.stands), None):
-            raise Busy(f"No sweep while {held}.")
+    with Node(spec.name, list(arms.requests.values()), displace, anywhere, say) as node:
         sweep = _resumed(spec, arms) if resume else Sweep(runs.new_id())
-        for lapsed in (hold for hold in holds.stored() if hold.sweep):
-            for restored in verbs.restore_after_sweep(lapsed):
-                custody.wait_until_up(restored)
-        verbs.stop_arms()
-        with intent.lock():
-            running = start.live_runs(runs.unfinished()) if displace else []
-            for run in running if not anywhere else ():
-                displacement.refuse_other_source(run.plan, arms.control.plan)
-            for finding in arms.check_machine(running):
-                say(str(finding))
-            production = Production(running, spec.name, say) if displace else None
-            runner = Runner(sweep, spec, arms, say)
-            runner.begin()
-            if production:
-                production.hold()
-        runner.run(production)
+        runner = Runner(sweep, spec, arms, say)
+        runner.begin()
+        runner.run(node)
     return sweep
 
 
@@ -107,12 +86,12 @@ class Runner:
         for number in _SIGNALS:
             signal.signal(number, lambda *_: self._say("Cleaning up; this is not interrupted."))
 
-    def run(self, production: Production | None) -> None:
-        problems = []
+    def run(self, production: Node) -> None:
+        self._node, problems = production, []
         try:
             for number in _SIGNALS:
                 signal.signal(number, self._interrupt)
-            if production and self._starts:
+            if self._starts:
                 production.drain()
             for arm, cells in self._starts:
                 self._run_start(arm, cells)
@@ -121,12 +100,10 @@ class Runner:
         finally:
             self._ignore_signals()
             self._bench.close()
-            with suppress(LaunchError):
-                verbs.stop_arms()
-            problems += production.restore() if production else []
+            problems += production.restore()
         self._sweep.update(problems=problems, ended_at=units.timestamp())
 
-    def _check_deadline(self, _: Json | None = None) -> None:
+    def _check_deadline(self, _: object = None) -> None:
         if self._time_left <= 0:
             raise Interrupted("the deadline (SWEEP_DEADLINE) passed")
 
@@ -145,15 +122,14 @@ class Runner:
             self._failed_starts[arm.label] += 1
             for cell in left:
                 self._record(cell, {}, [f"the arm did not run: {error}"], ran=False)
-        verbs.stop_arms()
+        self._node.stop_arms()
 
     def _start(self, arm: Arm) -> Run:
         self._bench.preload()
         give_up = time.monotonic() + _BUSY_PATIENCE
         while not self._arm:
             try:
-                with intent.lock():
-                    self._arm = start.begin(self._arms.requests[arm.label], has_intent=False).run
+                self._arm = self._node.start_arm(self._arms.requests[arm.label])
             except Busy:
                 if time.monotonic() > give_up:
                     raise
@@ -164,14 +140,14 @@ class Runner:
     def _measure_all(self, arm: Arm, run: Run, left: list[Cell]) -> None:
         api, warmed_at = run.plan.api(run.placement.port, self._arms.requests[arm.label].secrets), None
         while left:
-            status = custody.wait_until_up(run, self._check_deadline)
-            if status["state"] not in SERVING:
-                raise LaunchError(status["reason"] or status["phase"])
-            if warmed_at != status["restarts"]:
+            status = self._node.wait_until_up(run, self._check_deadline)
+            if not status.is_serving:
+                raise LaunchError(status.reason or status.phase)
+            if warmed_at != status.restarts:
                 measure.warm_up(api, self._spec, self._timeout())
                 if arm.label not in (outputs := self._sweep.read()["outputs"]):
                     self._sweep.update(outputs=outputs | {arm.label: measure.greedy_outputs(api, self._timeout())})
-                warmed_at = status["restarts"]
+                warmed_at = status.restarts
             metrics, faults = measure.measure(run, api, self._bench, self._spec, left[0], self._timeout())
             if faults:
                 self._check_deadline()  # a cell that the deadline cut short is not finished
