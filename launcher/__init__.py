@@ -1,3 +1,7 @@
-"""Compose, start, watch and measure vLLM on your own GPUs."""
+"""Compose, start, watch and measure vLLM on your own GPUs. Programs use `launcher.api`."""
 
-__version__ = "0.1.0"
+from launcher.forwarding import install
+
+__version__ = "0.2.0"
+
+install()

@@ -1,4 +1,4 @@
-"""The table of commands. Only the group that is asked for is built, since typer is slow to build them all."""
+"""The table of commands. Only the one that is asked for is built, since typer is slow to build them all."""
 
 import importlib
 import os
@@ -10,17 +10,17 @@ from typer.core import TyperGroup
 from launcher import __version__
 from launcher.errors import ConfigError, did_you_mean
 
-GROUPS = {
-    "starting": ("Start", "up replay"),
-    "understanding": ("Understand", "list show explain diff"),
-    "checking": ("Understand", "check doctor gpus"),
-    "setting_up": ("Set up", "init import export demo"),
-    "overlaying": ("Set up", "overlay"),
-    "operating": ("Operate", "status logs stop restart ensure rollback hold release"),
-    "looking_back": ("Look back", "runs"),
-    "measuring": ("Measure", "sweep report"),
+_PANELS = {
+    "Start": "up replay fetch",
+    "Understand": "list show explain diff check doctor gpus",
+    "Set up": "init import export demo overlay",
+    "Operate": "status logs stop restart ensure rollback hold release notify",
+    "Look back": "runs incident",
+    "Measure": "sweep report",
 }
-COMMANDS = {name: module for module, (_, names) in GROUPS.items() for name in names.split()}
+_FILES = {"list": "list_", "import": "import_"}  # any other command is in the file of its name
+COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names.split()}
+COMMANDS = {n: p for n, p in COMMANDS.items() if os.path.exists(f"{os.path.dirname(__file__)}/{_FILES.get(n, n)}.py")}
 _COMPLETING = "_LAUNCH_COMPLETE"
 _VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name")
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
@@ -55,10 +55,10 @@ def build(only: str | None = None) -> typer.Typer:
         cls=Commands, callback=_top, no_args_is_help=True, pretty_exceptions_enable=False, add_completion=not only,
         context_settings={"help_option_names": ["--help", "-h"]},
     )  # fmt: skip
-    for name, module in COMMANDS.items():
+    for name, panel in COMMANDS.items():
         if only in (None, name):
-            found = vars(importlib.import_module(f"launcher.cli.{module}"))
-            command, panel = found.get(f"{name}_command") or found[name], GROUPS[module][0]
+            found = vars(importlib.import_module(f"launcher.cli.{_FILES.get(name, name)}"))
+            command = found.get(f"{name}_command") or found[name]
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, rich_help_panel=panel)
             else:
@@ -87,7 +87,7 @@ def run(arguments: list[str]) -> int:
     try:
         if len(ordered) == 2 and only == "up" and not ordered[1].startswith("-"):
             # There is nothing to parse, and typer's parser would hold up the engine by loading pydantic.
-            importlib.import_module("launcher.cli.starting").up(ordered[1])
+            importlib.import_module("launcher.cli.up").up(ordered[1])
         else:
             build(only)(ordered, prog_name="launch")
     except typer.Exit as done:

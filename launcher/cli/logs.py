@@ -1,11 +1,18 @@
-"""Printing a run's logs."""
+"""`launch logs`."""
 
 import os
 import sys
+import time
 from collections import deque
 from contextlib import suppress
+from typing import Annotated
 
-from launcher.records.runs import Run
+import typer
+
+from launcher.cli.common import AnyRoot, AnySite, Running
+from launcher.errors import ConfigError
+from launcher.operate import overview
+from launcher.records.runs import ENDED, Run
 
 
 class Follower:
@@ -22,3 +29,29 @@ class Follower:
                 self._offsets[program] = file.tell()
                 sys.stdout.buffer.writelines(prefix + line for line in lines)
         sys.stdout.flush()
+
+
+def logs(
+    name: Running = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="The last lines of each log; 0 for all.")] = 200,
+    process: Annotated[
+        str | None, typer.Option("--process", "-p", help="engine, a service, a rank, hook or supervisor.")
+    ] = None,
+    root: AnyRoot = None,
+    site: AnySite = None,
+) -> None:
+    """Print the logs of a name's newest run, or of a run id.
+
+    Example: launch logs -f --process proxy
+    """
+    run = overview.find(name, stopped_too=True)
+    programs = [program["name"] for program in run.record["plan"]["programs"]]
+    if process and process not in (known := [*programs, "hook", "supervisor"]):
+        raise ConfigError(f"This run has no process {process!r}. It has: {', '.join(known)}.")
+    follower = Follower(run, [process] if process else programs)
+    follower.print_new(lines or None)
+    while follow:
+        follow = run.status()["state"] not in ENDED
+        time.sleep(0.1)
+        follower.print_new()

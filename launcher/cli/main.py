@@ -10,7 +10,7 @@ from launcher.errors import LaunchError
 def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["status"]:
         # The command that is typed and polled most answers before typer loads.
-        from launcher.cli.status import answer_quickly
+        from launcher.cli.status_view import answer_quickly
 
         if (code := answer_quickly(arguments[1:])) is not None:
             return code

@@ -1,4 +1,4 @@
-"""overlay verify, build and lock."""
+"""`launch overlay`: verify, build and lock."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""runs."""
+"""`launch runs`."""
 
 import itertools
 import time

@@ -1,4 +1,4 @@
-"""list, show, explain and diff."""
+"""`launch explain`."""
 
 import shlex
 from typing import TYPE_CHECKING, Annotated
@@ -7,54 +7,13 @@ import typer
 
 from launcher.cli import common
 from launcher.cli.common import AsJson, Gpus, Name, Root, Sets, Site
-from launcher.cli.output import print_json, say, table
-from launcher.config import names
+from launcher.cli.output import print_json, say
 from launcher.errors import ConfigError, did_you_mean
 
 if TYPE_CHECKING:
     from launcher.config.settings import Assignment
     from launcher.plan.compose import Composition
-    from launcher.records.diff import Facts
     from launcher.storage import Json
-
-
-def list_command(root: Root = None, site: Site = None, as_json: AsJson = False) -> None:
-    """List the configs, profiles, sites and sweeps, each with its opening comment.
-
-    Example: launch list
-    """
-    from launcher.config.envfile import summary
-
-    folder = names.find_root(root)
-    names.find_site(folder, site)
-    files = {"configs": names.configs(folder), "profiles": names.profiles(folder)}
-    files |= {kind: names.files_in(folder / "configs" / kind) for kind in ("sites", "sweeps")}
-    listing = {
-        kind: [{"name": name, "summary": summary(path), "path": path} for name, path in found.items() if path.is_file()]
-        for kind, found in files.items()
-    }
-    if as_json:
-        return print_json({"root": folder, **listing})
-    say(f"root {folder}")
-    for kind, entries in listing.items():
-        rows = ((f"  {entry['name']}", entry["summary"]) for entry in entries)
-        print(f"{kind}\n{table((), rows)}".rstrip())
-    return None
-
-
-def show(
-    name: Name, sets: Sets = None, gpus: Gpus = None, site: Site = None, root: Root = None, as_json: AsJson = False
-) -> None:
-    """Print the command line that a name stands for, ready to paste. It contacts nothing.
-
-    Example: launch show D-kv6-async-pack --site dgx-spark
-    """
-    from launcher.cli import preview
-
-    composition = common.for_reading(common.source(name, root, site, sets, gpus))
-    description = preview.describe(composition)
-    print_json(description) if as_json else print(preview.text(description), flush=True)
-    say(*(() if as_json else composition.findings))
 
 
 def _became(composition: "Composition", key: str) -> str:
@@ -121,30 +80,3 @@ def explain(
             print(f"{found}={value}\n  from the caller's environment")
     say(*(finding for finding in composition.findings if finding.level == "error"))
     raise typer.Exit(ConfigError.code if composition.findings.failed else 0)
-
-
-def diff(
-    a: Annotated[str, typer.Argument(help="A name or a run id.")],
-    b: Annotated[str, typer.Argument(help="Another.")],
-    site: Site = None,
-    root: Root = None,
-    as_json: AsJson = False,
-) -> None:
-    """Say what differs between two names or runs: settings, arguments, overlay and engine files, machine.
-
-    Example: launch diff D-kv6-async-process-nap-lazy D-kv6-async-pack
-    """
-    from launcher.cli.comparison import render
-    from launcher.records import diff, provenance, runs
-
-    def facts(text: str) -> "Facts":
-        try:
-            composition = common.for_reading(common.source(text, root, site))
-        except ConfigError:
-            if not any(text in run_id for run_id in runs.names_in("runs")) or len(text) < 4:
-                raise
-            return diff.run_facts(runs.find(text).whole())
-        return diff.plan_facts(composition.plan, provenance.of_files(composition)["settings"])
-
-    differences = diff.compare(facts(a), facts(b))
-    print_json(differences) if as_json else print(render(differences, a, b))

@@ -1,13 +1,12 @@
-"""sweep and report."""
+"""`launch sweep`."""
 
 import importlib.util
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli import common
-from launcher.cli.common import AnyRoot, AnySite, AsJson, Gpus, Root, Sets, Site
+from launcher.cli.common import AsJson, Gpus, Root, Sets, Site
 from launcher.cli.output import print_json, say, table
 from launcher.config import names
 from launcher.errors import ConfigError
@@ -16,7 +15,10 @@ if TYPE_CHECKING:
     from launcher.sweep.report import Report
     from launcher.sweep.store import Sweep
 
+
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print only failures and regressions.")]
+
+
 Against = Annotated[str | None, typer.Option(metavar="previous|SWEEP", help="Exit 1 if an arm has lost ground since.")]
 
 
@@ -24,7 +26,7 @@ def _complete_sweeps(incomplete: str) -> list[str]:
     return [name for name in names.files_in(names.find_root() / "configs/sweeps") if name.startswith(incomplete)]
 
 
-def _require_extra() -> None:
+def require_extra() -> None:
     if missing := [name for name in ("scipy", "matplotlib") if not importlib.util.find_spec(name)]:
         raise ConfigError(
             f"Sweeps need {' and '.join(missing)}. Install the extra `bench`: in a checkout, pip install '.[bench]'"
@@ -67,51 +69,15 @@ def sweep(
             table(("ROUND", "ARM", "CONCURRENCY", "INPUT"), rows), flush=True
         )
         return tell(f"{len(cells)} cells in {len(spec.starts())} engine starts")
-    _require_extra()
+    require_extra()
     if against not in (None, "previous"):
         store.find(against)
-    result = _judge(run_sweep(spec, arms, replace, bool(root or site), resume, tell), against, quiet)
-    print_json(result.as_json()) if as_json else _print(result, quiet)
+    result = judge(run_sweep(spec, arms, replace, bool(root or site), resume, tell), against, quiet)
+    print_json(result.as_json()) if as_json else print_report(result, quiet)
     raise typer.Exit(1 if result.failures or result.regressions else 0)
 
 
-def report(
-    name: Annotated[str | None, typer.Argument(metavar="[SWEEP]", help="A name or an id. Default: the newest.")] = None,
-    against: Against = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print one row for each cell.")] = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with plots; - for stdout.")] = None,
-    root: AnyRoot = None,
-    site: AnySite = None,
-) -> None:
-    """Show a sweep's verdicts and measurements.
-
-    Example: launch report nightly --against previous --html nightly.html
-    """
-    from launcher.sweep import store, tables
-
-    if as_json + as_csv + markdown + (str(html) == "-") > 1:
-        raise ConfigError("Choose one form for stdout.")
-    _require_extra()
-    result = _judge(store.find(name), against, quiet)
-    if html:
-        from launcher.sweep.page import page
-
-        print(page(result)) if str(html) == "-" else html.write_text(page(result), encoding="utf-8")
-    if as_json:
-        print_json(result.as_json())
-    elif as_csv:
-        print(tables.as_csv(result), end="")
-    elif markdown:
-        print(tables.markdown(result))
-    elif str(html) != "-":
-        _print(result, quiet)
-    raise typer.Exit(1 if result.regressions else 0)
-
-
-def _judge(done: "Sweep", against: str | None, quiet: bool) -> "Report":
+def judge(done: "Sweep", against: str | None, quiet: bool) -> "Report":
     from launcher.sweep import store
     from launcher.sweep.report import Report, previous
 
@@ -121,7 +87,7 @@ def _judge(done: "Sweep", against: str | None, quiet: bool) -> "Report":
     return Report.of(done, other)
 
 
-def _print(result: "Report", quiet: bool) -> None:
+def print_report(result: "Report", quiet: bool) -> None:
     from launcher.sweep import tables
 
     parts = tables.alarms(result) if quiet else tables.tables(result)
