@@ -1,0 +1,1 @@
+"""Paging a person: what is worth it, and getting it there."""
