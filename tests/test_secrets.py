@@ -23,6 +23,15 @@ def test_notification_urls_are_for_the_supervisor_alone(composed):
     assert secrets.redact(f"cannot reach {PAGER}", values.values()) == "cannot reach <secret>"
 
 
+def test_a_webhook_may_be_a_secret_but_a_command_may_not(composed):
+    lines = ["_HOOK_SECRET=https://chat.test/tokenone", "LAUNCH_ON_EVENT=${_HOOK_SECRET}"]
+    composition = composed(*lines)
+    assert not composition.findings.failed, composition.findings
+    assert composition.variables.secret_values == {"LAUNCH_ON_EVENT": "https://chat.test/tokenone"}
+    assert "tokenone" not in storage.to_json(composition.plan)
+    assert composed(lines[0], "LAUNCH_ON_EVENT=curl ${_HOOK_SECRET}").findings.failed
+
+
 def test_lost_notification_urls_keep_no_engine_down(composed):
     assert recovery.secret_values(composed("", sets=[NOTIFY]).plan) == {"LAUNCH_NOTIFY": ""}
 

@@ -1,6 +1,6 @@
 """Runs in the engine's interpreter, not ours: reports its flags, variables and files as one JSON line.
 
-It uses the standard library alone, and reads its request from standard input.
+It uses the standard library and the prelude alone.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import importlib.util
-import json
 import os
 import re
 import sys
@@ -20,17 +19,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-REPLY = "launch-inquiry "
+from launcher.engines.prelude import REPLY as REPLY
+from launcher.engines.prelude import read_request, reply, serve_parsers
+
 _ALWAYS_HASHED = 2**22  # larger files are taken from RECORD unless their size or date gives them away
 
 
 def vllm_parser() -> tuple[argparse.ArgumentParser, list[str], dict[str, Any]]:
+    _, parser = serve_parsers()
     import vllm.config
     import vllm.envs
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
     return parser, list(vllm.envs.environment_variables), vars(vllm.config)
 
 
@@ -96,7 +95,11 @@ def catalogue(package: str) -> dict[str, Any]:
         for action in parser._actions
         if action.dest != "help" and any(option.startswith("--") for option in action.option_strings)
     )
-    return {"flags": dict(sorted(flags)), "variables": sorted(variables)}
+    # From 0.35 the flag has no default of its own.
+    fraction = parser.get_default("gpu_memory_utilization") or getattr(
+        classes.get("CacheConfig"), "DEFAULT_GPU_MEMORY_UTILIZATION", None
+    )
+    return {"flags": dict(sorted(flags)), "variables": sorted(variables), "memory_fraction": fraction}
 
 
 def files_of(base: Path, package: str) -> Iterator[Path]:
@@ -136,6 +139,7 @@ def report(package: str, base: Path | None) -> dict[str, Any]:
     files, edited, mentioned = survey(base, package)
     answer.update(base=str(base), version=packages.get(package, ""), mentioned=mentioned, edited=edited[:100])
     answer["fingerprint"] = {"python": sys.version.split()[0], "packages": packages, "files": files, "edited": edited}
+    reply(answer)  # importing the engine may kill this process, or hang
     try:
         answer["catalogue"] = catalogue(package)
     except (Exception, SystemExit) as error:
@@ -144,8 +148,7 @@ def report(package: str, base: Path | None) -> dict[str, Any]:
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    sys.path[:] = [*request.get("script_dirs", ()), *filter(None, sys.path)]  # without the working folder
+    request = read_request()
     spec = importlib.util.find_spec(request["package"])
     is_package = spec and spec.origin and spec.submodule_search_locations
     base = Path(spec.origin).parent.parent if spec and spec.origin and is_package else None
@@ -154,7 +157,7 @@ def main() -> None:
         answer = {name: base64.b64encode(Path(base or "", name).read_bytes()).decode() for name in found}
     else:
         answer = report(request["package"], base)
-    print(f"\n{REPLY}{json.dumps(answer)}", flush=True)
+    reply(answer)
     os._exit(0)  # the engine's imports leave threads behind
 
 

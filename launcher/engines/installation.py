@@ -5,8 +5,10 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import Any
 
 from launcher import storage
 from launcher.engines.catalogue import Catalogue
+from launcher.engines.prelude import REPLY
 from launcher.errors import ConfigError, LaunchError
 from launcher.host import commands
 from launcher.host.containers import Container
@@ -22,7 +25,9 @@ from launcher.storage import Json
 
 INQUIRY = Path(__file__).with_name("inquiry.py")
 INQUIRY_TIMEOUT = 600
-_REPLY = "launch-inquiry "
+_PRELUDE = INQUIRY.with_name("prelude.py")
+_CLIENT_FAILED = 125  # of `docker run`: it says nothing of the image, and costs no time
+_FAILURE_KEPT = 24 * 3600  # its cause may pass, as a shortage of memory does
 QUIET = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 _PYTHON = re.compile(r"python[\d.]*$")
 _SHEBANG = re.compile(rb"""#! ?(?:/bin/sh\n'''exec' ['"]?|/usr/bin/env +)?([^'"\n]*?python[\d.]*)['"\s]""")
@@ -41,6 +46,7 @@ class Installation:
     problem: str = ""
     search_path: tuple[str, ...] = ()
     signature: str = ""
+    asked_at: float = 0
 
     def flags(self) -> Catalogue:
         return Catalogue(self.engine, self.catalogue, self.version)
@@ -80,15 +86,21 @@ class Location:
             return Installation(self.engine)
         image_id = self.container.identify() if self.container else ""
         known = self.remembered()
-        if known and known.signature == (image_id or self._signature(known)):
+        is_due = known and known.problem and not 0 <= time.time() - known.asked_at < _FAILURE_KEPT
+        if known and not is_due and known.signature == (image_id or self._signature(known)):
             return known
         if sys.stderr.isatty():
             print(f"Asking {self.engine} for its flags (once per installation)…", file=sys.stderr)
-        try:
-            answer = self._ask()
-        except LaunchError as error:
-            return Installation(self.engine, image_id=image_id, problem=str(error))
+        result = self._run(INQUIRY, {})
+        answer = _last_reply(result) or {}
+        if self.container and not answer and result.returncode == _CLIENT_FAILED:
+            return Installation(self.engine, image_id=image_id, problem=_how_it_failed(result))
+        if not answer or (result.returncode and "catalogue" not in answer):
+            answer["problem"] = _how_it_failed(result)
+        if "problem" in answer:
+            answer["problem"] += f"; to ask again, delete {self._cache()}"
         files = answer.pop("fingerprint", None)
+        answer["asked_at"] = time.time()
         answer |= {"engine": self.engine, "image_id": image_id, "fingerprint": files and storage.digest(files)}
         found = storage.decode(Installation, {key: value for key, value in answer.items() if value})
         return self._remember(replace(found, signature=image_id or self._signature(found)), files)
@@ -98,28 +110,40 @@ class Location:
         if self.node:
             encoded = self.link.call(self.node, "read", location=replace(self, node=""), paths=paths)
         elif self.interpreter():
-            encoded = self._ask(read=paths)
+            encoded = self.ask(INQUIRY, {"read": paths})
         else:
             raise ConfigError(f"Cannot find the files of {self.command[0]}: it is no installed Python program.")
         return {path: base64.b64decode(content) for path, content in encoded.items()}
 
-    def _ask(self, **request: Any) -> Json:
-        argv = [self.interpreter() or "", "-c", INQUIRY.read_text()]
+    def ask(
+        self, script: Path, request: Json, env: Mapping[str, str] = {}, mounts: Sequence[str] = (),
+        timeout: float = INQUIRY_TIMEOUT, cwd: str | None = None,
+    ) -> Json:  # fmt: skip
+        """Run a script in the engine's interpreter or image on this machine, and return its reply (see `prelude`).
+
+        `env` travels on standard input, so it may hold secrets. `mounts` are `-v` values, for an image.
+        """
+        result = self._run(script, request | {"environ": dict(env)}, mounts, timeout, cwd)
+        if (answer := _last_reply(result)) is None:
+            raise LaunchError(_how_it_failed(result))
+        return answer
+
+    def _run(
+        self, script: Path, request: Json, mounts: Sequence[str] = (),
+        timeout: float = INQUIRY_TIMEOUT, cwd: str | None = None,
+    ) -> subprocess.CompletedProcess[str]:  # fmt: skip
+        argv = [self.interpreter() or "", "-c", script_text(script)]
         env = QUIET | ({"PYTHONPATH": self.python_path} if self.python_path else {})
+        request = request | {"package": self.engine}
         if self.container:
-            argv = replace(self.container, mounts=()).wrap(argv, ["--interactive"], env)
+            argv = replace(self.container, mounts=tuple(mounts)).wrap(argv, ["--interactive"], env)
         else:
             request["script_dirs"] = [os.path.dirname(word) for word in self.command if os.path.isfile(word)]
-        stdin = json.dumps({"package": self.engine, **request})
-        result = commands.run(argv, stdin, INQUIRY_TIMEOUT, {**os.environ, "PYTHONPATH": "", **env})
-        if _REPLY not in result.stdout:
-            raise LaunchError(commands.complaint(result))
-        answer: Json = json.loads(result.stdout.rpartition(_REPLY)[2].partition("\n")[0])
-        return answer
+        return commands.run(argv, json.dumps(request), timeout, {**os.environ, "PYTHONPATH": "", **env}, cwd)
 
     def _cache(self) -> Path:
         key = [self.engine, self.command, self.python_path, self.container and self.container.image, self.node]
-        return storage.state_dir() / "engines" / f"{storage.digest([*key, INQUIRY.read_text()])[:20]}.json"
+        return storage.state_dir() / "engines" / f"{storage.digest([*key, script_text(INQUIRY)])[:20]}.json"
 
     def _remember(self, found: Installation, files: Json | None) -> Installation:
         with suppress(OSError):  # a read-only or full state folder only costs time
@@ -130,13 +154,36 @@ class Location:
 
     def _signature(self, found: Installation) -> str:
         """Changes with any package's version, and with any edit to the engine's files."""
-        facts: list[Any] = [self.interpreter()]
+        python = shutil.which(self.interpreter() or "")
+        facts: list[Any] = [python, python and os.stat(python).st_mtime_ns]
         for folder in filter(os.path.isdir, found.search_path):
             names = sorted(os.listdir(folder))
             facts += [name for name in names if name.endswith("-info") or name.startswith(self.engine)]
         if os.path.isdir(found.base):
             facts += sorted(_file_dates(found.base, self.engine))
         return storage.digest(facts)
+
+
+def script_text(script: Path) -> str:
+    """For `python -c` where the launcher is not installed: the script, with the prelude that it imports."""
+    return (
+        "import sys, types\n"
+        "prelude = sys.modules['launcher.engines.prelude'] = types.ModuleType('prelude')\n"
+        f"exec({_PRELUDE.read_text()!r}, vars(prelude))\n"
+        f"exec({script.read_text()!r})"
+    )
+
+
+def _last_reply(result: subprocess.CompletedProcess[str]) -> Json | None:
+    _, found, rest = result.stdout.rpartition(REPLY)
+    answer: Json | None = json.loads(rest.partition("\n")[0]) if found else None
+    return answer
+
+
+def _how_it_failed(result: subprocess.CompletedProcess[str]) -> str:
+    if result.returncode < 0:
+        return f"Python was killed by signal {-result.returncode}"
+    return commands.complaint(subprocess.CompletedProcess(result.args, result.returncode, "", result.stderr))
 
 
 def fingerprint_path(fingerprint: str) -> Path:

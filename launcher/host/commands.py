@@ -7,15 +7,20 @@ from launcher.errors import LaunchError
 
 
 def run(
-    argv: Sequence[str], stdin: str = "", timeout: float = 60, env: Mapping[str, str] | None = None
+    argv: Sequence[str],
+    stdin: str = "",
+    timeout: float = 60,
+    env: Mapping[str, str] | None = None,
+    cwd: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """A command that cannot start or does not end fails as in a shell, with 127 or 124."""
     try:
         return subprocess.run(
-            argv, input=stdin, capture_output=True, errors="replace", timeout=timeout, env=env, check=False
+            argv, input=stdin, capture_output=True, errors="replace", timeout=timeout, env=env, cwd=cwd, check=False
         )
-    except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(argv, 124, "", f"{argv[0]} did not end within {timeout:g} s")
+    except subprocess.TimeoutExpired as error:
+        so_far = (error.stdout or b"").decode(errors="replace")
+        return subprocess.CompletedProcess(argv, 124, so_far, f"{argv[0]} did not end within {timeout:g} s")
     except OSError as error:
         return subprocess.CompletedProcess(argv, 127, "", f"{argv[0]}: {error.strerror}")
 

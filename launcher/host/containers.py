@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher import storage
@@ -43,7 +43,8 @@ class Container:
             *(word for mount in self.mounts for word in ("-v", mount)),
             *(word for name, value in env.items() for word in ("-e", f"{name}={value}")),
             *(word for name in secrets for word in ("-e", name)),
-            *self.args, "--entrypoint=", self.image_id or self.image, *argv,
+            *(arg.replace("$HOME", os.path.expanduser("~")) for arg in self.args),  # `\$HOME` is each node's own
+            "--entrypoint=", self.image_id or self.image, *argv,
         ]  # fmt: skip
 
     def pinning(self, gpus: Sequence[Gpu], cpus: Sequence[int]) -> list[str]:
@@ -63,13 +64,18 @@ class Container:
             return None if commands.run([*self.command, "ps", "--quiet", f"--filter=name={name}"]).stdout else set()
         return None if "denied" in result.stderr else set(re.findall(r"socket:\[\d+\]", result.stdout))
 
-    def remove(self, label: str) -> None:
-        listing = [*self.command, "ps", "--all", "--quiet", "--filter", f"label={label}"]
-        if found := commands.output(listing).split():
+    def remove(self, label: str, spare: Callable[[], Iterable[str]] = tuple) -> None:
+        """`spare` gives the labels of those that stay. It is asked after the listing, so that it covers a newcomer."""
+        if found := self._labelled(label):
+            found -= {container for other in spare() for container in self._labelled(other)}
+        if found:
             commands.run([*self.command, "kill", *found])  # podman's `rm -f` would wait ten seconds first
             removal = commands.run([*self.command, "rm", "--force", *found])
-            if removal.returncode and commands.output(listing).split():
-                raise Busy(f"container {found[0]} cannot be removed: {commands.complaint(removal)}")
+            if removal.returncode and (left := found & self._labelled(label)):
+                raise Busy(f"container {min(left)} cannot be removed: {commands.complaint(removal)}")
+
+    def _labelled(self, label: str) -> set[str]:
+        return set(commands.output([*self.command, "ps", "--all", "--quiet", "--filter", f"label={label}"]).split())
 
 
 def run_label(run_id: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from launcher import units
@@ -11,6 +12,7 @@ from launcher.errors import did_you_mean
 from launcher.plan.model import Policy
 
 NODE_VARIABLE = re.compile(r"LAUNCH_NODE_(\d+)_ENV_(.+)")
+ON_EVENT = "LAUNCH_ON_EVENT"
 _LEAST_FLOOR = 2**20
 
 
@@ -77,14 +79,23 @@ KEYS = (
     *(f"LAUNCH_{name.upper()}" for name in (*_POLICY, *_OTHER.split())),
     *(f"SWEEP_{name}" for name in _SWEEP.split()),
 )
-_OF_THE_CALLER = ("LAUNCH_ROOT", "LAUNCH_SITE", "LAUNCH_STATE", "LAUNCH_LEASES", "LAUNCH_DEMO")
+_OF_THE_CALLER = ("LAUNCH_ROOT", "LAUNCH_SITE", "LAUNCH_STATE", "LAUNCH_LEASES", "LAUNCH_DEMO", "LAUNCH_HOSTS")
+
+
+def has_secret_webhook(settings: Settings) -> bool:
+    """Whether LAUNCH_ON_EVENT is only URLs, and holds a secret. They then go to the supervisor as one."""
+    entry = settings.current.get(ON_EVENT)
+    if not (entry and entry.value.strip() and settings.is_hidden(entry)):
+        return False
+    return all(word.startswith(("http://", "https://")) for word in entry.value.split())
 
 
 def read_policy(settings: Settings) -> Policy:
-    return Policy(**{
+    policy = Policy(**{
         name: settings.parse(f"LAUNCH_{name.upper()}", parser, getattr(Policy, name), as_words=parser is command)
         for name, parser in _POLICY.items()
     })  # fmt: skip
+    return replace(policy, on_event=()) if has_secret_webhook(settings) else policy
 
 
 def check_names(settings: Settings) -> None:

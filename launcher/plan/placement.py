@@ -65,19 +65,19 @@ def _way_out(holder: Lease, other: str) -> str:
     return f" Use --replace, or {other}."
 
 
-def port_obstacle(host: str, port: int, held: list[Lease]) -> str:
+def port_obstacle(host: str, port: int, held: list[Lease], advises: bool = True) -> str:
     if holder := next((lease for lease in held if port in lease.ports), None):
-        return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto')}"
+        return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto') if advises else ''}"
     return "" if ports.is_free(host, port) else f"Port {port} is in use by {ports.describe_listener(port)}."
 
 
-def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu) -> str:
+def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu, advises: bool = True) -> str:
     label = f"GPU {gpu.visible_as}"
     holders = [lease for lease in held if gpu.uuid in lease.gpus]
     if gpu.unusable:
         return f"{label} is {gpu.unusable}."
     if holders and (not plan.policy.gpu_share or any(lease.share is None for lease in holders)):
-        return f"{label} is held by {holders[0]}.{_way_out(holders[0], '--gpus auto')}"
+        return f"{label} is held by {holders[0]}.{_way_out(holders[0], '--gpus auto') if advises else ''}"
     if (taken := sum(lease.share or 0 for lease in holders)) + plan.memory_fraction > 1 + 1e-9:
         return f"{label} is shared by {holders[0]}: {taken:g} is taken, so {plan.memory_fraction:g} does not fit."
     if gpu.pids and not holders:

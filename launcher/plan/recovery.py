@@ -31,7 +31,7 @@ def environment(plan: Plan) -> dict[str, str]:
 
 
 def secret_values(plan: Plan, still_running: Mapping[str, str] = {}) -> dict[str, str]:
-    """A lost LAUNCH_NOTIFY is left empty: it is no reason to keep an engine down."""
+    """Lost URLs for notifications are left empty: they are no reason to keep an engine down."""
     values = {}
     for secret in plan.secrets:
         value = still_running.get(secret.key) or next(filter(None, _candidates(plan, secret)), "")

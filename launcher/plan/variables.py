@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from launcher.config import secrets
 from launcher.config.settings import Assignment, Settings
 from launcher.engines.kinds import Engine
+from launcher.plan import options
 from launcher.plan.model import CALLER, SUPERVISOR, TUNING, Secret
 
 _NOT_VARIABLES = ("_", "LAUNCH_", "SERVICE_", "SWEEP_")
@@ -38,6 +39,8 @@ class Variables:
         if settings.get(secrets.NOTIFY):
             self.add({}, secrets.NOTIFY, settings.current[secrets.NOTIFY], SUPERVISOR)
             self.unset.append(secrets.NOTIFY)  # the caller may have exported it too
+        if options.has_secret_webhook(settings):
+            self.add({}, options.ON_EVENT, settings.current[options.ON_EVENT], SUPERVISOR)
         self.inherited = self._inherit()
 
     def add(self, env: dict[str, str], name: str, entry: Assignment, program: str = "") -> None:
