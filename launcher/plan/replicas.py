@@ -1,0 +1,181 @@
+"""The door's settings, and one set-up as several replicas.
+
+The whole Plan has the door's address, a rank for every node and all the named GPUs. `replica` takes one share of it.
+"""
+
+import os
+import shutil
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import replace
+
+from launcher import units
+from launcher.config.settings import Settings
+from launcher.host import ports
+from launcher.host.gpu_choice import GpuRequest
+from launcher.plan import options, paths, side_ports
+from launcher.plan.arguments import Arguments
+from launcher.plan.model import ENGINE, Door, Plan, Program
+
+MOST = 64
+_LONGEST_WAIT = 86400
+_SBIN = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # not on the PATH of cron, or of most users
+
+
+def _number(text: str) -> int:
+    if (number := units.positive(text)) > MOST:
+        raise ValueError(f"expected at most {MOST}")
+    return number
+
+
+def _wait(text: str) -> float:
+    if (wait := units.seconds(text)) > _LONGEST_WAIT:
+        raise ValueError("expected at most a day")
+    return wait
+
+
+def count(settings: Settings) -> int:
+    return settings.parse("LAUNCH_REPLICAS", _number, 1)
+
+
+def nodes_each(settings: Settings, hosts: list[str]) -> int:
+    """How many of the nodes one replica has."""
+    if len(hosts) % (copies := count(settings)):
+        message = f"{len(hosts)} nodes (LAUNCH_NODES) do not divide among {copies} replicas."
+        settings.findings.error(settings.where("LAUNCH_REPLICAS"), message)
+        return len(hosts)
+    return len(hosts) // copies
+
+
+def divide_gpus(settings: Settings, key: str, request: GpuRequest, each: int) -> GpuRequest:
+    """For replicas on one machine: the request keeps every name, and counts the GPUs of one replica."""
+    copies = count(settings)
+    if copies == 1 or not request.named:
+        return request
+    is_shared = request.count == each and options.read_policy(settings).gpu_share
+    if request.count != each * copies and not is_shared:
+        message = f"{request.count} GPUs are named, but {copies} replicas with {each} each need {each * copies}."
+        settings.findings.error(settings.where(key), f"{message} Name that many, or use auto.")
+    return replace(request, count=each)
+
+
+def with_door(settings: Settings, arguments: Arguments, plan: Plan) -> Plan:
+    """The Plan as it is, unless its settings ask for the door."""
+    copies = count(settings)
+    if not settings.parse("LAUNCH_DOOR", units.boolean, False) and copies == 1:
+        for key in filter(settings.get, ("LAUNCH_DOOR_WAIT", "LAUNCH_DOOR_QUEUE")):
+            settings.findings.warn(settings.where(key), f"{key} does nothing without the profile door.")
+        return plan
+    programs = tuple(_behind_door(settings, plan, program) for program in plan.programs)
+    plan = replace(plan, programs=programs, door=_read_door(settings, arguments), replicas=copies)
+    _check(settings, arguments, plan)
+    return plan
+
+
+def _behind_door(settings: Settings, plan: Plan, program: Program) -> Program:
+    if not program.is_rank:
+        each = max(1, program.gpus.count // count(settings))
+        return replace(program, gpus=divide_gpus(settings, f"SERVICE_{program.name.upper()}_GPUS", program.gpus, each))
+    host = "127.0.0.1"
+    if program.node:
+        host = plan.host if plan.host in ports.WILDCARDS else plan.link.address(program.node)
+        with suppress(OSError, UnicodeError):  # on the node, its own name may stand for a loopback address
+            host = socket.gethostbyname(host)
+    return replace(program, argv=_listening_on(program.argv, {"--host": host, "--port": "${LAUNCH_PORT}"}))
+
+
+def _listening_on(argv: tuple[str, ...], address: dict[str, str]) -> tuple[str, ...]:
+    words: list[str] = []
+    rest = iter(argv)
+    for word in rest:
+        flag, equals, _ = word.partition("=")
+        if flag in address and not equals:
+            next(rest, None)
+        words += (flag, address[flag]) if flag in address else (word,)
+    return tuple(words)
+
+
+def _read_door(settings: Settings, arguments: Arguments) -> Door:
+    def file(flag: str) -> str:
+        given = arguments.given(flag)
+        return str(paths.locate(settings, given.entry.key, given.value)) if given and given.value else ""
+
+    search = os.pathsep.join((os.environ.get("PATH", os.defpath), *_SBIN))
+    return Door(
+        command=paths.locate_command(settings, "LAUNCH_DOOR_CMD", {"PATH": search}, True, "haproxy"),
+        wait=settings.parse("LAUNCH_DOOR_WAIT", _wait, Door.wait),
+        queue=settings.parse("LAUNCH_DOOR_QUEUE", units.positive, Door.queue),
+        certificate=file("ssl-certfile"),
+        key_file=file("ssl-keyfile"),
+        ciphers=arguments.value("ssl-ciphers"),
+    )
+
+
+def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
+    assert plan.door
+    door, findings, where = plan.door, settings.findings, settings.where
+    asked = where("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR")
+    if not shutil.which(door.command[0]):
+        findings.error(
+            where("LAUNCH_DOOR_CMD") or asked,
+            f"The door needs HAProxy 2.6 or later, and {door.command[0]} was not found. "
+            "Install it (apt install haproxy), or set LAUNCH_DOOR_CMD to its path.",
+        )
+    if plan.router_url:
+        findings.error(asked, "Requests go to LAUNCH_ROUTER_URL, so they would pass the door by. Use one of the two.")
+    if plan.container and plan.container.has_own_network:
+        findings.error(where("LAUNCH_CONTAINER_ARGS"), "Behind the door an engine's port varies. Use --network host.")
+    if door.certificate:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(door.certificate, door.key_file or None, "")
+        except OSError as error:
+            message = f"The door, on this machine, cannot use {door.certificate} and its key: {error.strerror}."
+            findings.error(where("SSL_CERTFILE") or asked, message)
+    if arguments.value("ssl-cert-reqs", "0") != "0":
+        findings.error(where("SSL_CERT_REQS") or asked, "The door does not check clients' certificates. Use API_KEY.")
+    if (refresh := arguments.given("enable-ssl-refresh")) and refresh.words[:1] == ["--enable-ssl-refresh"]:
+        findings.warn(refresh.entry.where, "The door reads a renewed certificate at the next `launch ensure`.")
+    if plan.replicas > 1 and not findings.failed:
+        if len(plan.ranks) > plan.replicas and settings.get("LAUNCH_MASTER_ADDR"):
+            findings.error(where("LAUNCH_MASTER_ADDR"), "Each replica has a master of its own. Remove this.")
+        for claim in side_ports.contested([replica(plan, index) for index in range(plan.replicas)]):
+            findings.error(where(claim.key) or asked, f"{plan.replicas} replicas cannot share {claim}")
+    exposed = (host for index in range(plan.replicas) if not ports.is_loopback(host := replica(plan, index).host))
+    if ports.is_loopback(plan.host) and not plan.has_api_key and (host := next(exposed, "")):
+        findings.warn(where("LAUNCH_NODES"), f"Anyone who reaches {host} can use the engine there. Set API_KEY.")
+
+
+def replica(plan: Plan, index: int) -> Plan:
+    """What one replica runs. With GPUs on auto, that does not depend on how many there are."""
+    if not plan.door:
+        return plan
+    ranks = plan.ranks
+    if (each := len(ranks) // plan.replicas) and ranks[0].node:
+        ranks = ranks[index * each : (index + 1) * each]
+    names = {rank.name: f"rank{number}" if number else ENGINE for number, rank in enumerate(ranks)}
+    names |= {program.name: program.name for program in plan.programs if not program.is_rank}
+
+    def share(program: Program) -> Program:
+        gpus, known = program.gpus, names if program.is_rank else names | {ENGINE: ENGINE}
+        if len(gpus.named) > gpus.count:
+            gpus = replace(gpus, named=gpus.named[index * gpus.count : (index + 1) * gpus.count])
+        after = tuple(known[name] for name in program.after if name in known)
+        return replace(program, name=names[program.name], gpus=gpus, after=after)
+
+    argv, owners = ranks[0].argv, names | {"": ""}
+    sets = tuple(text for text in plan.source.sets if not text.startswith("LAUNCH_REPLICAS="))
+    return replace(
+        plan,
+        source=replace(plan.source, sets=sets),
+        programs=tuple(share(program) for program in plan.programs if program.name in names),
+        secrets=tuple(replace(s, program=owners[s.program]) for s in plan.secrets if s.program in owners),
+        host=argv[argv.index("--host") + 1] if "--host" in argv else "127.0.0.1",
+        port=0,
+        replicas=1,
+    )
+
+
+def can_overlap(plan: Plan) -> bool:
+    """Whether a successor may start while its predecessor still serves, given GPUs for both."""
+    return not side_ports.claims(replica(plan, 0))

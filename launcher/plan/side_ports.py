@@ -1,0 +1,54 @@
+"""What a set-up takes besides its API port and GPUs, and so cannot have twice at once."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launcher.engines import dspark
+from launcher.engines.catalogue import key_of
+from launcher.plan.model import Plan, Program
+
+_LISTENING_VARIABLES = ("PORT", "MASTER_PORT", "VLLM_PORT", "VLLM_DP_MASTER_PORT", "VLLM_NIXL_SIDE_CHANNEL_PORT")
+_PORT_FLAG = re.compile(r"(?:^| )--((?:[\w-]+[-_])?port)[ =]([1-9]\d*)(?= |$)")
+_READY_PORT = re.compile(r"(?:https?|tcp)://[^/]+:(\d+)(?:/|$)")
+
+
+@dataclass(frozen=True)
+class Claim:
+    key: str  # the setting that makes it
+    port: str = ""
+    node: str = ""
+    drafter: str = ""
+
+    def __str__(self) -> str:
+        if self.drafter:
+            return f"the drafter at {self.drafter}: a new connection can evict the old one. Give each its own."
+        return f"port {self.port} ({self.key}). Leave it out, or use ${{LAUNCH_SPARE_PORT}}."
+
+
+def _of_program(program: Program) -> Iterator[Claim]:
+    service = f"SERVICE_{program.name.upper()}_"
+    for flag, port in _PORT_FLAG.findall(" ".join(program.argv)):
+        yield Claim(key_of(flag) if program.is_rank else service + "CMD", port, program.node)
+    if match := _READY_PORT.match(program.ready):
+        yield Claim(service + "READY", match[1], program.node)
+    for name in _LISTENING_VARIABLES:
+        if program.env.get(name, "").isdigit():
+            yield Claim(name, program.env[name], program.node)
+
+
+def claims(plan: Plan) -> set[Claim]:
+    """Of one replica."""
+    found = {claim for program in plan.programs for claim in _of_program(program)}
+    head = plan.ranks[0]
+    if len(plan.ranks) > 1:  # the ranks meet at a fixed port, also where none is named
+        found.add(Claim("LAUNCH_NODES", "of the ranks' master", head.node))
+    if (drafter := head.env.get(dspark.REMOTE)) and plan.speculation and "${LAUNCH_SPARE_PORT}" not in drafter:
+        found.add(Claim(dspark.REMOTE, drafter=drafter))
+    return found
+
+
+def contested(replicas: list[Plan]) -> list[Claim]:
+    takers = Counter(claim for plan in replicas for claim in claims(plan))
+    return sorted((claim for claim, number in takers.items() if number > 1), key=str)
