@@ -17,7 +17,7 @@ from launcher.errors import ConfigError, Finding, Findings
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
-from launcher.plan import checks, options, overlays, paths, ranks, services
+from launcher.plan import checks, options, overlays, paths, ranks, replicas, services
 from launcher.plan.arguments import Arguments, Given
 from launcher.plan.model import Plan
 from launcher.plan.variables import Variables
@@ -103,6 +103,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         inherited=variables.inherited,
         unset=tuple(variables.unset),
     )
+    plan = replicas.with_door(settings, arguments, plan)
     checks.check_variable_names(settings, variables, arguments, catalogue)
     checks.check_caller(settings, catalogue)
     checks.check_plan(settings, plan, variables, arguments)

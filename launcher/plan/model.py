@@ -70,6 +70,18 @@ class Secret:
 
 
 @dataclass(frozen=True)
+class Door:
+    """HAProxy, which owns the Plan's address."""
+
+    command: tuple[str, ...] = ("haproxy",)
+    wait: float = 600
+    queue: int = 1024  # places for requests that wait
+    certificate: str = ""
+    key_file: str = ""
+    ciphers: str = ""
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     source: Source
@@ -93,6 +105,8 @@ class Plan:
     secrets: tuple[Secret, ...] = ()
     inherited: dict[str, str] = field(default_factory=dict)  # what the caller's environment contributed
     unset: tuple[str, ...] = ()
+    door: Door | None = None
+    replicas: int = 1
 
     @property
     def kind(self) -> Engine:
@@ -139,6 +153,10 @@ class Plan:
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}
 
+    @property
+    def has_api_key(self) -> bool:
+        return any(secret.variable in ("API_KEY", self.kind.api_key_variable) for secret in self.secrets)
+
     def api_key(self, values: dict[str, str]) -> str:
         return values.get("API_KEY") or self.secret_env(ENGINE, values).get(self.kind.api_key_variable, "")
 
@@ -146,7 +164,8 @@ class Plan:
         """Equal for two Plans that run the same thing, whatever they are called and wherever they came from."""
         secrets = sorted(f"{secret.program} {secret.variable}".strip() for secret in self.secrets)
         facts = asdict(self) | {"inherited": self.tuning, "secrets": secrets}
-        return {key: value for key, value in facts.items() if key not in ("name", "source", "folder", "link")}
+        unused = () if self.door else ("door", "replicas")  # stored sweeps know a Plan by a digest of this
+        return {key: value for key, value in facts.items() if key not in ("name", "source", "folder", "link", *unused)}
 
     def part(self, program: Program) -> "Plan":
         """What one node runs: a single program that is not restarted there, since the group restarts as one."""

@@ -9,7 +9,7 @@ from launcher.config.settings import Settings
 from launcher.engines.kinds import Engine
 from launcher.host import nodes
 from launcher.host.gpu_choice import GpuRequest
-from launcher.plan import options
+from launcher.plan import options, replicas
 from launcher.plan.arguments import Arguments
 from launcher.plan.model import ENGINE, Program
 from launcher.plan.services import node_name
@@ -57,6 +57,8 @@ def _gpu_request(settings: Settings, engine: Engine, arguments: Arguments, machi
         return GpuRequest(needed, optional=True)
     unset = GpuRequest(needed, optional=True) if entry.key == "LAUNCH_GPUS" else GpuRequest()
     request = settings.parse(entry.key, lambda text: GpuRequest.parse(text, needed), unset)
+    if not (slurm or settings.get("LAUNCH_NODES").strip()):
+        request = replicas.divide_gpus(settings, entry.key, request, needed)
     if 0 < request.count != needed:
         report = settings.findings.error if request.count < needed else settings.findings.warn
         report(
@@ -73,7 +75,7 @@ def read_ranks(
     settings: Settings, engine: Engine, arguments: Arguments, variables: Variables,
     argv: list[str], hosts: list[str], link: nodes.Link,
 ) -> list[Program]:  # fmt: skip
-    machines = len(hosts) or int(arguments.value("nnodes", "1"))
+    machines = replicas.nodes_each(settings, hosts) or int(arguments.value("nnodes", "1"))
     template = Program(
         name=ENGINE,
         argv=(*argv, *arguments.extra),
@@ -93,12 +95,14 @@ def read_ranks(
         if given := arguments.given(name):
             fix = "use LAUNCH_MASTER_ADDR" if re.search("addr", name) else "remove it"
             settings.findings.error(given.entry.where, f"{given.flag.key} is derived from LAUNCH_NODES; {fix}.")
-    if len(hosts) < 2:
-        return [replace(template, env=envs[0], node="".join(hosts))]
-    master = settings.get("LAUNCH_MASTER_ADDR") or envs[0].get("VLLM_HOST_IP") or link.address(hosts[0])
-    return [
-        replace(
-            template, name=name, env=env, node=host, argv=(*template.argv, *engine.rank_args(rank, machines, master))
-        )
-        for rank, (name, env, host) in enumerate(zip(names, envs, hosts, strict=True))
-    ]
+    if not hosts:
+        return [replace(template, env=envs[0])]
+    ranks = []
+    for number, (name, env, host) in enumerate(zip(names, envs, hosts, strict=True)):
+        rank, joining = number % machines, []  # each replica counts its ranks from 0
+        if machines > 1:
+            if rank == 0:
+                master = settings.get("LAUNCH_MASTER_ADDR") or env.get("VLLM_HOST_IP") or link.address(host)
+            joining = engine.rank_args(rank, machines, master)
+        ranks.append(replace(template, name=name, env=env, node=host, argv=(*template.argv, *joining)))
+    return ranks
