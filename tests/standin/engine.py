@@ -19,6 +19,23 @@ import urllib.request
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+NOT_FOUND = {"detail": "Not Found"}
+TASKS = {
+    "generate": "/v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "classify": "/classify",
+    "reward": "/pooling",
+    "speech": "/v1/audio/transcriptions",
+}
+RESULTS = {
+    "embed": {"data": [{"embedding": [0.5]}]},
+    "rerank": {"results": [{"relevance_score": 0.5}]},
+    "classify": {"data": [{"probs": [0.5]}]},
+    "reward": {"data": [{"data": [[0.5]]}]},
+    "speech": {"text": ""},
+}
+
 
 def knob(name, default=None):
     with contextlib.suppress(OSError, KeyError, ValueError), open(os.environ["FAKE_KNOBS"]) as file:
@@ -31,6 +48,8 @@ def option(name, default=None):
 
 
 def core():
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as title:
+        title.write(knob("core_title", "VLLM::EngineCore"))
     try:
         word = importlib.import_module("vllm.words").WORD
     except ImportError:
@@ -62,39 +81,105 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(content)
 
+    def is_refused(self):
+        key = not knob("ignores_key") and os.environ.get("VLLM_API_KEY")
+        return key and self.path.startswith("/v1") and self.headers.get("Authorization") != f"Bearer {key}"
+
     def do_GET(self):
+        server = self.server
+        if self.is_refused():
+            return self.reply(401, {"error": "Unauthorized"})
         if self.path == "/facts":
             facts = {"argv": sys.argv[1:], "env": dict(os.environ), "cpus": sorted(os.sched_getaffinity(0))}
-            return self.reply(
-                200,
-                facts
-                | {
-                    "core": self.server.core.pid,
-                    "counters": self.server.counters,
-                    "listening_at": self.server.listening_at,
-                },
-            )
-        counters = {} if knob("no_metrics") else self.server.counters.copy()
-        counters.pop(knob("lacks_metric"), None)
-        return self.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in counters.items()))
+            facts |= {"core": server.core.pid, "counters": server.counters, "listening_at": server.listening_at}
+            return self.reply(200, facts | {"requests": server.requests})
+        server.note(self.path)
+        if self.path in ("/is_sleeping", "/is_paused"):
+            if not os.environ.get("VLLM_SERVER_DEV_MODE"):
+                return self.reply(404, NOT_FOUND)
+            return self.reply(200, {self.path[1:]: not server.awake.is_set()})
+        if self.path == "/health" and server.core.returncode is not None:
+            return self.reply(503, "")
+        if knob("drips"):
+            return self.drip()
+        return self.reply(200, self.metrics())
+
+    def drip(self):
+        with contextlib.suppress(OSError):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n" + b"\r\n" * (knob("drips") == "body"))
+            while True:
+                self.wfile.write(b"#")
+                time.sleep(0.05)
+
+    def metrics(self):
+        if knob("no_metrics") or "--disable-log-stats" in sys.argv:
+            return "python_info 1.0\n"
+        lines, sleeps = [], self.server.has_slept
+        for rank, counters in enumerate(self.server.ranks):
+            shown = {**counters, **json.loads(knob("gauges", "{}"))}
+            shown.pop(knob("lacks_metric"), None)
+            lines += [f'vllm:{name}{{engine="{rank}"}} {value}\n' for name, value in shown.items()]
+            for state, value in {"awake": not sleeps, "weights_offloaded": sleeps}.items():
+                lines.append(f'vllm:engine_sleep_state{{engine="{rank}",sleep_state="{state}"}} {value:d}\n')
+        return "".join(lines)
 
     def do_POST(self):
-        request, key = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), os.environ.get("VLLM_API_KEY")
-        if key and self.headers.get("Authorization") != f"Bearer {key}":
+        server, path = self.server, self.path.partition("?")[0]
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        server.note(path)
+        if self.is_refused():
             return self.reply(401, {"error": "Unauthorized"})
-        if knob("embeds"):
-            return self.reply(*((200, {"data": [{"embedding": [0.5]}]}) if "embed" in self.path else (404, {})))
-        if knob("status") or self.server.is_stopping:
+        if path in ("/sleep", "/pause", "/wake_up", "/resume") and os.environ.get("VLLM_SERVER_DEV_MODE"):
+            return self.change_sleep(path)
+        kind = "embed" if knob("embeds") else knob("kind", "generate")
+        if path != TASKS.get(kind):
+            # Up to 0.17 at least, this error comes as a success.
+            unsupported = {"error": {"message": "The model does not support this API", "code": 400}}
+            return self.reply(*((200, unsupported) if knob("old_errors") else (404, NOT_FOUND)))
+        if knob("status") or server.is_stopping:
             return self.reply(int(knob("status", 500)), {"error": "broken"})
+        if kind != "generate":
+            self.generate(1, 0)
+            return self.reply(200, json.dumps(RESULTS[kind]).replace("0.5", "null" if knob("nan") else "0.5"))
+        return self.complete(json.loads(body))
+
+    def change_sleep(self, path):
+        """Only /sleep and /wake_up move the gauge."""
+        self.server.has_slept = {"/sleep": True, "/wake_up": False}.get(path, self.server.has_slept)
+        if path in ("/sleep", "/pause"):
+            self.server.awake.clear()
+        else:
+            self.server.awake.set()
+        self.reply(200, {})
+
+    def complete(self, request):
+        server, began = self.server, time.monotonic()
+        rank = 0 if knob("ignores_rank") else int(self.headers.get("X-data-parallel-rank", 0))
+        rank = request.get("rank", rank)
         if knob("probes_wait") and request["max_tokens"] == 1:
             time.sleep(float(knob("probes_wait")))
-        self.server.count(num_requests_running=1)
-        words = self.generate(min(request["max_tokens"], int(knob("most_tokens", 10**6))), request.get("pause", 0))
-        self.server.count(request_success_total=1, prompt_tokens_total=1)
-        self.reply(200, {"choices": [{"text": " ".join(words)}], "usage": {"completion_tokens": len(words)}})
-        return self.server.count(num_requests_running=-1)
+        server.count(rank, num_requests_running=1)
+        server.awake.wait()
+        while str(rank) == str(knob("frozen_rank")):
+            time.sleep(0.05)
+        pause = request.get("pause", 0)
+        words = self.generate(min(request["max_tokens"], int(knob("most_tokens", 10**6))), pause, rank)
+        gaps = max(len(words) - 1, 0)
+        server.count(rank, request_success_total=1, prompt_tokens_total=1, time_to_first_token_seconds_count=1)
+        server.count(rank, time_to_first_token_seconds_sum=request.get("ttft", time.monotonic() - began))
+        server.count(rank, inter_token_latency_seconds_sum=gaps * pause, inter_token_latency_seconds_count=gaps)
+        choice = {"text": " ".join(words)}
+        if ids := knob("token_ids"):  # repeated to the length of the answer
+            ids = (str(ids).split() * len(words))[: len(words)]
+            choice = {"text": "".join("!" if one == "0" else f" w{one}" for one in ids)}
+            choice |= {"token_ids": list(map(int, ids))} if request.get("return_token_ids") else {}
+        if "prompt_logprobs" in request and knob("logprob"):
+            token = {"7": {"logprob": float(knob("logprob")), "rank": 1}}
+            choice["prompt_logprobs"] = [None, *[token] * len(request["prompt"].split())]
+        self.reply(200, {"choices": [choice], "usage": {"completion_tokens": len(words)}})
+        server.count(rank, num_requests_running=-1)
 
-    def generate(self, count, pause):
+    def generate(self, count, pause, rank=0):
         server, words = self.server, []
         drafts = option("--speculative-config") and count > 1 and not knob("no_drafts") and proxy_answers()
         for number in range(count):
@@ -102,11 +187,11 @@ class Handler(BaseHTTPRequestHandler):
             with server.core_lock:
                 print(file=server.core.stdin, flush=True)
                 words.append(server.core.stdout.readline().strip())
-            server.count(generation_tokens_total=1)
+            server.count(rank, generation_tokens_total=1)
             if drafts and number % 2:
                 accepted = int(not knob("rejects_drafts"))
-                server.count(spec_decode_num_drafts_total=1, spec_decode_num_draft_tokens_total=5)
-                server.count(spec_decode_num_accepted_tokens_total=accepted)
+                server.count(rank, spec_decode_num_drafts_total=1, spec_decode_num_draft_tokens_total=5)
+                server.count(rank, spec_decode_num_accepted_tokens_total=accepted)
         if line := knob("log_line"):
             print(line, flush=True)
         return words
@@ -114,18 +199,30 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
-    is_stopping = False
+    is_stopping = has_slept = False
     core_lock, counter_lock = threading.Lock(), threading.Lock()
 
     def __init__(self, address):
         super().__init__(address, Handler)
         totals = ("generation_tokens", "request_success", "spec_decode_num_drafts")
         totals += ("spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
-        self.counters = Counter({f"{name}_total": 0 for name in totals}, num_requests_running=0, num_requests_waiting=0)
+        names = [f"{name}_total" for name in totals] + ["num_requests_running", "num_requests_waiting"]
+        names += [
+            f"{name}_seconds_{part}"
+            for name in ("time_to_first_token", "inter_token_latency")
+            for part in ("sum", "count")
+        ]
+        self.ranks = [Counter(dict.fromkeys(names, 0)) for _ in range(int(knob("ranks", 1)))]
+        self.counters, self.requests, self.awake = self.ranks[0], Counter(), threading.Event()
+        self.awake.set()
 
-    def count(self, **changes):
+    def count(self, rank=0, **changes):
         with self.counter_lock:
-            self.counters.update(changes)
+            self.ranks[rank].update(changes)
+
+    def note(self, path):
+        with self.counter_lock:
+            self.requests[path] += 1
 
 
 def serve():
@@ -157,6 +254,7 @@ def serve():
     signal.signal(signal.SIGTERM, shut_down)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     worker.wait()
+    time.sleep(float(knob("outlives_core", 0)))
     os._exit(0)  # vLLM also exits 0 when its core dies
 
 
