@@ -1,90 +1,157 @@
 """Requests to a running engine."""
 
+import json
 import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import httpx
-
+from launcher.engines import metrics, probes
 from launcher.engines.kinds import Engine
+from launcher.engines.metrics import Metrics, Ranks
+from launcher.engines.probes import Answer, Probe
+from launcher.engines.requests import ProbeFailed, TimedOut, client, fetch
 
-Metrics = dict[str, float]
-_NO_SUCH_TASK = (400, 404, 405, 501)
+__all__ = ["Api", "Metrics", "ProbeFailed", "TimedOut", "client"]
+
+_OURS = "?launch-probe"  # tells our requests from users' in the engine's log
+_REFUSED = (400, 404, 405, 422, 501)
+_NO_SUCH_TASK = re.compile(r"does not support|\"detail\": ?\"Not Found\"")
+_NAN = re.compile(r"not JSON compliant")
 
 
-class ProbeFailed(Exception):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def client() -> httpx.Client:
-    # The peer is our own process, whose certificate need not name the address that we reach it on.
-    # Without keep-alive, no probe fails on a connection that the server has just closed.
-    return httpx.Client(trust_env=False, verify=False, limits=httpx.Limits(max_keepalive_connections=0))
+class NoSuchTask(ProbeFailed):
+    pass
 
 
 class Api:
     def __init__(self, engine: Engine, url: str, metrics_url: str, model: str, key: str = "") -> None:
-        self._engine, self._url, self._model = engine, url, model
-        self._metrics_url = metrics_url
+        """`url` may be a router's; `metrics_url` is the engine's own."""
+        self._engine, self._url, self._own_url, self._model = engine, url, metrics_url, model
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        names = "|".join(map(re.escape, engine.metrics.values()))
-        self._sample = re.compile(rf"\n({names})(?:\{{.*\}})? +([-+\d.eE]+)")
         self._client = client()
-        self.embeds = False
+        self._sleep_paths = list(engine.sleep_paths)
+        self.kind: Probe | None = None  # known after the first answer
 
-    def _request(self, path: str, timeout: float, body: dict[str, Any] | None = None) -> httpx.Response:
-        try:
-            method, url = ("POST", self._url) if body else ("GET", self._metrics_url)
-            response = self._client.request(method, url + path, json=body, headers=self._headers, timeout=timeout)
-        except httpx.TimeoutException:
-            raise ProbeFailed(f"{path} gave no answer in {timeout:g} s") from None
-        except httpx.HTTPError as error:
-            raise ProbeFailed(f"{path}: {error}") from None
-        if response.status_code != 200:
-            raise ProbeFailed(f"{path} answered {response.status_code}: {response.text[:200]}", response.status_code)
-        return response
+    @property
+    def embeds(self) -> bool:
+        """Whether the model does something other than complete text."""
+        return self.kind not in (None, probes.TEXT)
 
-    def metrics(self, timeout: float = 5) -> Metrics:
-        """By our names, summed over labels. What the engine does not report is absent, never zero."""
+    def _get(self, path: str, timeout: float) -> str:
+        return _accepted(path, *fetch(self._client, "GET", self._own_url + path, timeout, headers=self._headers))
+
+    def ranks(self, timeout: float = 5) -> Ranks:
+        """The metrics of each data-parallel rank; none if the engine does not tell."""
         try:
-            text = self._request("/metrics", timeout).text
+            return metrics.parse(self._engine, self._get("/metrics", timeout))
         except ProbeFailed:
             return {}
-        sums: Metrics = {}
-        for name, value in self._sample.findall("\n" + text):
-            sums[name] = sums.get(name, 0) + float(value)
-        return {ours: sums[theirs] for ours, theirs in self._engine.metrics.items() if theirs in sums}
+
+    def metrics(self, timeout: float = 5) -> Metrics:
+        """By our names, over all ranks. What the engine does not report is absent, never zero."""
+        return metrics.total(self.ranks(timeout))
+
+    def is_alive(self, timeout: float) -> bool:
+        """By the engine's own word, which a frozen one gives too."""
+        with suppress(ProbeFailed):
+            self._get(probes.HEALTH.path, timeout)
+            return True
+        return False
+
+    def is_asleep(self, timeout: float) -> bool | None:
+        """Or paused. None if it has no way to say so. The core answers this, so it may time out as a probe does."""
+        for path in list(self._sleep_paths):
+            try:
+                if re.search(rf'"{path[1:]}": ?true', self._get(path, timeout)):
+                    return True
+            except TimedOut:
+                raise
+            except ProbeFailed as failure:
+                if failure.status not in _REFUSED:
+                    return None
+                self._sleep_paths.remove(path)
+        return False if self._sleep_paths else None
 
     def complete(self, prompt: str, tokens: int, timeout: float, exactly: bool = False) -> tuple[str, int]:
         """A greedy completion and its length in tokens."""
-        body = {"model": self._model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-        response = self._request("/v1/completions", timeout, body | ({"ignore_eos": True} if exactly else {}))
-        try:
-            answer = response.json()
-            text = answer["choices"][0]["text"]
-            return text, (answer.get("usage") or {}).get("completion_tokens", int(bool(text)))
-        except (ValueError, LookupError, TypeError):
-            raise ProbeFailed(f"/v1/completions answered without a completion: {response.text[:200]}", 200) from None
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0} | ({"ignore_eos": True} if exactly else {})
+        answer = self._ask(replace(probes.TEXT, body=body), timeout)
+        return answer.text, answer.tokens
 
-    def probe(self, timeout: float) -> None:
-        """Returns once the model itself has produced something."""
+    def sample(self, timeout: float, rank: int | None = None) -> Answer:
+        """Enough of an answer to tell whether it is garbage."""
         if self.embeds:
-            return self._embed(timeout)
-        try:
-            if self.complete("Hello", 1, timeout)[1] < 1:
-                raise ProbeFailed("/v1/completions answered without a token", 200)
-        except ProbeFailed as failure:
-            if failure.status not in _NO_SUCH_TASK:
-                raise
-            try:
-                self._embed(timeout)
-            except ProbeFailed:
-                raise failure from None
-            self.embeds = True
-        return None
+            return self.probe(timeout, rank)
+        longer = {"prompt": probes.SAMPLE_PROMPT, "max_tokens": probes.SAMPLE_TOKENS, "ignore_eos": True}
+        return self._ask(replace(probes.TEXT, body=probes.TEXT.body | longer), timeout, rank)
 
-    def _embed(self, timeout: float) -> None:
-        response = self._request("/v1/embeddings", timeout, {"model": self._model, "input": "Hello"})
-        if not re.search(r'"embedding":\s*\[\s*[-\d]', response.text):
-            raise ProbeFailed("/v1/embeddings answered without an embedding", 200)
+    def probe(self, timeout: float, rank: int | None = None) -> Answer:
+        """Returns once the model itself has produced something."""
+        answer = self._ask(self.kind, timeout, rank) if self.kind else self._find_kind(timeout)
+        if answer.tokens < 1 and not answer.has_nan:
+            raise ProbeFailed(f"{probes.TEXT.path} answered without a token", 200)
+        return answer
+
+    def _find_kind(self, timeout: float) -> Answer:
+        refusals: list[ProbeFailed] = []
+        for kind in (*probes.KINDS, probes.HEALTH):
+            if kind is probes.HEALTH and not isinstance(refusals[0], NoSuchTask):
+                break  # it is a text model, and something else is wrong
+            try:
+                answer, self.kind = self._ask(kind, timeout), kind
+                return answer
+            except ProbeFailed as failure:
+                if failure.status not in _REFUSED and not (refusals and failure.status == 200):
+                    raise
+                refusals.append(failure)
+        raise refusals[0]
+
+    def is_open(self, timeout: float) -> bool:
+        """Whether the engine itself takes a request that has no key. A refusal comes at once; work may queue."""
+        kind = self.kind or probes.TEXT
+        try:
+            if kind is probes.HEALTH:
+                return fetch(self._client, "GET", self._own_url + "/v1/models", timeout)[0] == 200
+            return self._post(self._own_url, kind, timeout, {})[0] == 200
+        except ProbeFailed as failure:
+            return isinstance(failure, TimedOut)
+
+    def _post(self, url: str, probe: Probe, timeout: float, headers: dict[str, str]) -> tuple[int, str]:
+        body = {"model": self._model, **probe.body}
+        content = {"data": body, "files": probe.files} if probe.files else {"json": body}
+        return fetch(self._client, "POST", url + probe.path + _OURS, timeout, headers=headers, **content)
+
+    def _ask(self, probe: Probe, timeout: float, rank: int | None = None) -> Answer:
+        if probe is probes.HEALTH:
+            return Answer(self._get(probe.path, timeout), 1)
+        is_routed = rank is not None and self._url == self._own_url
+        headers = self._headers | ({"X-data-parallel-rank": str(rank)} if is_routed else {})
+        status, text = self._post(self._url, probe, timeout, headers)
+        if status != 200 and _NAN.search(text):
+            return Answer(has_nan=True)
+        _accepted(probe.path, status, text)
+        if probe.path == probes.TEXT.path:
+            return _completion(text)
+        if not (value := re.search(rf'"{probe.result}":[\s\[]*(?:(null|NaN)|[-\d"])', text)):
+            raise ProbeFailed(f"{probe.path} answered without a result: {text[:200]}", 200)
+        return Answer(tokens=1, has_nan=bool(value[1]))
+
+
+def _accepted(path: str, status: int, text: str) -> str:
+    if status == 200 and re.match(r'\{\s*"(?:error": ?\{|object": ?"error")', text):
+        status = 400  # vLLM up to 0.17 at least sends "The model does not support…" as a success
+    if status == 200:
+        return text
+    failure = NoSuchTask if status in (405, 501) or _NO_SUCH_TASK.search(text) else ProbeFailed
+    raise failure(f"{path} answered {status}: {text[:200]}", status)
+
+
+def _completion(text: str) -> Answer:
+    try:
+        reply: dict[str, Any] = json.loads(text)
+        choice = reply["choices"][0]
+        tokens = (reply.get("usage") or {}).get("completion_tokens", bool(choice["text"]))
+        return Answer(str(choice["text"]), int(tokens), tuple(map(int, choice.get("token_ids") or ())))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise ProbeFailed(f"{probes.TEXT.path} answered without a completion: {text[:200]}", 200) from None

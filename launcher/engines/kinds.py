@@ -1,7 +1,7 @@
 """What differs between the engines: flags with a meaning to us, metrics and log lines."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,13 @@ class Engine:
     rank_args: Callable[[int, int, str], list[str]]
     required_args: tuple[str, ...]
     metrics: dict[str, str]  # our name: theirs
-    phases: dict[str, str]  # log fragment: phase
+    phases: dict[str, str]  # log fragment: phase, in the order in which the phases come
     kv_pattern: str
+    histograms: dict[str, str] = field(default_factory=dict)  # theirs: our name
+    rank_label: str = ""  # of metrics, for each data-parallel rank
+    sleep_paths: tuple[str, ...] = ()  # each answers {"NAME": true} while the engine is meant not to work
+    eager_pattern: str = ""  # in the log of a start that compiles nothing
+    core_titles: tuple[str, ...] = ()  # how the titles begin of the processes without which no token comes
 
     @property
     def variable_prefix(self) -> str:
@@ -66,18 +71,35 @@ VLLM = Engine(
         "drafts": "vllm:spec_decode_num_drafts_total",
         "drafted": "vllm:spec_decode_num_draft_tokens_total",
         "accepted": "vllm:spec_decode_num_accepted_tokens_total",
+        "awake": "vllm:engine_sleep_state",
+        "sleep_changes": "vllm:sleep_mode_operations_in_flight",
     },
     phases={
+        "non-default args": "configuring",
         "Resolved architecture": "configuring",
+        "Using max model len": "starting the core",
+        "Initializing a V1 LLM engine": "setting up devices",
         "Starting to load model": "loading weights",
+        "Loading model from scratch": "loading weights",
         "Loading safetensors checkpoint shards": "loading weights",
         "Model loading took": "compiling",
         "torch.compile took": "profiling memory",
+        "torch.compile takes": "profiling memory",
         "KV cache size:": "warming up",
-        "Capturing CUDA graphs": "capturing graphs",
+        "Capturing CUDA graph": "capturing graphs",
+        "init engine (": "starting the server",
         "Starting vLLM server on": "starting the server",
     },
     kv_pattern=r"KV cache size: ([\d,]+) tokens",
+    histograms={
+        "vllm:time_to_first_token_seconds": "ttft",
+        "vllm:inter_token_latency_seconds": "gap",
+        "vllm:time_per_output_token_seconds": "gap",  # its name before 0.10.2
+    },
+    rank_label="engine",
+    sleep_paths=("/is_sleeping", "/is_paused"),
+    eager_pattern=r"enforce_eager=True|CompilationMode\.NONE|compilation_config=\{.level.: ?0",
+    core_titles=("VLLM::Engine", "VLLM::Worker"),
 )
 
 SGLANG = Engine(
@@ -111,6 +133,8 @@ SGLANG = Engine(
         "max_total_num_tokens=": "starting the server",
     },
     kv_pattern=r"max_total_num_tokens=(\d+)",
+    histograms={"sglang:time_to_first_token_seconds": "ttft", "sglang:inter_token_latency_seconds": "gap"},
+    core_titles=("sglang::sched", "sglang::detok"),
 )
 
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG)}

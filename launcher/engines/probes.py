@@ -1,0 +1,75 @@
+"""For each kind of model, the smallest request that makes it compute; and what its answer says of it. Pure."""
+
+import io
+import re
+import wave
+from dataclasses import dataclass, field
+from typing import Any
+
+SAMPLE_PROMPT, SAMPLE_TOKENS = "Count on: one, two, three,", 8
+_REPETITION = re.compile(r"(.{1,20}?)\1{5,}")
+_VARIED = 4  # distinct tokens in a sample, which no near tie turns into one token throughout
+
+
+@dataclass(frozen=True)
+class Probe:
+    path: str
+    result: str  # the answer's key that holds what the model computed
+    body: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, tuple[str, bytes]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = ""
+    tokens: int = 0
+    ids: tuple[int, ...] = ()  # where the engine tells them
+    has_nan: bool = False
+
+    @property
+    def is_suspect(self) -> bool:
+        """NaN logits make the sampler choose token 0, which is `!` in most vocabularies."""
+        return self.has_nan or self.ids[-1:] == (0,) or self.text.rstrip().endswith("!")
+
+    @property
+    def is_varied(self) -> bool:
+        return len(set(self.ids or self.text.split())) >= _VARIED
+
+
+def _silence() -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(8000))
+    return file.getvalue()
+
+
+_ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
+TEXT = Probe("/v1/completions", "choices", {"prompt": "One, two,", **_ONE_TOKEN})
+HEALTH = Probe("/health", "")  # for a kind that we do not know
+# Tried in this order.
+KINDS = (
+    TEXT,
+    Probe("/v1/embeddings", "embedding", {"input": "Hello"}),
+    Probe("/v1/rerank", "(?:relevance_)?score", {"query": "Hello", "documents": ["Hello"]}),
+    Probe("/classify", "probs", {"input": "Hello"}),
+    Probe("/pooling", "data", {"input": "Hello"}),
+    Probe("/v1/audio/transcriptions", "text", {"max_completion_tokens": 1}, {"file": ("silence.wav", _silence())}),
+    Probe(TEXT.path, TEXT.result, {"prompt": [1, 2], **_ONE_TOKEN}),  # an engine without a tokenizer
+)
+
+
+def garbage(sample: Answer, earlier: Answer | None) -> str:
+    """What is wrong with a greedy sample. A poor model may repeat itself, so that alone is no alarm."""
+    if sample.has_nan:
+        return "the engine's answers hold NaN"
+    # The first token comes from the prefill, which may be sound where decoding is not.
+    later = sample.ids[1:]
+    if sample.tokens < SAMPLE_TOKENS:
+        return ""
+    if set(later) == {0} or (not later and "".join(sample.text.split()).endswith("!" * (SAMPLE_TOKENS - 1))):
+        return f"the engine answers only {sample.text[:80]!r}, as it does when its logits are NaN"
+    repeats = len(set(later)) == 1 if later else _REPETITION.search(sample.text[:200])
+    if repeats and earlier and earlier.is_varied:
+        return f"the engine answers {sample.text[:80]!r}, where this Plan used to answer {earlier.text[:80]!r}"
+    return ""
