@@ -15,7 +15,7 @@ _GOOD_LINES = re.compile(r"remote DSpark async mode on|remote DSpark proxy proce
 _BAD_LINES = {
     "permanent": re.compile(r"disabled for this engine run"),
     "fallback": re.compile(r"async mode off|did not start"),
-    "passing": re.compile(r"lost \(|circuit breaker open|connect/HELLO.*failed"),
+    "passing": re.compile(r"lost \(|circuit breaker open|connect/HELLO.*fail"),
 }
 
 
@@ -32,12 +32,13 @@ def stalled(method: str, change: Mapping[str, float]) -> bool:
 
 
 class DraftHealth:
-    def __init__(self, method: str = "", is_remote: bool = False) -> None:
-        self._method, self._is_remote = method, is_remote
+    def __init__(self, method: str = "", is_remote: bool = False, drafts_locally: bool = False) -> None:
+        """`drafts_locally`: the engine has its own drafter too, so drafts do not show that the remote one works."""
+        self._method, self._is_remote, self._drafts_locally = method, is_remote, drafts_locally
         self._alarms: dict[str, str] = {}
         self._undrafted = {"generated": 0.0, "finished": 0.0}
         self._drafted = self._accepted = 0.0
-        self._counters: Mapping[str, Any] = {}
+        self._stats: Mapping[str, Any] = {}
         self._logged_this_interval = False
         self.acceptance: float | None = None
 
@@ -48,7 +49,9 @@ class DraftHealth:
     @property
     def needs_traffic(self) -> bool:
         """Only drafts can show that these have passed, so an idle engine has to be asked for some."""
-        return any(kind in self._alarms for kind in ("stall", "acceptance", "passing", "rounds", "proxy"))
+        return any(
+            kind in self._alarms for kind in ("stall", "acceptance", "passing", "rounds", "proxy", "dead", "hello")
+        )
 
     def see_line(self, line: str) -> None:
         if not (self._is_remote or "dspark" in line.lower()):
@@ -59,13 +62,20 @@ class DraftHealth:
                 self._logged_this_interval = True
                 return
         if _GOOD_LINES.search(line):
-            self._clear("fallback", "passing")
+            self._clear("fallback", "passing", "dead")
 
     def see_metrics(self, change: Mapping[str, float]) -> None:
         """`change` is the counters' rise over one interval."""
         if change.get("drafts", 0) > 0:
             self._undrafted = dict.fromkeys(self._undrafted, 0.0)
-            self._clear("stall", "proxy", *(() if self._logged_this_interval else ("passing",)))
+            self._clear("stall", "proxy", "dead")
+            if not self._logged_this_interval:
+                self._clear("passing")
+            if not self._drafts_locally:
+                self._clear("hello")
+                rounds = change.get("generated", 0) - change.get("accepted", 0)
+                if change["drafts"] > rounds / 2:
+                    self._clear("rounds")
         elif change.get("generated", 0) > _TOKENS_NEVER_DRAFTED * change.get("finished", 0):
             self._undrafted = {name: total + change.get(name, 0) for name, total in self._undrafted.items()}
             if stalled(self._method, self._undrafted):
@@ -79,20 +89,25 @@ class DraftHealth:
             self._set("acceptance", is_low and f"draft acceptance has collapsed to {self.acceptance:.1%}")
 
     def see_stats(self, stats: Mapping[str, Any], proxy_trouble: str = "") -> None:
-        """The engine's stats file. It is rewritten only now and then, so its age says nothing."""
-        counters, before = _section(stats, "counters"), self._counters
-        good = counters.get("rounds_ok", 0) - before.get("rounds_ok", 0)
-        if _failures(counters) - _failures(before) > max(good, 0):
+        """The engine's stats file. It is rewritten only now and then, so newer evidence outranks an unchanged one."""
+        self._set("proxy", proxy_trouble)
+        if stats == self._stats:
+            return
+        counters, before = _counters(stats), _counters(self._stats)
+        self._stats = stats
+        rise = {name: count - before.get(name, 0) for name, count in counters.items()}
+        good = rise.get("rounds_ok", 0)
+        if _failed_rounds(rise) > max(good, 0):
             self._alarms["rounds"] = "the remote drafter's rounds fail or fall back"
         elif good > 0:
-            self._clear("rounds", *(("passing",) if before and not self._logged_this_interval else ()))
-        self._counters = counters
+            self._clear("rounds")
+            if before and not self._logged_this_interval:
+                self._clear("passing")
         self._set(
             "disabled", stats.get("disabled_reason") and f"remote drafting is disabled: {stats['disabled_reason']}"
         )
         self._set("dead", stats.get("async_dead") and "the engine's proxy process is dead")
         self._set("hello", stats.get("rounds") and not counters.get("hellos") and "the drafter has never connected")
-        self._set("proxy", proxy_trouble)
 
     def _set(self, kind: str, alarm: object) -> None:
         if alarm:
@@ -105,9 +120,14 @@ class DraftHealth:
             self._alarms.pop(kind, None)
 
 
-def _failures(counters: Mapping[str, Any]) -> int:
-    bad = ("rounds_failed", "fallback_", "proxy_lost_")
-    return sum(value for name, value in counters.items() if name.startswith(bad) and isinstance(value, int))
+def _counters(stats: Mapping[str, Any]) -> dict[str, int]:
+    return {name: count for name, count in _section(stats, "counters").items() if isinstance(count, int)}
+
+
+def _failed_rounds(counters: Mapping[str, int]) -> int:
+    """A failed round also falls back, so the three families of counters overlap."""
+    families = ("rounds_failed", "fallback_", "proxy_lost_")
+    return max(sum(count for name, count in counters.items() if name.startswith(family)) for family in families)
 
 
 def proxy_pid(stats: Mapping[str, Any]) -> int | None:
