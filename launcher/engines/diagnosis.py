@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 _DECORATION = re.compile(
-    r"\x1b\[[\d;]*m|\(\w[\w-]* pid=\d+\) *|\[rank\d+\]: *|(?:ERROR|CRITICAL) [\d-]+ [\d:]+ \[[^\]]*\] *"
+    r"\x1b\[[\d;]*m|\(\w[\w =-]{0,40} pid=\d+\) *|\[rank\d+\]: *|(?:ERROR|CRITICAL) [\d-]+ [\d:]+ \[[^\]]*\] *"
 )
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)\b ?:|[\w .-]*\berror: |Value error, |Error: ")
 _NOISE = re.compile(r"^(?:WARNING|INFO|DEBUG|W\d{4} |File \"|raise )")
@@ -20,6 +20,16 @@ class Diagnosis:
     is_error: bool = True  # or else merely the log's last line
 
 
+KILLED = Diagnosis(
+    "",
+    "Host memory has probably run out (`dmesg` would say so). Free some, or raise the limit of the container or job.",
+    ("CPU_OFFLOAD_GB", "LAUNCH_MIN_FREE_RAM"),
+)
+STALLED = (
+    "If it waits for other GPUs or nodes, check NCCL_SOCKET_IFNAME, NCCL_IB_GID_INDEX and VLLM_HOST_IP, "
+    "or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO says more."
+)
+_COMPILE_CACHE = re.compile(r"""(?:File "|Error.*?['" ])(/[^'" ]*/torch_compile_cache)/""")
 _MEMORY = ("GPU_MEMORY_UTILIZATION", "KV_CACHE_MEMORY_BYTES")
 _KNOWN = {
     r"is less than desired \w+ memory utilization": Diagnosis(
@@ -63,20 +73,32 @@ _KNOWN = {
     r"Failed to infer device type|No CUDA GPUs are available": Diagnosis(
         "", "The engine sees no GPU (`launch doctor`).", ("LAUNCH_GPUS",)
     ),
+    r"PTX was compiled with an unsupported toolchain|NVIDIA driver on your system is too old"
+    r"|driver version is insufficient": Diagnosis(
+        "", "The NVIDIA driver is too old for this build of the engine. Upgrade it, or use a build for an older CUDA.",
+        ("LAUNCH_ENGINE_CMD", "LAUNCH_IMAGE"),
+    ),
+    r"[Ee]xit code:? -9\b|Failed core proc\(s\): \{[^}]*: -9\b": KILLED,
     r"No space left on device": Diagnosis("", "A disk or /dev/shm is full."),
 }  # fmt: skip
 _ANY_KNOWN = re.compile("|".join(_KNOWN))
 
 
 def diagnose(log: str) -> Diagnosis:
-    lines = [_DECORATION.sub("", line[:2000]).strip() for line in log.splitlines()]
-    lines = [line for line in lines if line and not _NOISE.match(line)]
+    everything = [undecorated(line) for line in log.splitlines()]
+    lines = [line for line in everything if line and not _NOISE.match(line)]
     errors = [line for line in lines if _EXCEPTION.match(line) and not _ECHO.search(line)]
     for line in filter(_ANY_KNOWN.search, errors + lines):
         known = next(known for pattern, known in _KNOWN.items() if re.search(pattern, line))
         return Diagnosis(line[:600], known.advice, known.keys + _named_keys(line), known.may_pass)
     cause = errors[0] if errors else lines[-1] if lines else ""
-    return Diagnosis(cause[:600], keys=_named_keys(cause), is_error=bool(errors))
+    cache = next(filter(None, map(_COMPILE_CACHE.search, everything)), None)
+    advice = f"The compile cache may be stale or damaged. Delete {cache[1]}, and start again." if cache else ""
+    return Diagnosis(cause[:600], advice if errors else "", _named_keys(cause), is_error=bool(errors))
+
+
+def undecorated(line: str) -> str:
+    return _DECORATION.sub("", line[:2000]).strip()
 
 
 def _named_keys(line: str) -> tuple[str, ...]:
