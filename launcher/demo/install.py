@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from uv import find_uv_bin
 
@@ -52,14 +53,16 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
                 sys.executable,
                 str(folder),
             ],
-            f"Installing {VLLM} (about 9 GB)": [*pip, VLLM],
+            f"Installing {VLLM} (about 9 GB, which takes minutes)": [*pip, VLLM],
             "Installing the CPU kernels and the draft hook": [*pip, "--reinstall", plugin],
             f"Fetching {MODEL}": [python, "-c", _FETCH, MODEL],
         }
         env = {**os.environ, "UV_SYSTEM_CERTS": "1", "DO_NOT_TRACK": "1"}
         for number, (title, argv) in enumerate(steps.items(), 1):
             say(f"[{number}/{len(steps)}] {title}")
-            if subprocess.run(argv, env=env, stdout=sys.stderr, stdin=subprocess.DEVNULL, check=False).returncode:
+            step = subprocess.run(argv, env=env, stdout=PIPE, stderr=STDOUT, stdin=DEVNULL, check=False)
+            if step.returncode:
+                say(step.stdout.decode(errors="replace").rstrip())
                 raise LaunchError(f"{title} failed; the reason is above. `launch demo install` carries on from here.")
         stamp.write_text(wanted)
     return say("The demo is installed. Next: launch D-kv6-async-pack")
