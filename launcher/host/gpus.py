@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,15 @@ class Gpu:
     cpus: tuple[int, ...] = ()
     unified: bool = False
     unusable: str = ""
+    pid_bytes: tuple[int | None, ...] = ()  # the memory of each of `pids`
+
+    @property
+    def used(self) -> int | None:
+        return self.total and self.total - (self.free or 0)
+
+    def used_by(self, pids: Container[int]) -> int | None:
+        """None where the driver does not tell, or knows these processes by other pids, as in a container."""
+        return sum(size or 0 for pid, size in zip(self.pids, self.pid_bytes, strict=False) if pid in pids) or None
 
     @property
     def is_slice(self) -> bool:
@@ -56,13 +66,21 @@ def _ask(function: str, *arguments: Any) -> Any:
         return None
 
 
+def let_go() -> None:
+    """Close NVML until it is next asked. Its handles and XidWatches must not be used afterwards."""
+    if _nvml.cache_info().currsize and _nvml():
+        _ask("Shutdown")
+    _nvml.cache_clear()
+
+
 def driver_version() -> str | None:
     return _ask("SystemGetDriverVersion") if _nvml() else None
 
 
 def discover() -> list[Gpu]:
     found = []
-    for index in range(_ask("DeviceGetCount") or 0) if _nvml() else ():
+    count = _nvml() and _ask("DeviceGetCount")
+    for index in range(count or 0):
         handle = _ask("DeviceGetHandleByIndex", index)
         if handle is None or _ask("DeviceGetUUID", handle) is None:
             found.append(Gpu(index, f"unknown-{index}", "unknown", unusable="lost by the driver"))
@@ -86,8 +104,9 @@ def _describe(index: int, handle: Any, card: Any, unusable: str = "") -> Gpu:
     total, free = (memory.total - getattr(memory, "reserved", 0), memory.free) if memory else (None, None)
     if unified := memory is None and any(part in name for part in _UNIFIED_MEMORY):
         total, free = psutil.virtual_memory()[:2]
-    pids = tuple(process.pid for process in _ask("DeviceGetComputeRunningProcesses", handle) or ())
-    return Gpu(index, _ask("DeviceGetUUID", handle), name, total, free, pids, _near(card), unified, unusable)
+    running = _ask("DeviceGetComputeRunningProcesses", handle) or ()
+    pids, sizes = tuple(process.pid for process in running), tuple(process.usedGpuMemory for process in running)
+    return Gpu(index, _ask("DeviceGetUUID", handle), name, total, free, pids, _near(card), unified, unusable, sizes)
 
 
 def _near(card: Any) -> tuple[int, ...]:
@@ -112,7 +131,7 @@ def telemetry(gpus: list[Gpu]) -> dict[str, float]:
     cards = [_ask("DeviceGetHandleByIndex", index) for index in {gpu.index for gpu in gpus}]
     now = refresh(gpus)
     readings = {
-        "gpu_memory_bytes": [gpu.total and gpu.total - (gpu.free or 0) for gpu in now],
+        "gpu_memory_bytes": [gpu.used for gpu in now],
         "sm_clock_mhz": [_ask("DeviceGetClockInfo", card, 1) for card in cards],
         "power_mw": [_ask("DeviceGetPowerUsage", card) for card in cards],
         "energy_mj": [_ask("DeviceGetTotalEnergyConsumption", card) for card in cards],
@@ -134,18 +153,34 @@ def refresh(gpus: list[Gpu]) -> list[Gpu]:
 
 
 class XidWatch:
-    """The driver's error events. Made before the engine starts, since earlier events are not delivered."""
+    """The driver's error events. It has to listen before the engine starts, since earlier events are not delivered."""
 
-    def __init__(self, gpus: list[Gpu]) -> None:
-        self._events = _ask("EventSetCreate") if gpus and _nvml() else None
-        for index in {gpu.index for gpu in gpus} if self._events is not None else ():
+    def __init__(self, gpus: list[Gpu], listens: bool = True) -> None:
+        """One that does not listen yet, or has been closed, begins to with its next `take`."""
+        self._gpus = gpus
+        self._events: Any = None
+        if listens:
+            self._listen()
+
+    def _listen(self) -> None:
+        self._events = _ask("EventSetCreate") if self._gpus and _nvml() else None
+        if self._events is None:
+            return
+        for index in {gpu.index for gpu in self._gpus}:
             kind = getattr(_nvml(), "nvmlEventTypeXidCriticalError", 8)
             _ask("DeviceRegisterEvents", _ask("DeviceGetHandleByIndex", index), kind, self._events)
 
     def take(self, most: int = 32) -> list[int]:
+        if self._events is None:
+            self._listen()
         codes: list[int] = []
         while self._events is not None and len(codes) < most:
             if (event := _ask("EventSetWait_v2", self._events, 0)) is None:
                 break
             codes.append(event.eventData)
         return codes
+
+    def close(self) -> None:
+        if self._events is not None:
+            _ask("EventSetFree", self._events)
+        self._events = None

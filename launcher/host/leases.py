@@ -4,12 +4,14 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher import storage, units
 from launcher.errors import LaunchError
 from launcher.host.processes import Identity, boot_id, user_name
+
+_LARGEST_FILE = 2**20
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,22 @@ class Lease:
     gpus: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
     share: float | None = None  # the memory fraction of a run that shares its GPUs
-    holders: tuple[Identity, ...] = ()
+    holders: tuple[Identity, ...] = ()  # the supervisor comes first, and stops its run on SIGTERM
     loading: bool = False
     is_reservation: bool = False  # keeps a displaced run's place; it yields only to the process that holds it
     kept_until: float = 0  # bridges the gap while a run's part on this node restarts
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
     boot: str = field(default_factory=boot_id)
+    state_dir: str = ""  # where its run's records are
 
     @property
     def live(self) -> bool:
         return self.boot == boot_id() and (time.time() < self.kept_until or any(p.alive for p in self.holders))
 
     def __str__(self) -> str:
-        return f"{self.name} (user {self.user}, since {units.clock(self.since)})"
+        elsewhere = f", LAUNCH_STATE={self.state_dir}" if self.state_dir not in ("", str(storage.state_dir())) else ""
+        return f"{self.name} (user {self.user}, since {units.clock(self.since)}{elsewhere})"
 
 
 def folder() -> Path:
@@ -54,12 +58,26 @@ def locked() -> Iterator[None]:
         yield
 
 
+def _read(path: Path) -> Lease | None:
+    """None for what is no lease. Anyone can write here, so a stray file must not stop a launch."""
+    with suppress(OSError, LaunchError, TypeError, AttributeError, ValueError):
+        if path.is_file() and path.stat().st_size < _LARGEST_FILE:
+            lease = storage.decode(Lease, storage.read_json(path))
+            return lease if lease.id == path.stem and units.clock(lease.since) else None
+    return None
+
+
+def _files() -> Iterator[Path]:
+    return folder().glob("[!.]*.json")
+
+
 def _stored() -> Iterator[Lease]:
-    for path in folder().glob("[!.]*.json"):
-        # Anyone can write here, so a stray file must not stop a launch.
-        with suppress(OSError, LaunchError, TypeError, AttributeError):
-            if path.is_file():
-                yield storage.decode(Lease, storage.read_json(path))
+    return filter(None, map(_read, _files()))
+
+
+def damaged() -> list[Path]:
+    """They count for nothing. A live run's supervisor writes its own again at the next health check."""
+    return [path for path in _files() if not _read(path) and path.exists()]
 
 
 def live() -> list[Lease]:
@@ -68,11 +86,12 @@ def live() -> list[Lease]:
 
 def write(lease: Lease) -> None:
     _make_folder()
+    lease = replace(lease, state_dir=lease.state_dir or str(storage.state_dir()))
     storage.write_json(folder() / f"{lease.id}.json", lease, mode=0o644, durable=False)
 
 
 def exists(lease_id: str) -> bool:
-    return (folder() / f"{lease_id}.json").exists()
+    return _read(folder() / f"{lease_id}.json") is not None
 
 
 def release(lease_id: str) -> None:
@@ -82,5 +101,5 @@ def release(lease_id: str) -> None:
 
 def discard_lapsed() -> None:
     for lease in _stored():
-        if not lease.live and os.sep not in lease.id:
+        if not lease.live:
             release(lease.id)

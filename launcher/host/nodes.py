@@ -14,11 +14,16 @@ from launcher.errors import BY_CODE, Busy, ConfigError
 from launcher.host import commands
 
 REPLY = "launch-reply "  # sets our lines apart from whatever a login script prints
+CUT_SHORT = "the connection broke in the middle of a reply"
 _SSH_FAILED, _TIMED_OUT = 255, 124
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 
 
 class Unreachable(Busy):
+    pass
+
+
+class CutShort(Unreachable):
     pass
 
 
@@ -65,7 +70,10 @@ def request(do: str, **arguments: Any) -> str:
 
 
 def unwrap(node: str, line: str) -> Any:
-    reply = json.loads(line.partition(REPLY)[2])
+    try:
+        reply = json.loads(line.partition(REPLY)[2])
+    except ValueError:
+        raise CutShort(f"node {node} is unreachable: {CUT_SHORT}") from None
     if "error" in reply:
         raise BY_CODE[reply["code"]](f"node {node}: {reply['error']}")
     return reply["result"]

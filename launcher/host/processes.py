@@ -38,7 +38,7 @@ def boot_id() -> str:
 
 def _read(pid: int, name: str) -> str:
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return os.fsdecode(file.read())
     except OSError:
         return ""
@@ -102,15 +102,20 @@ def _hidden(pid: int) -> bool:
     return False
 
 
-def family(marker: str, known: Iterable[Identity], adopts: Iterable[int] | None = ()) -> list[Identity]:
+def family(
+    marker: str, known: Iterable[Identity], adopts: Iterable[int] | None = (), born_after: int = 0
+) -> list[Identity]:
     """The live processes that are known or carry the marker, and their descendants.
 
     A marker that ends in `/` covers a whole run. `adopts` lists the sessions whose orphans, handed to this
     process as subreaper, belong too; None takes in every orphan that bears no other marker.
+    `born_after` is a start time that no member precedes.
     """
-    own, everything = os.getpid(), table()
+    own, everything = os.getpid(), [entry for entry in table() if entry.started >= born_after]
     members = {identity.pid for identity in known if identity.stat()}
     for entry in everything:
+        if entry.pid in members or entry.ended:
+            continue  # reading the environment of a process that is stuck in the GPU driver can hang
         carried = environment(entry.pid).get(MARKER, "")
         is_orphan = entry.parent == own and entry.group != os.getpgrp() and not carried
         is_marked = carried == marker or (marker.endswith("/") and carried.startswith(marker))

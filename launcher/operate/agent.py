@@ -18,7 +18,7 @@ from typing import Any
 from launcher import __version__, storage
 from launcher.config import secrets
 from launcher.engines.installation import Location, fingerprint_path
-from launcher.errors import ConfigError, LaunchError
+from launcher.errors import ConfigError, LaunchError, NotRunning
 from launcher.host import leases
 from launcher.host.nodes import REPLY
 from launcher.host.processes import Identity, boot_id
@@ -56,9 +56,16 @@ def read(request: Json) -> Json:
     return {path: base64.b64encode(content).decode() for path, content in files.items()}
 
 
-def _leftovers(plan: Plan, origin: str) -> list[Run]:
+def _leftovers(plan: Plan, request: Json) -> list[Run]:
     """Earlier parts of the same name from the same head, which it may have failed to reach."""
-    return [run for run in runs.unfinished() if (run.record["name"], run.record["origin"]) == (plan.name, origin)]
+    found = []
+    for run in runs.unfinished():
+        with suppress(OSError, LaunchError):  # a damaged part of another run must not block this one
+            record = run.read_record()
+            is_namesake = (record.name, record.origin) == (plan.name, request["origin"])
+            if is_namesake and record.group not in request.get("siblings", ()):
+                found.append(run)
+    return found
 
 
 def check(request: Json) -> Json:
@@ -75,8 +82,8 @@ def check(request: Json) -> Json:
     findings = machine.check(plan)
     findings.raise_errors()
     leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
-    leaving += [run.record["lease_id"] for run in _leftovers(plan, request["origin"])]
-    chosen = placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan)]), os.environ)
+    leaving += [run.record["lease_id"] for run in _leftovers(plan, request)]
+    chosen = placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan, request)]), os.environ)
     engine = _engine(plan)
     files = diff.engine_facts(engine)["engine files"]
     build = f"{engine['version']} ({storage.digest(files)[:12]})" if files else ""
@@ -88,9 +95,12 @@ def _engine(plan: Plan) -> Json:
     return provenance.of_engine(plan.location.inspect()) if plan.ranks and not plan.container else {}
 
 
-def _lingering(plan: Plan) -> list[str]:
+def _lingering(plan: Plan, request: Json) -> list[str]:
     """Leases that this name keeps through a restart, with no process behind them."""
-    return [lease.id for lease in leases.live() if lease.name == plan.name and not any(p.alive for p in lease.holders)]
+    own = [
+        lease for lease in leases.live() if lease.name == plan.name and lease.group not in request.get("siblings", ())
+    ]
+    return [lease.id for lease in own if not any(holder.alive for holder in lease.holders)]
 
 
 def _tombstone(part: Run) -> Path:
@@ -108,22 +118,25 @@ def run(request: Json) -> None:
         if request["is_new"] and not part.exists:
             _start(part, request)
         elif not part.exists:
-            raise LaunchError("the node no longer knows this run")
+            raise NotRunning("the node no longer knows this run")
         custody.tend(part, needs_secrets=False)
     signal.signal(signal.SIGTERM, lambda *_: custody.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
+    hidden = [*request["secrets"].values(), *secrets.in_environment(os.environ)]
     facts = {key: part.record[key] for key in ("host", "driver", "gpu_details", "engine")}
 
     def report(status: Json) -> None:
         nonlocal offset, told
         log = b""
         with suppress(FileNotFoundError), part.log(part.plan.programs[0].name).open("rb") as file:
-            offset = offset if offset <= os.fstat(file.fileno()).st_size else 0
+            size = os.fstat(file.fileno()).st_size
+            offset = max(offset if offset <= size else 0, size - _LOG_BYTES_A_REPLY)  # of a flood, the newest
             log = os.pread(file.fileno(), _LOG_BYTES_A_REPLY, offset)
-        log = log if status["state"] in ENDED else log[: max(log.rfind(b"\n"), log.rfind(b"\r")) + 1]
+        if status["state"] not in ENDED and len(log) < _LOG_BYTES_A_REPLY:
+            log = log[: max(log.rfind(b"\n"), log.rfind(b"\r")) + 1]
         offset += len(log)
         if log or status != told:
-            text = secrets.redact(log.decode(errors="replace"), request["secrets"].values())
+            text = secrets.redact(log.decode(errors="replace"), hidden)
             reply(result={"status": status, "machine": facts, "log": text, "offset": offset})
             told = status
         elif _is_hung_up():
@@ -141,11 +154,11 @@ def _is_hung_up() -> bool:
 def _start(part: Run, request: Json) -> None:
     plan = storage.decode(Plan, request["plan"])
     machine.check(plan).raise_errors()
-    leftovers = start.live_runs(_leftovers(plan, request["origin"]))
+    leftovers = start.live_runs(_leftovers(plan, request))
     for old in leftovers:
         custody.tell(old, "stop", now=True, why="left over")
         custody.wait_for_exit(Identity(**old.status()["supervisor"]), patience=60)
-    for lease_id in set(_lingering(plan)) - {request["lease_id"]}:
+    for lease_id in set(_lingering(plan, request)) - {request["lease_id"]}:
         leases.release(lease_id)
     facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")}
     facts |= {"verb": "part", "engine": _engine(plan)}

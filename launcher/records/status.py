@@ -2,12 +2,14 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
+from typing import Any
 
 from launcher import storage
 from launcher.host.processes import Identity
 from launcher.storage import Json
 
 _WARNINGS = "live_warnings"  # in `runs RUN --json`, which merges the two, `warnings` are the record's
+_NULLABLE = ("supervisor", "model_revision")
 
 
 class State(StrEnum):
@@ -98,6 +100,7 @@ class Status:
     engine: Json | None = None  # where it has changed since the record was written
 
     health: Json | None = None
+    requests: Json | None = None  # at the door, during the latest start or restart
     degradations: int = 0
     last_degradation: str = ""
 
@@ -118,10 +121,16 @@ class Status:
     def to_json(self) -> Json:
         """What is not known is left out, so that it hides nothing of the record when the two are merged."""
         fields = asdict(self) | {"processes": [process.to_json() for process in self.processes]}
-        known = {key: value for key, value in fields.items() if value is not None or key == "supervisor"}
+        known = {key: value for key, value in fields.items() if value is not None or key in _NULLABLE}
         known[_WARNINGS] = known.pop("warnings")
         del known["extra"]
         return self.extra | known
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self, key) or default
 
     @property
     def has_ended(self) -> bool:

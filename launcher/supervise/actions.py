@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from launcher.errors import Busy, LaunchError
-from launcher.host import gpus
-from launcher.supervise import lifetime, resources
+from launcher.supervise import holding, lifetime, resources
 from launcher.supervise.child import Failure
 from launcher.supervise.context import Context
 from launcher.supervise.group import Group
@@ -20,29 +19,29 @@ _RETRY_SECONDS = 2.0
 class Actions:
     def __init__(self, context: Context, group: Group, post: Callable[[Event, str], None]) -> None:
         self._context, self._group, self._post = context, group, post
-        self._xids = gpus.XidWatch(context.placement.all_gpus)
         context.drafts = fresh_draft_health(context)
 
     async def start(self) -> Event:
+        for child in self._group.children.values():
+            if self._context.is_adoption and not child.is_running:
+                await child.terminate(0)  # the last supervisor may have started it, and died before it wrote that down
         await Startup(self._context, self._group).run(patience=self._context.policy.start_timeout)
         return Event.UP
 
     async def watch(self) -> Event:
         from launcher.supervise.watch import Watch
 
-        watch = Watch(self._context, self._group, self._xids, self._post)
+        watch = Watch(self._context, self._group, self._context.driver.xids, self._post)
         await lifetime.all_of(watch.run(), self._note_engine_change())
         return Event.DIED
 
     async def recover(self, machine: Machine) -> Event:
-        from launcher.supervise.watch import HOLD_POLL, hold_on
-
         await self._persist(self._group.clear)
         self._context.publish(phase=f"backing off for {machine.backoff:g} s" if machine.backoff else "")
-        await asyncio.sleep(machine.backoff)
-        while hold := hold_on(self._context):
-            self._context.publish(phase=f"not restarting while {hold}", waiting=True)
-            await asyncio.sleep(HOLD_POLL)
+        if machine.backoff:
+            self._context.driver.let_go()
+            await asyncio.sleep(machine.backoff)
+        await holding.until_released(self._context, self._block)
         return await self.restart()
 
     async def cycle(self, now: bool) -> Event:
@@ -52,7 +51,6 @@ class Actions:
     async def restart(self) -> Event:
         """What may pass by itself is waited out, and spends no restart."""
         self._context.publish(waiting=False)
-        self._xids.take()
 
         async def attempt() -> None:
             try:
@@ -68,7 +66,8 @@ class Actions:
 
     async def shut_down(self, now: bool) -> Event:
         await self._persist(lambda: self._group.clear(drain=not now))
-        while resources.predecessor(self._context):  # or a stop would return with that run still on the GPUs
+        # Or a stop would return with that run still on the GPUs.
+        while await lifetime.in_thread(resources.is_predecessor_stopping, self._context):
             await asyncio.sleep(0.05)
         return Event.CLEARED
 
@@ -78,16 +77,20 @@ class Actions:
                 await attempt()
                 return self._context.publish(waiting=False)
             except Busy as obstacle:
-                self._context.publish(phase=self._context.redact(str(obstacle)), waiting=True)
+                self._block(str(obstacle))
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    def _block(self, reason: str) -> None:
+        self._context.publish(phase=self._context.redact(reason), waiting=True)
+        self._context.driver.let_go()
 
     async def _note_engine_change(self) -> None:
         """A restart runs whatever is installed by then, and the record has to say so."""
         from launcher.records.provenance import of_engine
 
         context = self._context
-        was = context.status.get("engine") or context.run.record.get("engine", {})
-        if context.status["restarts"] and was.get("fingerprint") and not context.plan.container:
+        was = context.status.engine or context.record.engine
+        if context.status.restarts and was.get("fingerprint") and not context.plan.container:
             with suppress(LaunchError, OSError):
                 now = of_engine(await lifetime.in_thread(context.plan.location.inspect))
                 if now["fingerprint"] and now != was:

@@ -4,12 +4,11 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
-from launcher.errors import LaunchError
+from launcher.errors import Busy, LaunchError
 from launcher.host.processes import Identity
 from launcher.plan.model import ENGINE, Program
-from launcher.storage import Json
+from launcher.records.status import Cause, Process
 from launcher.supervise.context import Context
 from launcher.supervise.logs import Log
 
@@ -17,9 +16,18 @@ from launcher.supervise.logs import Log
 class Failure(LaunchError):
     """Why a run cannot go on as it is, and whose log tells more."""
 
-    def __init__(self, reason: str, program: str = "", code: int = 1) -> None:
+    def __init__(
+        self,
+        reason: str,
+        program: str = "",
+        code: int = 1,
+        cause: Cause | None = None,
+        signal: int = 0,
+        advice: str = "",
+    ) -> None:
         super().__init__(reason)
-        self.program, self.code = program, code
+        self.program, self.code, self.signal, self.advice = program, code, signal, advice
+        self.cause = cause or (Cause.BUSY if code == Busy.code else Cause.OTHER)
 
 
 class Child(ABC):
@@ -27,7 +35,8 @@ class Child(ABC):
         self, context: Context, program: Program, changed: Callable[[], None], exits: "asyncio.Queue[Failure]"
     ) -> None:
         self.context, self.program, self.name = context, program, program.name
-        self.log = Log(context.run.log(program.name), context.secret_values.values())
+        self.log = Log(context.run.log(program.name), context.hidden)
+        self.logger = context.logger.bind(program=program.name)
         self.state = "stopped"  # or starting, ready, stopping
         self.has_served = False  # since its last start; such a program is given time to finish its work
         self.started = 0.0
@@ -43,9 +52,9 @@ class Child(ABC):
         self.has_served = state == "ready" or (self.has_served and state == "stopping")
         self._changed()
 
-    def report_exit(self, how: str, code: int = 1) -> None:
+    def report_exit(self, how: str, code: int = 1, cause: Cause | None = None, signal: int = 0) -> None:
         if self.is_running:
-            self._exits.put_nowait(Failure(f"{self.name} {how}", self.name, code))
+            self._exits.put_nowait(Failure(f"{self.name} {how}", self.name, code, cause, signal))
         self.set_state("stopped")
 
     def new_lines(self) -> list[str]:
@@ -58,13 +67,13 @@ class Child(ABC):
         self.log.begin()
         self.started = time.time()
 
-    def adopt(self, saved: Json) -> None:
-        self.log.begin(saved["log_offset"])
-        self.started, self.state = saved["started"], saved["state"]
+    def adopt(self, saved: Process) -> None:
+        self.log.begin(saved.log_offset)
+        self.started, self.state = saved.started, saved.state
         self.has_served = self.state == "ready"
 
-    def summary(self) -> dict[str, Any]:
-        return {"name": self.name, "state": self.state, "started": self.started, "log_offset": self.log.start}
+    def summary(self) -> Process:
+        return Process(self.name, self.state, started=self.started, log_offset=self.log.start)
 
     @abstractmethod
     async def start(self) -> None: ...
@@ -78,4 +87,5 @@ class Child(ABC):
         """What is wrong with it although it runs."""
 
     def family(self) -> list[Identity]:
+        """Its live processes. This reads all of /proc, so it is for a thread."""
         return []

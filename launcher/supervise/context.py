@@ -1,10 +1,10 @@
-"""What every part of a supervisor shares: the run, its secrets, and the status that it publishes."""
+"""What every part of a supervisor shares: the run, its secrets, its logger, and the status that it publishes."""
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import asdict
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,28 +13,46 @@ from launcher.config import secrets
 from launcher.config.expansion import fill
 from launcher.engines.draft_health import DraftHealth
 from launcher.host.processes import Identity
-from launcher.records.journal import Journal
 from launcher.records.runs import Run
-from launcher.storage import Json
+from launcher.records.status import Status
+from launcher.supervise.cores import Cores
+from launcher.supervise.driver import Driver
+from launcher.supervise.logger import logger_of
+from launcher.supervise.run_files import RunFiles
+from launcher.supervise.states import FIRST_BACKOFF, LONGEST_BACKOFF
 
 if TYPE_CHECKING:
     from launcher.engines.api import Api
 
+_SAVE_DELAY = 0.03  # gathers the changes of a restart into one write, after the successor has been started
+
 
 class Context:
-    def __init__(self, run: Run, secret_values: dict[str, str], environ: dict[str, str]) -> None:
+    def __init__(
+        self, run: Run, secret_values: dict[str, str], environ: dict[str, str], is_adoption: bool = False
+    ) -> None:
+        self.record, self.is_adoption = run.read_record(), is_adoption
         self.run, self.plan, self.placement = run, run.plan, run.placement
         self.policy, self.secret_values = run.plan.policy, secret_values
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
-        self.is_measured = bool(run.record.get("measured"))  # a sweep's arm gets no probes once it is ready
-        self.status: Json = run.status() | {"supervisor": asdict(Identity.own()), "launcher_version": __version__}
-        self.journal = Journal(run)
-        self.drafts = DraftHealth()
+        self.hidden = secrets.searchable([*secret_values.values(), *secrets.in_environment(environ)])
+        self.is_measured = self.record.measured  # a sweep's arm gets no probes once it is ready
+        self.hook_marker = f"event-{run.id}/"  # not under the run's own, since a hook may outlast a restart
+        self.status = replace(run.read_status(), supervisor=Identity.own(), launcher_version=__version__)
+        self.told = self.status  # what the socket says
+        # No process of a new run is older than its supervisor, which spares a look at the environment of the others.
+        self.born_after = 0 if is_adoption else Identity.own().started
+        self.files = RunFiles(run)
+        self.journal = self.files.journal
+        self.logger = logger_of(run.id, self._record_event, self._complain, self.redact)
+        self.driver = Driver(self.placement.all_gpus, self.policy.health_timeout)
+        self.drafts, self.cores = DraftHealth(), Cores()
         self.last_metrics: dict[str, float] = {}
         self.check_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
-        self._save: asyncio.Handle | None = None
-        self._is_saved = True
+        self._saved_milestones = _milestones(self.status)
+        self._is_unsaved = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @cached_property
     def api(self) -> "Api":
@@ -49,26 +67,84 @@ class Context:
         return fill(text, self.placement.late_values(program, self.run.dir))
 
     def redact(self, text: str) -> str:
-        return secrets.redact(text, self.secret_values.values())
+        return secrets.redact(text, self.hidden)
 
     def publish(self, **changes: Any) -> None:
-        """Followers hear at once; the file is written a moment later, so that a restart never waits for a disk."""
-        if self._is_saved and all(self.status.get(key) == value for key, value in changes.items()):
-            return
-        self.status |= changes
-        for follower in list(self.followers):
-            follower()
-        self._is_saved = False
-        self._save = self._save or asyncio.get_running_loop().call_later(0.01, self.save)
+        """Followers hear at once, and the file follows. Only the first `ready` and the end are on disk first."""
+        if (status := replace(self.status, **changes)) != self.status:
+            self.status = status
+            self._is_unsaved.set()
+            self._tell()
+
+    def warn(self, kind: str, text: str) -> None:
+        """Replace the warning of this kind. No text takes it back."""
+        warnings = self.status.warnings | {kind: self.redact(text)}
+        self.publish(warnings={kind: text for kind, text in warnings.items() if text})
+
+    def _tell(self) -> None:
+        if self.told is not self.status and _milestones(self.status) == self._saved_milestones:
+            self.told = self.status
+            for follower in list(self.followers):
+                follower()
+
+    async def save(self) -> None:
+        self._is_unsaved.clear()
+        await self.files.save(status := self.status)
+        self._saved_milestones = tuple(map(max, self._saved_milestones, _milestones(status)))
+        self._tell()
+
+    async def save_forever(self) -> None:
+        while await self._is_unsaved.wait():
+            await asyncio.sleep(_SAVE_DELAY)
+            if self._is_unsaved.is_set():
+                await self.save()
+
+    def on_disk(self, write: Callable[[], object]) -> None:
+        """Have something written before the status is next."""
+        self.files.submit(write)
 
     def note(self, event: str, **facts: Any) -> None:
-        self.journal.add(event, **facts)
-        self._is_saved = False
-        self.publish()
+        self.logger.info(event, **facts)
 
-    def save(self) -> None:
-        self._save = None
-        with suppress(OSError):  # a full disk must not end a healthy run; the socket still tells the truth
-            self.run.write_status(self.status)
-            self._is_saved = True
-        self.journal.flush()
+    def _record_event(self, event: str, **facts: Any) -> None:
+        self.journal.add(event, **facts)
+        self._is_unsaved.set()
+
+    def _complain(self, text: str) -> None:
+        self.on_disk(lambda: print(text, file=sys.stderr, flush=True))
+
+    def report_fault(self, error: BaseException, **facts: Any) -> str:
+        """Log an error in the supervisor's own code, and return the words for the run's status."""
+        self.logger.error("the supervisor failed", problem=repr(error), exc_info=error, **facts)
+        return self.redact(f"the supervisor failed: {error!r} (see supervisor.log)")
+
+    def background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """A task whose error is reported."""
+
+        def see_end(task: "asyncio.Task[None]") -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self.report_fault(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(see_end)
+        return task
+
+    def insist(self, work: Callable[[], Awaitable[None]], **facts: Any) -> "asyncio.Task[None]":
+        """A task that the run cannot do without: after an error, which is reported, it begins again."""
+
+        async def attempts() -> None:
+            pause = FIRST_BACKOFF
+            while True:
+                try:
+                    return await work()
+                except Exception as error:
+                    self.report_fault(error, **facts)
+                await asyncio.sleep(pause := min(LONGEST_BACKOFF, pause * 2))
+
+        return self.background(attempts())
+
+
+def _milestones(status: Status) -> tuple[bool, ...]:
+    """What a command that has waited for it goes on to read from the file."""
+    return bool(status.ready_at), status.has_ended

@@ -5,7 +5,7 @@ import os
 import select
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from launcher import storage
@@ -38,7 +38,8 @@ def listen(run: Run) -> socket.socket:
 
 
 def remove(run: Run) -> None:
-    (run.dir / _NAME).unlink(missing_ok=True)
+    with suppress(OSError):  # the folder may be gone or read-only; a socket that nobody listens on does no harm
+        (run.dir / _NAME).unlink()
 
 
 @contextmanager

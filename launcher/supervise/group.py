@@ -11,7 +11,6 @@ from launcher.host import leases, processes
 from launcher.host.processes import Identity
 from launcher.plan.model import ENGINE
 from launcher.plan.placement import lease_for
-from launcher.records.runs import identity
 from launcher.supervise import lifetime
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
@@ -23,16 +22,17 @@ LEASE_LINGERS = 120  # longer than the longest backoff and a reconnection
 
 class Group:
     def __init__(self, context: Context) -> None:
-        self.context, record = context, context.run.record
+        self.context, record = context, context.record
         self.exits: asyncio.Queue[Failure] = asyncio.Queue()
         self.children: dict[str, Child] = {
             program.name: (RemoteChild if program.node else LocalChild)(context, program, self.publish, self.exits)
             for program in context.plan.programs
         }
-        lease = lease_for(context.plan, context.placement, record["lease_id"], record["group"])
-        self._lease = replace(lease, since=record["started_at"])
-        for saved in context.status["processes"]:
-            self.children[saved["name"]].adopt(saved)
+        lease = lease_for(context.plan, context.placement, record.lease_id, record.group)
+        self._lease = replace(lease, since=record.started_at)
+        self._has_left = False
+        for saved in context.status.processes:
+            self.children[saved.name].adopt(saved)
 
     @property
     def engine(self) -> LocalChild | None:
@@ -41,20 +41,29 @@ class Group:
         return child if isinstance(child, LocalChild) else None
 
     def members(self) -> list[Identity]:
-        known = [Identity(**member) for saved in self.context.status["processes"] for member in saved.get("family", ())]
-        return processes.family(self.context.run.marker, known, adopts=None)
+        """Every live process of the run on this machine. This reads all of /proc, so it is for a thread."""
+        known = [member for saved in self.context.status.processes for member in saved.family]
+        return processes.family(self.context.run.marker, known, None, self.context.born_after)
 
     def publish(self) -> None:
-        summaries = [child.summary() for child in self.children.values()]
+        summaries = tuple(child.summary() for child in self.children.values())
         self.context.publish(processes=summaries)
-        members = (identity(m) for saved in summaries for m in (saved.get("identity"), *saved.get("family", ())))
+        members = (member for saved in summaries for member in (saved.identity, *saved.family))
         self.keep_lease(holders=tuple(dict.fromkeys((Identity.own(), *filter(None, members)))))
 
     def keep_lease(self, holders: tuple[Identity, ...] | None = None, loading: bool | None = None) -> None:
-        """Also writes it again if a cleaner of /tmp has taken it."""
         old = self._lease
         self._lease = replace(old, holders=holders or old.holders, loading=old.loading if loading is None else loading)
-        if self._lease != old or not leases.exists(old.id):
+        if self._lease != old:
+            self._write_lease()
+
+    async def mend_lease(self) -> None:
+        """Write it again if it is damaged, or a cleaner of /tmp has taken it."""
+        if not await lifetime.in_thread(leases.exists, self._lease.id):
+            self._write_lease()
+
+    def _write_lease(self) -> None:
+        if not self._has_left:
             with suppress(OSError):
                 leases.write(self._lease)
 
@@ -77,10 +86,12 @@ class Group:
             raise Busy("; ".join(obstacles))
 
     async def leave(self) -> None:
-        shutil.rmtree(self.context.run.dir / "overlay", ignore_errors=True)
+        with suppress(Busy):
+            await lifetime.look(shutil.rmtree, self.context.run.dir / "overlay", True)
         await lifetime.all_of(*(child.release() for child in self.children.values() if isinstance(child, RemoteChild)))
-        if self.context.run.record.get("lingers"):
-            with suppress(OSError):
+        self._has_left = True
+        with suppress(OSError, Busy):
+            if self.context.record.lingers:
                 leases.write(replace(self._lease, kept_until=time.time() + LEASE_LINGERS))
-        elif not self.members():
-            leases.release(self._lease.id)
+            elif not await lifetime.look(self.members):
+                leases.release(self._lease.id)

@@ -1,6 +1,7 @@
 """Starting processes, waiting for them and ending them, without ever blocking the loop."""
 
 import asyncio
+import inspect
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from launcher.host.processes import MARKER, Identity
 
 T = TypeVar("T")
 KILL_PATIENCE = 10  # a process that is stuck in the GPU driver survives SIGKILL
+LOOK_PATIENCE = 20
 _started: dict[int, "subprocess.Popen[bytes]"] = {}
 
 
@@ -80,14 +82,16 @@ async def ask_to_end(identities: list[Identity], patience: float) -> None:
 async def kill_all(members: Callable[[], list[Identity]]) -> None:
     """Until none is left, since one may fork while it is being killed."""
     deadline = time.monotonic() + KILL_PATIENCE
-    while alive := members():
+    while alive := await look(members):
         if time.monotonic() > deadline:
             raise Busy(f"{processes.describe(alive[0].pid)} survives SIGKILL; the machine may need a reboot")
         for identity in alive:
             with suppress(PermissionError):
                 identity.signal(signal.SIGKILL)
         with suppress(TimeoutError):
-            await asyncio.wait_for(exit_of(alive[0]), 1)
+            async with asyncio.timeout(1):
+                for identity in alive:
+                    await exit_of(identity)
     reap()
 
 
@@ -123,3 +127,16 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
         return asyncio.get_running_loop().run_in_executor(executor, function, *arguments)
     finally:
         executor.shutdown(wait=False)
+
+
+async def look(function: Callable[..., T], *arguments: Any) -> T:
+    """For what takes milliseconds, but can hang: on a dead disk, or in /proc behind a process stuck in a driver."""
+    try:
+        async with asyncio.timeout(LOOK_PATIENCE):
+            return await in_thread(function, *arguments)
+    except TimeoutError:
+        raise Busy(f"this machine's disk or /proc gave no answer within {LOOK_PATIENCE} s") from None
+
+
+async def result(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value

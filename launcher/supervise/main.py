@@ -9,32 +9,44 @@ import signal
 import socket
 import sys
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from launcher.host import processes
 from launcher.records.runs import Run
-from launcher.supervise.context import Context
-from launcher.supervise.server import serve
-from launcher.supervise.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from launcher.supervise.context import Context
 
 # Loaded once the first program runs, and not later: an upgrade of the launcher may replace them on disk.
-_LATE_MODULES = ("structlog", "psutil", "launcher.supervise.watch", "launcher.records.provenance")
+_LATE_MODULES = ("psutil", "launcher.supervise.watch", "launcher.records.provenance")
 # structlog and httpx would load these for their consoles, at a cost of 10 MiB.
 _UNUSED_MODULES = ("rich", "click", "pygments", "anyio", "trio")
 
 
-def load_the_rest(context: Context) -> None:
+def load_the_rest(context: "Context") -> None:
     for name in _LATE_MODULES:
         importlib.import_module(name)
     context.api  # noqa: B018 - the client imports more as it is made
     gc.freeze()
 
 
+def _report_stray_error(context: "Context", loop: object, details: dict[str, Any]) -> None:
+    """One in a callback, or in a thread that nobody waits for any more."""
+    context.report_fault(details.get("exception") or RuntimeError(details["message"]))
+
+
 async def supervise(run: Run, listener: socket.socket) -> None:
+    from launcher.supervise.context import Context
+    from launcher.supervise.server import serve
+    from launcher.supervise.supervisor import Supervisor
+
     handover = json.load(sys.stdin)
-    context = Context(run, handover["secrets"], handover["environ"])
-    supervisor = Supervisor(context)
+    context = Context(run, handover["secrets"], handover["environ"], handover["is_adoption"])
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(partial(_report_stray_error, context))
+    supervisor = Supervisor(context, handover)
     await asyncio.start_unix_server(partial(serve, supervisor), sock=listener)
-    asyncio.get_running_loop().call_later(0.02, load_the_rest, context)
+    loop.call_later(0.02, load_the_rest, context)
     await supervisor.run(handover["is_adoption"])
     await asyncio.sleep(0)
     os._exit(0)  # a probe of a frozen engine may still hang in its thread

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from launcher.config.expansion import fill
-from launcher.errors import Busy, LaunchError
+from launcher.errors import Busy, LaunchError, NotRunning
 from launcher.host import nodes
 from launcher.plan.model import ENGINE, Plan
-from launcher.records.runs import ENDED, SERVING, new_id
+from launcher.records.runs import names_in, new_id
+from launcher.records.status import Cause, Process, State, Status
 from launcher.storage import Json
 from launcher.supervise import lifetime
 from launcher.supervise.child import Child
@@ -23,10 +24,12 @@ _LONGEST_LINE = 2**24
 
 class RemoteChild(Child):
     part_id = ""  # one for each start
-    part: Json | None = None  # its status on the node
+    part: Status | None = None  # on the node
+    _is_known_there = False
     _machine: Json | None = None
     _offset = 0
     _link_trouble = ""
+    _warned_of: tuple[str, ...] = ()
 
     @property
     def lease_id(self) -> str:
@@ -46,41 +49,46 @@ class RemoteChild(Child):
     async def start(self) -> None:
         self.begin()
         self.part_id, self.part, self._offset = f"{new_id()}-{self.name}", None, 0
+        self._is_known_there = False
         self.set_state("starting")
-        self.context.save()  # or a successor of this supervisor would not know what to look for on the node
-        self._watcher = asyncio.create_task(self._mirror())
+        await self.context.save()  # or a successor of this supervisor would not know what to look for on the node
+        self._watcher = self.context.background(self._mirror())
         while self.part is None and self.is_running:
             await asyncio.sleep(0.02)
 
-    def adopt(self, saved: Json) -> None:
+    def adopt(self, saved: Process) -> None:
         super().adopt(saved)
-        self.part_id, self._offset = saved["part_id"], saved["part_offset"]
-        self._machine = saved["machine"]
+        self.part_id, self._offset, self._machine = saved.part_id, saved.part_offset, saved.machine
         if self.is_running:
-            self.part = {}
-            self._watcher = asyncio.create_task(self._mirror())
+            self._is_known_there = True
+            self._watcher = self.context.background(self._mirror())
 
     async def _mirror(self) -> None:
         while self.state != "stopped":
             try:
                 complaint = await self._follow()
+            except NotRunning as error:
+                return self.report_exit(f"is lost: {error}", cause=Cause.LOST)
             except LaunchError as error:
                 return self.report_exit(f"cannot run: {error}", error.code)
+            except Exception as error:
+                complaint = self.context.report_fault(error, program=self.name)
             if self.state == "stopped":
                 break
             self._link_trouble = f"node {self.program.node} is unreachable: {complaint}"
-            if self._is_slurm_step or self.part is None:
+            if self._is_slurm_step or not self._is_known_there:
                 return self.report_exit(f"is out of reach: {self._link_trouble}", Busy.code)
             await asyncio.sleep(RECONNECT_SECONDS)
         return None
 
     async def _follow(self) -> str:
         context, plan = self.context, self._plan()
+        siblings = [run_id for run_id in names_in("live") if run_id != context.run.id] if context.plan.door else []
         request = nodes.request(
             "run", part_id=self.part_id, lease_id=self.lease_id, group=context.run.id, plan=plan,
             secrets={secret.key: context.secret_values.get(secret.key, "") for secret in plan.secrets},
-            origin=context.run.record["origin"], measured=context.is_measured, offset=self._offset,
-            is_new=self.part is None, lingers=not self._is_slurm_step,
+            origin=context.record.origin, measured=context.is_measured, offset=self._offset,
+            is_new=not self._is_known_there, lingers=not self._is_slurm_step, siblings=siblings,
         )  # fmt: skip
         pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         link = lifetime.spawn(context.plan.link.command(self.program.node), context.environ, "link", **pipes)
@@ -92,42 +100,47 @@ class RemoteChild(Child):
             writing.write(request.encode())
             writing.close()
             while line := (await reader.readline()).decode(errors="replace"):
-                if nodes.REPLY in line and line.endswith("\n"):
+                if nodes.REPLY in line:
                     self._see(nodes.unwrap(self.program.node, line))
-                elif nodes.REPLY not in line:
+                else:
                     complaint = line.strip() or complaint
+        except nodes.CutShort:
+            complaint = nodes.CUT_SHORT
         finally:
             reading.close()
             link.terminate()
         return complaint
 
     def _see(self, update: Json) -> None:
-        part: Json = update["status"]
+        part = Status.from_json(update["status"])
         self.part, self._offset, self._link_trouble = part, update["offset"], ""
-        self._machine = update["machine"]
+        self._machine, self._is_known_there = update["machine"], True
         self.log.append(update["log"])
         if self.name == ENGINE and self.is_running:
-            self.context.publish(**{key: part[key] for key in MIRRORED if key in part})
-        if part["state"] in ENDED or (part["state"] == "stopping" and self.is_running):
-            how = part["reason"].removeprefix(f"{self.name} ") if part.get("failing") else "was stopped there"
-            self.report_exit(f"on {self.program.node}: {how}", part.get("code") or 1)
+            own = {kind: text for kind, text in self.context.status.warnings.items() if kind not in self._warned_of}
+            self._warned_of = tuple(part.warnings)
+            self.context.publish(warnings=own | part.warnings, **{key: getattr(part, key) for key in MIRRORED})
+        if part.is_lost:
+            self.report_exit(f"on {self.program.node}: {part.reason}", cause=Cause.LOST)
+        elif part.has_ended or (part.state is State.STOPPING and self.is_running):
+            how = part.reason.removeprefix(f"{self.name} ") if part.failing else "was stopped there"
+            self.report_exit(f"on {self.program.node}: {how}", part.code or 1, part.cause if part.failing else None)
         self._changed()
 
     @property
     def is_up(self) -> bool:
-        return (self.part or {}).get("state") in SERVING
+        return bool(self.part and self.part.is_serving)
 
     @property
     def hopeless(self) -> str:
         """Why its node would have it restarted."""
-        why = (self.part or {}).get("hopeless")
+        why = self.part and self.part.hopeless
         return f"{self.name} on {self.program.node}: {why}" if why else ""
 
     def trouble(self) -> str:
-        part = self.part or {}
-        return self._link_trouble or (
-            f"{self.program.node}: {part['reason']}" if part.get("state") == "degraded" else ""
-        )
+        if not self._link_trouble and self.part and self.part.state is State.DEGRADED:
+            return f"{self.program.node}: {self.part.reason}"
+        return self._link_trouble
 
     async def terminate(self, patience: float, drain: bool = False) -> None:
         if not self.part_id:
@@ -155,12 +168,7 @@ class RemoteChild(Child):
     async def _call(self, do: str, timeout: float, **arguments: Any) -> None:
         await lifetime.in_thread(partial(self.context.plan.link.call, self.program.node, do, timeout, **arguments))
 
-    def summary(self) -> dict[str, Any]:
-        there = ((self.part or {}).get("processes") or [{}])[0]
-        mirror = {"machine": self._machine, "part_id": self.part_id, "part_offset": self._offset}
-        return super().summary() | {
-            "pid": there.get("pid"),
-            "node": self.program.node,
-            "gpus": (self.part or {}).get("gpus", []),
-            **mirror,
-        }
+    def summary(self) -> Process:
+        pid = self.part.processes[0].pid if self.part and self.part.processes else None
+        there = replace(super().summary(), pid=pid, node=self.program.node, gpus=self.part.gpus if self.part else ())
+        return replace(there, machine=self._machine, part_id=self.part_id, part_offset=self._offset)

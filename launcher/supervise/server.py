@@ -13,7 +13,7 @@ from launcher.supervise.control import PROTOCOL
 from launcher.supervise.states import Event
 from launcher.supervise.supervisor import Message, Supervisor
 
-_VERBS = ("status", "follow", "check", "compare", "restart", "stop", "abandon")
+_VERBS = ("status", "follow", "check", "compare", "scrub", "restart", "stop", "abandon")
 _MOST_UNREAD = 2**20  # a follower that has stopped reading gets no more
 
 
@@ -22,7 +22,7 @@ async def serve(supervisor: Supervisor, reader: asyncio.StreamReader, writer: as
 
     def send(reply: Json | None = None) -> None:
         if not writer.is_closing() and writer.transport.get_write_buffer_size() < _MOST_UNREAD:
-            writer.write(storage.to_json(reply or context.status).encode() + b"\n")
+            writer.write(storage.to_json(reply or context.told.to_json()).encode() + b"\n")
 
     with suppress(OSError, ValueError, KeyError):
         request = json.loads(await reader.readline())
@@ -45,6 +45,8 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
         raise LaunchError(f"This run's supervisor is too old for that. Run `launch ensure {context.plan.name}`.")
     if do == "compare":
         return {"same": request["secrets"] == storage.digest(sorted(context.secret_values.values()))}
+    if do == "scrub":
+        return {"sizes": await lifetime.look(supervisor.upkeep.tend_logs)}
     if do == "check" and context.check_now:
         await context.check_now()
         await asyncio.sleep(0.005)  # for the loop to act on what the check has found

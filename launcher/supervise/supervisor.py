@@ -2,20 +2,27 @@
 
 import asyncio
 import signal
-import traceback
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from launcher import units
-from launcher.errors import LaunchError
-from launcher.records.runs import identity
+from launcher.errors import Busy, LaunchError
+from launcher.host import processes
+from launcher.host.processes import Identity
+from launcher.records.status import Cause
 from launcher.storage import Json
 from launcher.supervise import control, evidence, lifetime
 from launcher.supervise.actions import Actions
 from launcher.supervise.child import Failure
 from launcher.supervise.context import Context
+from launcher.supervise.follow_ups import FollowUps
 from launcher.supervise.group import Group
 from launcher.supervise.hooks import Hooks
 from launcher.supervise.states import RESUME, Action, Event, Machine, State, step
+from launcher.supervise.upkeep import Upkeep
+
+_CAUSES = {Event.STOP: Cause.ASKED, Event.RESTART: Cause.ASKED, Event.ABANDON: Cause.ABANDONED}
 
 
 @dataclass(frozen=True)
@@ -28,15 +35,14 @@ class Message:
 
 
 class Supervisor:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, handover: Json | None = None) -> None:
         self.context, status = context, context.status
         self.group = Group(context)
+        self.upkeep = Upkeep(context, self.group)
         self.inbox: asyncio.Queue[Message] = asyncio.Queue()
-        self._machine = Machine(
-            State(status["state"]), status["restarts"], status.get("streak", 0), status.get("failing", False)
-        )
+        self._machine = Machine(status.state, status.restarts, status.streak, status.failing)
         self._actions = Actions(context, self.group, self._report)
-        self._hooks = Hooks(context)
+        self._hooks, self._follow_ups = Hooks(context), FollowUps(context, handover or {})
         self._task: asyncio.Task[None] | None = None
         self._epoch = 0
         self._is_urgent = False
@@ -45,25 +51,39 @@ class Supervisor:
         self.inbox.put_nowait(Message(event, reason, failure=failure, epoch=self._epoch))
 
     async def run(self, is_adoption: bool) -> None:
-        loop = asyncio.get_running_loop()
+        context, loop = self.context, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, lifetime.reap)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self.inbox.put_nowait, Message(Event.STOP, f"stopped by {number.name}"))
-        owner = identity(self.context.run.record.get("owner"))
-        orphaned = owner and asyncio.create_task(lifetime.exit_of(owner))
-        if orphaned:
-            orphaned.add_done_callback(
-                lambda _: self.inbox.put_nowait(Message(Event.STOP, "its sweep has gone", now=True))
-            )
+        if owner := context.record.owner:
+            context.insist(partial(self._stop_after, owner))
         if is_adoption:
-            self.context.note("adopted")
+            context.note("adopted")
         else:
             self._announce("")
         self.group.publish()
-        self._task = asyncio.create_task(self._perform(RESUME[self._machine.state], is_resumed=True))
+        self._task = context.background(self._perform(RESUME[self._machine.state], is_resumed=True))
+        context.insist(context.save_forever)
+        context.insist(partial(lifetime.in_thread, self.upkeep.tend_logs_forever))
+        context.insist(self.upkeep.mend_forever)
         while await self._handle(await self.inbox.get()):
             pass
-        await self._hooks.finish()
+        await self._finish()
+
+    async def _stop_after(self, sweep: Identity) -> None:
+        await lifetime.exit_of(sweep)
+        self.inbox.put_nowait(Message(Event.STOP, "its sweep has gone", now=True))
+
+    async def _finish(self) -> None:
+        context = self.context
+        self._follow_ups.begin()
+        await lifetime.all_of(self._follow_ups.finish(), self._hooks.finish())
+        control.remove(context.run)
+        if context.policy.on_event:
+            with suppress(Busy):
+                await lifetime.kill_all(lambda: processes.family(context.hook_marker, (), adopts=None))
+        await self.upkeep.finish()
+        await context.files.flush()
 
     async def _handle(self, message: Message) -> bool:
         """Whether the run goes on."""
@@ -78,78 +98,91 @@ class Supervisor:
             await lifetime.cancel(self._task)
         if action is Action.EXIT:
             await self.group.leave()
+            await self.upkeep.finish()  # whoever hears of the end reads the logs
         if action or self._machine != before or (message.event is Event.IMPAIRED and before.state is State.DEGRADED):
-            self._record(message, before, action)
-        if action is Action.EXIT:
-            control.remove(self.context.run)
-            self.context.save()
-            return False
-        if action:
+            await self._record(message, before, action)
+        if action and action is not Action.EXIT:
             was_stopping = before.state is State.STOPPING
             self._is_urgent = message.now or self._machine.failing or (was_stopping and self._is_urgent)
-            self._task = asyncio.create_task(self._perform(action))
-        return True
+            self._task = self.context.background(self._perform(action))
+        return action is not Action.EXIT
 
-    def _record(self, message: Message, before: Machine, action: Action | None) -> None:
+    async def _record(self, message: Message, before: Machine, action: Action | None) -> None:
         context, machine = self.context, self._machine
-        facts: Json = {"reason": message.reason}
+        facts: Json = {"reason": message.reason, "cause": _CAUSES.get(message.event)}
         if message.failure:
-            facts = evidence.explain(context, self.group, message.failure)
-            if machine.failing and before.state is not State.STARTING and before.streak:
-                facts["reason"] += f" (after {before.streak} restarts in a row)"
-            evidence.save(context, self.group, facts["reason"])
-        elif before.state is State.STOPPING or message.event is Event.STABLE:
-            facts["reason"] = message.reason if message.event is Event.ABANDON else context.status["reason"]
+            facts = await self._examine(message.failure, before)
+        elif message.event is Event.STABLE or (before.state is State.STOPPING and message.event is not Event.ABANDON):
+            facts = {}
+        if "cause" in facts:
+            facts["is_lost"] = facts["cause"] is Cause.LOST
         if action:
-            facts |= {"phase": "", "waiting": False}
-        if machine.state is State.READY and not context.status.get("ready_at"):
+            facts |= {"phase": "", "waiting": False, "blocked": False}
+        if machine.state is State.READY and not context.status.ready_at:
             facts["ready_at"] = units.timestamp()
+            self._follow_ups.begin()
         if action is Action.EXIT:
             facts["ended_at"] = units.timestamp()
         is_news = machine.state is not before.state or machine.restarts != before.restarts
         if machine.state is State.DEGRADED and is_news:
             facts["last_degradation"] = message.reason
-            facts["degradations"] = context.status.get("degradations", 0) + 1
+            facts["degradations"] = context.status.degradations + 1
         context.publish(
             state=machine.state, restarts=machine.restarts, streak=machine.streak, failing=machine.failing, **facts
         )
         if is_news:
             self._announce(before.state)
 
+    async def _examine(self, failure: Failure, before: Machine) -> Json:
+        """The status fields that say why. Whatever goes wrong in finding them, the restart goes ahead."""
+        context = self.context
+        facts: Json = {"reason": context.redact(str(failure)), "code": failure.code}
+        try:
+            async with asyncio.timeout(lifetime.LOOK_PATIENCE):
+                facts |= await lifetime.result(evidence.explain(context, self.group, failure))
+                if self._machine.failing and before.state is not State.STARTING and before.streak:
+                    facts["reason"] += f" (after {before.streak} restarts in a row)"
+                await lifetime.result(evidence.save(context, self.group, facts["reason"]))  # type: ignore[func-returns-value,unused-ignore]
+        except Exception as error:
+            context.report_fault(error)
+        return {"cause": Cause.BUSY if facts["code"] == Busy.code else failure.cause} | facts
+
     def _announce(self, previous: str) -> None:
         status = self.context.status
-        self.context.note("state", state=status["state"], previous=previous, reason=status["reason"])
-        told = {key: status.get(key) for key in ("name", "run_id", "state", "reason", "url", "restarts")}
-        self._hooks.fire(told | {"previous": previous, "at": units.timestamp()})
+        change = {"state": status.state, "previous": previous, "reason": status.reason}
+        self.context.note("state", **change, cause=status.cause, serving=(status.health or {}).get("serving"))
+        run = {"name": status.name, "run_id": status.run_id, "url": status.url, "restarts": status.restarts}
+        self._hooks.fire(run | change | {"at": units.timestamp()})
 
     async def _perform(self, action: Action, is_resumed: bool = False) -> None:
+        while True:
+            try:
+                return self._report(await self._act(action, is_resumed))
+            except Failure as failure:
+                return self._fail(action, failure)
+            except Exception as error:
+                fault = error if isinstance(error, LaunchError) else LaunchError(self.context.report_fault(error))
+            if action is not Action.WATCH:
+                return self._fail(action, Failure(str(fault), code=fault.code))
+            # A fault of ours must not cost a healthy engine its life.
+            self._report(Event.IMPAIRED, self.context.redact(str(fault)))
+            await asyncio.sleep(self.context.policy.health_interval)
+
+    async def _act(self, action: Action, is_resumed: bool) -> Event:
         actions, engine = self._actions, self.group.children.get("engine")
-        try:
-            match action:
-                case Action.START:
-                    event = await actions.start()
-                case Action.WATCH:
-                    event = await actions.watch()
-                case Action.RECOVER if is_resumed and engine and engine.state == "starting":
-                    event = await actions.restart()  # an adopted engine that is loading is left to finish
-                case Action.RECOVER:
-                    event = await actions.recover(self._machine)
-                case Action.CYCLE:
-                    event = await actions.cycle(self._is_urgent)
-                case _:
-                    event = await actions.shut_down(self._is_urgent or self._machine.failing)
-            self._report(event)
-        except LaunchError as error:
-            self._fail(action, error if isinstance(error, Failure) else Failure(str(error), code=error.code))
-        except Exception as error:
-            traceback.print_exc()
-            problem = f"the supervisor failed: {error!r} (see supervisor.log)"
-            if action is Action.WATCH:  # a fault of ours must not cost a healthy engine its life
-                self._report(Event.IMPAIRED, problem)
-                await asyncio.sleep(self.context.policy.health_interval)
-                self._task = asyncio.create_task(self._perform(action))
-            else:
-                self._fail(action, Failure(problem))
+        match action:
+            case Action.START:
+                return await actions.start()
+            case Action.WATCH:
+                return await actions.watch()
+            case Action.RECOVER if is_resumed and engine and engine.state == "starting":
+                return await actions.restart()  # an adopted engine that is loading is left to finish
+            case Action.RECOVER:
+                return await actions.recover(self._machine)
+            case Action.CYCLE:
+                return await actions.cycle(self._is_urgent)
+            case _:
+                return await actions.shut_down(self._is_urgent or self._machine.failing)
 
     def _fail(self, action: Action, failure: Failure) -> None:
         if action is Action.SHUT_DOWN:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,14 @@ class NVMLError(Exception):
 
 
 def _machine():
-    return json.loads(Path(os.environ["FAKE_NVML"]).read_text())
+    while (machine := json.loads(Path(os.environ["FAKE_NVML"]).read_text())).get("hangs"):
+        time.sleep(0.1)
+    return machine
+
+
+def _handle():
+    """A file that is there while this process has the library open."""
+    return Path(f"{os.environ['FAKE_NVML']}.open-{os.getpid()}")
 
 
 def _card(handle):
@@ -29,6 +37,11 @@ def _card(handle):
 def nvmlInit():
     if code := _machine().get("error"):
         raise NVMLError(code)
+    _handle().touch()
+
+
+def nvmlShutdown():
+    _handle().unlink()
 
 
 def nvmlSystemGetDriverVersion():

@@ -1,0 +1,31 @@
+"""Whether a hold keeps this run from restarting anything."""
+
+import asyncio
+from collections.abc import Callable
+
+from launcher.errors import LaunchError
+from launcher.records import holds
+from launcher.supervise import lifetime
+from launcher.supervise.context import Context
+
+HOLD_POLL = 0.25
+
+
+def hold_on(context: Context) -> holds.Hold | None:
+    return None if context.is_measured else holds.covering(context.plan.name)
+
+
+async def held(context: Context) -> str:
+    """The hold in words, or nothing. One that cannot be read stands: somebody meant to keep the run down."""
+    try:
+        return str(await lifetime.look(hold_on, context) or "")
+    except LaunchError as error:
+        return f"a hold cannot be read: {error}"
+    except OSError:  # the state folder is out of reach, and holds with it
+        return ""
+
+
+async def until_released(context: Context, tell: Callable[[str], None]) -> None:
+    while hold := await held(context):
+        tell(f"not restarting while {hold}")
+        await asyncio.sleep(HOLD_POLL)

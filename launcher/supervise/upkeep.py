@@ -1,0 +1,42 @@
+"""The run's files, in every state: logs stay capped and free of secrets, and a damaged status or lease is mended."""
+
+import asyncio
+import time
+
+from launcher.supervise import lifetime
+from launcher.supervise.context import Context
+from launcher.supervise.group import Group
+from launcher.supervise.logs import Log
+
+_QUICKEST_POLL, _SLOWEST_POLL = 0.02, 0.5
+_FLOOD = 0.01  # of the cap, between two looks
+
+
+class Upkeep:
+    def __init__(self, context: Context, group: Group) -> None:
+        self._context, self._group = context, group
+        own = (Log(context.run.dir / name, context.hidden) for name in ("supervisor.log", "hook.log", "events.jsonl"))
+        self._logs = [*(child.log for child in group.children.values()), *own]
+
+    def tend_logs(self) -> dict[str, int]:
+        """How much of each log is now free of secrets. For a thread."""
+        for log in self._logs:
+            log.cap(self._context.policy.log_max)
+        return {log.path.stem: log.scrub() for log in self._logs}
+
+    def tend_logs_forever(self) -> None:
+        pause, left = _SLOWEST_POLL, 0
+        while True:
+            time.sleep(pause)
+            is_flood = sum(log.size() for log in self._logs) - left > self._context.policy.log_max * _FLOOD
+            left = sum(self.tend_logs().values())
+            pause = _QUICKEST_POLL if is_flood else min(_SLOWEST_POLL, pause * 1.5)
+
+    async def mend_forever(self) -> None:
+        while True:
+            await asyncio.sleep(self._context.policy.health_interval)
+            await self._group.mend_lease()
+            await self._context.files.mend()
+
+    async def finish(self) -> None:
+        await asyncio.wait([lifetime.in_thread(self.tend_logs)], timeout=lifetime.LOOK_PATIENCE)
