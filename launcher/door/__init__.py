@@ -1,0 +1,1 @@
+"""HAProxy in front of the engines: its configuration, its runtime socket, and the process that keeps it."""

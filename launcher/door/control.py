@@ -1,0 +1,175 @@
+"""A door from outside: opening, steering and closing it. `status` imports this, so the rest is imported late."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher import storage
+from launcher.errors import BY_CODE, Busy, ConfigError, LaunchError
+from launcher.host import processes
+from launcher.records.runs import names_in
+from launcher.storage import Json
+
+if TYPE_CHECKING:
+    from launcher.door.configuration import Server, Setup
+    from launcher.plan.model import Plan
+
+SOCKET, REFUSING = "keeper.sock", "refusing"
+_PATIENCE = 30  # longer than the keeper waits for a frozen HAProxy
+
+
+@dataclass(frozen=True)
+class View:
+    """The counters are since the door opened."""
+
+    pid: int  # HAProxy's
+    keeper_pid: int
+    waiting: int = 0
+    waited: int = 0
+    waited_seconds: float = 0
+    failed: int = 0
+
+
+def folder(port: int) -> Path:
+    return storage.state_dir() / "doors" / str(port)
+
+
+def lease_id(port: int) -> str:
+    """Also the marker of the door's processes."""
+    return f"door-{port}-{storage.digest(str(storage.state_dir()))[:12]}"
+
+
+def ports() -> list[int]:
+    """The doors of this state folder, open or dead."""
+    return sorted(int(name) for name in names_in("doors") if name.isdecimal())
+
+
+def _ask(port: int, do: str, timeout: float = _PATIENCE, **arguments: Any) -> Json | None:
+    """None where no keeper answers."""
+    from launcher.door import sockets
+
+    try:
+        with sockets.connect_to(folder(port) / SOCKET, timeout) as link, link.makefile("rb") as replies:
+            link.sendall(storage.to_json({"do": do, **arguments}).encode() + b"\n")
+            reply: Json = json.loads(replies.readline())
+    except (OSError, ValueError):
+        return None
+    if "error" in reply:
+        raise BY_CODE[reply["code"]](reply["error"])
+    return reply
+
+
+def view(port: int) -> View | None:
+    """None unless both the keeper and HAProxy are there."""
+    reply = _ask(port, "view", timeout=3)
+    return storage.decode(View, reply) if reply and reply["pid"] else None
+
+
+def _setup(plan: "Plan", secrets: Mapping[str, str]) -> "Setup":
+    from launcher.door.configuration import Setup
+
+    assert plan.door
+    try:
+        pem = "\n".join(Path(path).read_text("latin-1") for path in (plan.door.certificate, plan.door.key_file) if path)
+    except OSError as error:
+        raise ConfigError(f"The door cannot read {error.filename}: {error.strerror}.") from None
+    key = plan.api_key(dict.fromkeys((secret.key for secret in plan.secrets), "") | dict(secrets))
+    unknown = "unknown" if plan.has_api_key else ""  # a key that was not found again lets nobody in
+    return Setup(plan.door, plan.host, pem, storage.digest(os.fsencode(key)) if key else unknown)
+
+
+def _ensure_keeper(port: int) -> None:
+    """Its socket is open before it runs, so a refused connection means that there is none."""
+    import subprocess
+
+    from launcher.door import history, sockets
+
+    with storage.locked(folder(port), patience=_PATIENCE):
+        with suppress(ConnectionError, FileNotFoundError), sockets.connect_to(folder(port) / SOCKET, _PATIENCE):
+            return
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_SOCKET", "DOOR_"))}
+        env |= {processes.MARKER: lease_id(port), "LAUNCH_STATE": str(storage.state_dir())}
+        log = storage.open_append(history.log_path(port))
+        with open(log, "ab"), sockets.listen_at(folder(port) / SOCKET) as listener:
+            subprocess.Popen(
+                [sys.executable, "-P", "-Xutf8", "-m", "launcher.door.main", str(port), str(listener.fileno())],
+                env=env, cwd="/", stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+                pass_fds=[listener.fileno()], start_new_session=True,
+            )  # fmt: skip
+
+
+def _open(plan: "Plan", port: int, setup: "Setup", is_revival: bool) -> None:
+    from launcher.door import history
+
+    for timeout in (_PATIENCE / 2, _PATIENCE):
+        _ensure_keeper(port)
+        if _ask(port, "open", timeout, setup=setup, name=plan.name, is_revival=is_revival):
+            return
+        for process in processes.family(lease_id(port), ()):
+            process.signal(signal.SIGCONT)
+    raise Busy(f"The door on port {port} does not answer. See {history.log_path(port)}.")
+
+
+def ensure_open(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
+    """Opens it, mends it, or gives it this whole Plan's settings, without failing a request."""
+    setup, is_new = _setup(plan, secrets), not folder(port).exists()
+    storage.make_dir(folder(port))
+    try:
+        _open(plan, port, setup, is_revival=False)
+    except LaunchError:
+        if is_new and not view(port):
+            close(port)
+        raise
+
+
+def revive(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
+    """For a supervisor that finds the keeper dead. A door that was closed stays closed."""
+    with suppress(FileNotFoundError):
+        _open(plan, port, _setup(plan, secrets), is_revival=True)
+
+
+def steer(port: int, server: "Server", insist: bool = False) -> int | None:
+    """Admits or withdraws an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
+    reply = _ask(port, "steer", server=server, insist=insist)
+    return reply.get("in_flight", 0) if reply and reply["is_set_up"] else None
+
+
+def refuse(port: int, refusing: bool) -> None:
+    """While no engine is admitted, requests get their 503 at once instead of waiting."""
+    mark = folder(port) / REFUSING
+    if folder(port).is_dir() and mark.exists() != refusing:
+        if refusing:
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
+        _ask(port, "refuse")
+
+
+def close(port: int) -> None:
+    """Returns when no process or lease is left. It needs none of the door's files."""
+    import shutil
+    from contextlib import ExitStack
+
+    from launcher.host import leases
+
+    with ExitStack() as lock:
+        with suppress(OSError):  # so that no supervisor revives it meanwhile
+            lock.enter_context(storage.locked(folder(port), patience=_PATIENCE))
+        _ask(port, "close", timeout=5)
+        deadline = time.monotonic() + _PATIENCE
+        while left := processes.family(lease_id(port), ()):
+            if time.monotonic() > deadline:
+                raise Busy(f"The door on port {port} does not end: {processes.describe(left[0].pid)}.")
+            for process in left:
+                with suppress(PermissionError):
+                    process.signal(signal.SIGKILL)
+            time.sleep(0.01)
+        shutil.rmtree(folder(port), ignore_errors=True)
+    leases.release(lease_id(port))

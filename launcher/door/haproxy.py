@@ -1,0 +1,142 @@
+"""One HAProxy process, and its runtime socket."""
+
+import csv
+import os
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from launcher import storage
+from launcher.door import configuration, history, sockets
+from launcher.door.configuration import Server, Setup
+from launcher.door.history import Requests
+from launcher.errors import ConfigError
+from launcher.host import processes
+from launcher.host.processes import Identity
+
+_PATIENCE = 10  # one that is silent for this long is frozen
+_PROMPT = b"\n> "
+_ADMIN = "admin.sock"
+
+
+class Haproxy:
+    """Every method raises OSError once the process is dead or frozen.
+
+    The connection stays open: it is the only way to a process that has handed over and finishes its requests.
+    """
+
+    def __init__(self, link: socket.socket) -> None:
+        self.link = link
+        self._ask("prompt")
+        self.process = Identity.of(int(self._info()["Pid"]))
+        self.variables = processes.environment(self.process.pid)
+        self.waiting = 0
+        self._failed = self._count_failed()
+
+    @classmethod
+    def adopt(cls, folder: Path) -> "Haproxy":
+        return cls(sockets.connect_to(folder / _ADMIN, _PATIENCE))
+
+    @classmethod
+    def start(
+        cls, folder: Path, setup: Setup, listener: socket.socket, servers: list[Server], refusing: bool
+    ) -> "Haproxy":
+        """Its files are in memory, so that no key is stored, and it comes back also on a full disk."""
+        draft = folder / f".{_ADMIN}"
+        with ExitStack() as stack:
+
+            def in_memory(text: str) -> int:
+                file = stack.enter_context(open(os.memfd_create("door"), "w"))
+                print(text, file=file, flush=True)
+                return file.fileno()
+
+            admin = stack.enter_context(sockets.listen_at(draft))
+            link = sockets.connect_to(draft, _PATIENCE)
+            inherited = {"listener": listener.fileno(), "admin": admin.fileno()}
+            inherited |= {"script": in_memory(configuration.SCRIPT), "pem": in_memory(setup.pem)}
+            text = configuration.render(setup, servers, refusing, inherited)
+            inherited["text"] = in_memory(text)
+            env = os.environ | setup.variables | {"DOOR_LISTENER": str(listener.fileno()), "DOOR_HOST": setup.host}
+            try:
+                child = subprocess.Popen(
+                    [*setup.door.command, "-db", "-f", f"/proc/self/fd/{inherited['text']}"],
+                    env=env, cwd=folder, stdin=subprocess.DEVNULL, pass_fds=list(inherited.values()),
+                    start_new_session=True,
+                )  # fmt: skip
+            except OSError as error:
+                raise ConfigError(
+                    f"{setup.door.command[0]} cannot be run: {error.strerror}. Install HAProxy."
+                ) from None
+        try:
+            started = cls(link)
+        except OSError:
+            child.kill()
+            child.wait()
+            raise ConfigError(_why_not(setup, listener.getsockname()[1])) from None
+        draft.replace(folder / _ADMIN)
+        with suppress(OSError):  # for people to read
+            storage.write_text(folder / "haproxy.cfg", text, durable=False)
+        return started
+
+    def _ask(self, command: str) -> str:
+        self.link.sendall(command.encode() + b"\n")
+        reply = b""
+        while not reply.endswith(_PROMPT):
+            if not (chunk := self.link.recv(2**16)):
+                raise ConnectionError("HAProxy has gone")
+            reply += chunk
+        return reply.removesuffix(_PROMPT).decode(errors="replace").strip()
+
+    def _info(self) -> dict[str, str]:
+        return {name: value for name, _, value in (line.partition(": ") for line in self._ask("show info").split("\n"))}
+
+    def _rows(self, proxy: str, kind: int) -> list[dict[str, str]]:
+        return list(csv.DictReader(self._ask(f"show stat {proxy} {kind} -1").splitlines()))
+
+    def _count_failed(self) -> int:
+        row = self._rows("replay", 2)[0]
+        return int(row["hrsp_5xx"]) + int(row["srv_abrt"])
+
+    def sample(self) -> Requests:
+        """What has happened since the last one."""
+        waiting, waited, seconds, longest = self._ask("take waiting").split()
+        before, self._failed, self.waiting = self._failed, self._count_failed(), int(waiting)
+        return Requests(int(waited), float(seconds), float(longest), self._failed - before)
+
+    def connections(self) -> int:
+        return int(self._info()["CurrConns"])
+
+    def requests(self) -> int:
+        return int(self._rows("replay", 2)[0]["scur"])
+
+    def requests_at(self, server: Server) -> int:
+        return sum(int(row["scur"]) for row in self._rows("engines", 4) if row["svname"] == server.name)
+
+    def steer(self, server: Server) -> None:
+        """Requests in flight go on. A server that is known already is not added twice."""
+        for backend in ("engines", "probes"):
+            self._ask(f"add server {backend}/{server.name} {server.options(backend)}")
+            self._ask(f"set server {backend}/{server.name} state {'ready' if server.is_admitted else 'maint'}")
+        self._ask(f"enable health engines/{server.name}")
+
+    def refuse(self, refusing: bool) -> None:
+        self._ask("experimental-mode on")
+        self._ask(f"set var proc.refusing int({int(refusing)})")
+
+    def retire(self) -> None:
+        """It accepts no more connections, and exits after its last."""
+        self.process.signal(signal.SIGUSR1)
+
+    def kill(self) -> None:
+        self.process.signal(signal.SIGKILL)
+        self.link.close()
+
+
+def _why_not(setup: Setup, port: int) -> str:
+    log, lines = history.log_path(port), []
+    with suppress(OSError):
+        lines = log.read_text(errors="replace").rpartition("[NOTICE]")[2].splitlines()
+    alert = next((line.partition(" : ")[2] for line in lines if line.startswith("[ALERT]")), "it gave no answer")
+    return f"{setup.door.command[0]} did not start: {alert}. The door needs HAProxy 2.6 or later, with Lua. See {log}."

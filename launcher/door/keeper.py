@@ -1,0 +1,193 @@
+"""What keeps one door: its socket, its lease and its servers, with an HAProxy that is replaced when need be."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from launcher import storage, units
+from launcher.door import control, history, sockets
+from launcher.door.configuration import Server, Setup
+from launcher.door.haproxy import Haproxy
+from launcher.door.history import Requests
+from launcher.errors import Busy, LaunchError
+from launcher.host import leases, ports
+from launcher.host.leases import Lease
+from launcher.host.processes import Identity, boot_id
+from launcher.plan.placement import port_obstacle
+
+_BRIEFLY = 2.0
+
+
+@dataclass
+class Saved:
+    """For the keeper that follows a dead one. Supervisors repeat the servers, so nothing depends on this file."""
+
+    servers: dict[str, Server] = field(default_factory=dict)
+    requests: Requests = field(default_factory=Requests)
+    boot: str = field(default_factory=boot_id)
+
+
+def say(message: str) -> None:
+    with suppress(OSError):
+        os.write(1, f"{units.timestamp()} {message}\n".encode())
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _BRIEFLY
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+class Keeper:
+    def __init__(self, port: int) -> None:
+        self.port, self.folder = port, control.folder(port)
+        self.setup: Setup | None = None
+        self.current: Haproxy | None = None
+        self.retired: list[Haproxy] = []
+        self.saved = Saved()
+        self._listener: socket.socket | None = None
+        self._host = self._name = ""
+        self._lease = Lease(control.lease_id(port), "", control.lease_id(port), ports=(port,))
+        with suppress(OSError, LaunchError):
+            saved = storage.validate(Saved, storage.read_json(self.folder / "door.json"), self.folder)
+            self.saved = saved if saved.boot == boot_id() else self.saved
+        with suppress(OSError):
+            self.current = found = Haproxy.adopt(self.folder)
+            say(f"adopted HAProxy, pid {found.process.pid}")
+            self._host = found.variables.get("DOOR_HOST", "")
+            self._listener = sockets.borrow(found.process, int(found.variables.get("DOOR_LISTENER", -1)))
+
+    @property
+    def haproxies(self) -> list[Haproxy]:
+        return [*filter(None, [self.current]), *self.retired]
+
+    @property
+    def _is_refusing(self) -> bool:
+        is_served = any(server.is_admitted for server in self.saved.servers.values())
+        return not is_served and (self.folder / control.REFUSING).exists()
+
+    def open(self, setup: Setup, name: str, is_revival: bool) -> None:
+        """A revival changes no settings. If new ones fail, the door stays as it was."""
+        is_wanted = self.current and (is_revival or self.current.variables.get("DOOR_SETUP") == setup.digest)
+        if is_revival and self.setup:
+            return
+        if not is_wanted:
+            self._start(setup)
+        self.setup, self._name = setup, name
+        self._keep_lease()
+
+    def _start(self, setup: Setup) -> None:
+        old, listener = self.current, self._listener
+        if old and not listener:  # adopted without its socket: the port is closed for a moment
+            ports.is_free(setup.host, self.port)  # raises for an address that is not this machine's
+            self._retire(old)
+            _wait_until(lambda: ports.is_free(setup.host, self.port))
+        if not listener:
+            listener = self._listener = self._take_port(setup.host)
+            self._host = setup.host
+        elif setup.host != self._host:
+            listener = sockets.listen_on(setup.host, self.port, beside=listener)
+        self.saved.servers = {name: server for name, server in self.saved.servers.items() if server.is_admitted}
+        started = Haproxy.start(self.folder, setup, listener, list(self.saved.servers.values()), self._is_refusing)
+        say(f"started HAProxy, pid {started.process.pid}")
+        if self.current:
+            self._retire(self.current)
+        self.current, self._listener, self._host = started, listener, setup.host
+
+    def _retire(self, old: Haproxy) -> None:
+        old.retire()
+        self.retired.append(old)
+        self.current = None
+
+    def _take_port(self, host: str) -> socket.socket:
+        with leases.locked():
+            held = [lease for lease in leases.live() if lease.id != self._lease.id and not lease.is_reservation]
+            _wait_until(lambda: ports.is_free(host, self.port) or not self._host)  # a killed HAProxy's last moments
+            if obstacle := port_obstacle(host, self.port, held):
+                raise Busy(obstacle)
+            return sockets.listen_on(host, self.port)
+
+    def _keep_lease(self) -> None:
+        old = self._lease
+        self._lease = replace(old, name=self._name, holders=(Identity.own(), *(one.process for one in self.haproxies)))
+        if self._lease != old or not leases.exists(old.id):
+            with suppress(OSError):
+                leases.write(self._lease)
+
+    def _on_each(self, action: Callable[[Haproxy], int | None]) -> int:
+        """The sum of the results. An HAProxy that does not answer is given up."""
+        total = 0
+        for haproxy in self.haproxies:
+            try:
+                total += action(haproxy) or 0
+            except OSError as error:
+                say(f"lost HAProxy, pid {haproxy.process.pid}: {error}")
+                haproxy.kill()
+                self._forget(haproxy)
+        return total
+
+    def _forget(self, haproxy: Haproxy) -> None:
+        if haproxy is self.current:
+            self.current = None
+        else:
+            self.retired.remove(haproxy)
+
+    def _save(self) -> None:
+        with suppress(OSError):
+            storage.write_json(self.folder / "door.json", self.saved, durable=False)
+
+    def steer(self, server: Server, insist: bool = False) -> None:
+        if insist or self.saved.servers.get(server.name) != server:
+            say(f"{'admitted' if server.is_admitted else 'withdrew'} {server.run_id}, port {server.port}")
+            self.saved.servers[server.name] = server
+            self._on_each(lambda haproxy: haproxy.steer(server))
+            self.refuse()
+            self._save()
+
+    def refuse(self) -> None:
+        self._on_each(lambda haproxy: haproxy.refuse(self._is_refusing))
+
+    def requests_at(self, server: Server) -> int:
+        return self._on_each(lambda haproxy: haproxy.requests_at(server))
+
+    def sample(self) -> int:
+        """Returns how many requests wait."""
+
+        def take(haproxy: Haproxy) -> int:
+            if requests := haproxy.sample():
+                self.saved.requests += requests
+                history.add(self.port, requests)
+                self._save()
+            return haproxy.waiting
+
+        return self._on_each(take)
+
+    def mend(self) -> None:
+        """Raises LaunchError while HAProxy cannot be brought back."""
+        self.sample()
+        for old in list(self.retired):
+            with suppress(OSError):
+                if not old.connections():
+                    old.link.close()
+                    self._forget(old)
+        for server in list(self.saved.servers.values()):
+            if server.is_admitted and server.process and not server.process.alive:  # its supervisor may be dead too
+                self.steer(replace(server, is_admitted=False))
+        if self.setup and not (self.current and (self.folder / "inner.sock").exists()):
+            self._start(self.setup)
+        if self.setup:
+            self._keep_lease()
+        history.cap(self.port)
+
+    def close(self) -> None:
+        """Those who wait are told, and the last bytes of replies get out."""
+        self._on_each(lambda haproxy: haproxy.refuse(True))
+        _wait_until(lambda: not self._on_each(Haproxy.requests))
+        self.sample()
+        for haproxy in self.haproxies:
+            haproxy.kill()
+        if self.setup:
+            say("closed")

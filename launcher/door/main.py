@@ -1,0 +1,91 @@
+"""The keeper's process: `python -m launcher.door.main PORT SOCKET_FD`. One JSON line in, the door's view out."""
+
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+
+from launcher import storage
+from launcher.door import control, sockets
+from launcher.door.configuration import Server, Setup
+from launcher.door.keeper import Keeper, say
+from launcher.errors import LaunchError
+from launcher.host import leases
+from launcher.storage import Json
+
+_TICK = 1.0
+_LEAST_PAUSE = 0.2  # between starts of an HAProxy that keeps dying
+_UNUSED_SECONDS = 30  # its starter died before it said what to run
+
+
+def answer(keeper: Keeper, request: Json) -> Json:
+    reply: Json = {}
+    match request["do"]:
+        case "open":
+            keeper.sample()  # notices a dead HAProxy
+            keeper.open(storage.decode(Setup, request["setup"]), request["name"], request["is_revival"])
+        case "steer":
+            server = storage.decode(Server, request["server"])
+            keeper.steer(server, request["insist"])
+            if not server.is_admitted:
+                reply["in_flight"] = keeper.requests_at(server)
+        case "refuse":
+            keeper.refuse()
+    reply |= {"waiting": keeper.sample(), "keeper_pid": os.getpid(), "is_set_up": bool(keeper.setup)}
+    return reply | asdict(keeper.saved.requests) | {"pid": keeper.current and keeper.current.process.pid}
+
+
+def serve(keeper: Keeper, link: socket.socket) -> bool:
+    """Whether the door stays open."""
+    link.settimeout(2)
+    with suppress(OSError, ValueError), link, link.makefile("rb") as lines:
+        request = json.loads(lines.readline())
+        if request["do"] == "close":
+            keeper.close()
+            return False
+        try:
+            reply = answer(keeper, request)
+        except (LaunchError, OSError) as error:
+            reply = {"error": str(error), "code": getattr(error, "code", 1)}
+        link.sendall(json.dumps(reply).encode() + b"\n")
+    return True
+
+
+def keep(keeper: Keeper, listener: socket.socket) -> None:
+    began = mended = time.monotonic()
+    while keeper.setup or keeper.current or time.monotonic() - began < _UNUSED_SECONDS:
+        due = mended + (_TICK if keeper.current else _LEAST_PAUSE)
+        links = [haproxy.link for haproxy in keeper.haproxies]  # readable only once it has died
+        readable = select.select([listener, *links], [], [], max(0, due - time.monotonic()))[0]
+        try:
+            if any(link in readable for link in links):
+                keeper.sample()
+            elif time.monotonic() >= due:
+                mended = time.monotonic()
+                if not (keeper.folder / control.SOCKET).exists():  # the state folder was deleted
+                    listener = sockets.listen_at(storage.make_dir(keeper.folder) / control.SOCKET)
+                keeper.mend()
+            elif readable and not serve(keeper, listener.accept()[0]):
+                break
+        except (LaunchError, OSError) as error:
+            say(str(error))
+        except Exception:  # a fault of ours must not close the port
+            say(traceback.format_exc())
+        with suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
+    leases.release(control.lease_id(keeper.port))
+
+
+def main() -> None:
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    keep(Keeper(int(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))
+
+
+if __name__ == "__main__":
+    main()

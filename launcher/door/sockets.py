@@ -1,0 +1,73 @@
+"""The door's listening socket, and the Unix sockets in its folder."""
+
+import ctypes
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher import storage
+from launcher.errors import Busy, ConfigError
+from launcher.host import ports, processes
+from launcher.host.processes import Identity
+
+_BACKLOG = 4096
+_SYS_PIDFD_GETFD = 438
+
+
+@contextmanager
+def _short(path: Path) -> Iterator[str]:
+    """Through a descriptor, since a socket's path may have only 107 bytes."""
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def listen_at(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    with _short(path) as address:
+        listener.bind(address)
+    storage.share_like_parent(path)
+    listener.listen(_BACKLOG)
+    return listener
+
+
+def connect_to(path: Path, timeout: float) -> socket.socket:
+    with socket.socket(socket.AF_UNIX) as link, _short(path) as address:
+        link.settimeout(timeout)
+        link.connect(address)
+        return link.dup()
+
+
+def listen_on(host: str, port: int, beside: socket.socket | None = None) -> socket.socket:
+    """`beside` is our own socket on this port, for another address. The two share the port only for this call."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sharers = (listener, beside) if beside else ()
+    try:
+        for sharer in sharers:
+            sharer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        listener.bind((host, port))
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise Busy(f"Port {port} is in use by {ports.describe_listener(port)}.") from None
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. Check HOST and PORT.") from None
+    finally:
+        for sharer in sharers:
+            sharer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
+    return listener
+
+
+def borrow(owner: Identity, descriptor: int) -> socket.socket | None:
+    """A copy of another process's socket. Many systems allow that only to root."""
+    if (handle := processes.exit_descriptor(owner)) is None:
+        return None
+    copy = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, handle, descriptor, 0)
+    os.close(handle)
+    return socket.socket(fileno=copy) if copy >= 0 else None
