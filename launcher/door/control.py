@@ -138,7 +138,7 @@ def revive(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
 def steer(port: int, server: "Server", insist: bool = False) -> int | None:
     """Admits or withdraws an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
     reply = _ask(port, "steer", server=server, insist=insist)
-    return reply.get("in_flight", 0) if reply and reply["is_set_up"] else None
+    return reply.get("in_flight", 0) if reply and reply["is_set_up"] and reply["pid"] else None
 
 
 def refuse(port: int, refusing: bool) -> None:

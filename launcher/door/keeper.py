@@ -71,10 +71,9 @@ class Keeper:
 
     def open(self, setup: Setup, name: str, is_revival: bool) -> None:
         """A revival changes no settings. If new ones fail, the door stays as it was."""
-        is_wanted = self.current and (is_revival or self.current.variables.get("DOOR_SETUP") == setup.digest)
         if is_revival and self.setup:
-            return
-        if not is_wanted:
+            setup, name = self.setup, self._name
+        if not self.current or not (is_revival or self.current.variables.get("DOOR_SETUP") == setup.digest):
             self._start(setup)
         self.setup, self._name = setup, name
         self._keep_lease()
