@@ -145,3 +145,16 @@ def test_expansion_agrees_with_bash(tmp_path, seed):
     said = subprocess.run(["/bin/bash", "-c", script], cwd=tmp_path, env=CALLER, capture_output=True, check=True)
     for name, line, expected in zip(names, lines, said.stdout.decode().split("\0"), strict=False):
         assert settings.current[name].value == expected, line
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f"_A={'x' * 80_000}", *(f"_B{number}=$_A" for number in range(40_000))],
+        ["_A0=x", *(f"_A{number + 1}=$_A{number}" for number in range(40_000))],
+    ],
+    ids=["wide", "chained"],
+)
+def test_the_expanded_total_has_a_limit(composed, lines):
+    with pytest.raises(ConfigError, match=r"configs/a.env:\d{3,4}: .* limit of 32 MiB in all"):
+        composed(*lines)

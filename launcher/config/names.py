@@ -19,6 +19,8 @@ class Source:
     root: str
     site: str = ""  # the site's file; empty where there is none
     sets: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()  # profiles to leave out, also where LAUNCH_USE brings them in
+    secret_sets: tuple[str, ...] = ()  # keys among `sets` whose values were made from a secret
 
     @property
     def site_name(self) -> str:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 Default = TypeVar("Default")
 MAX_DEPTH = 32
 MAX_APPLICATIONS = 1000  # files that each use another twice would otherwise take for ever
+MAX_TOTAL_BYTES = 32 * 2**20  # of all expanded values, since the overridden ones are kept too
+_BYTES_A_READ = 16  # in a chain of references, each value lists all that came before it
 COMMAND_LINE = "--set"
 _NEVER_FROM_CALLER = ("LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "EXTRA_ARGS")
 
@@ -54,7 +56,10 @@ class Settings:
         self.caller_reads: dict[str, str] = {}
         self._forced: dict[str, str] = {}
         self._secret_inputs: set[str] = set()
+        self._without: tuple[str, ...] = ()
+        self._secret_sets: tuple[str, ...] = ()
         self._applications = 0
+        self._total_bytes = 0
 
     @classmethod
     def load(cls, source: names.Source, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -63,10 +68,11 @@ class Settings:
         config, *profiles = names.resolve(root, source.name)
         overrides = [_split_override(text) for text in source.sets]
         settings._forced = {key: value for key, appends, value in overrides if not appends}
+        settings._without, settings._secret_sets = source.without, source.secret_sets
         if source.site:
             settings.apply(Path(source.site))
         settings.apply(config)
-        settings._apply_profiles(profiles)
+        settings._apply_profiles([path for path in profiles if path.stem not in source.without])
         for key, appends, value in overrides:
             statement = envfile.Statement(key, Value((value,), False), appends, 0, (0, 0))
             settings._execute(statement, COMMAND_LINE, f"--set {key}", ())
@@ -99,6 +105,8 @@ class Settings:
 
     def is_hidden(self, entry: Assignment) -> bool:
         """A secret, something made from one, or a `_HELPER` that one is made from."""
+        if any(name in self._secret_sets for name in (entry.key, *entry.reads)):
+            return True
         if any(map(secrets.is_secret, (entry.key, *entry.reads))) or secrets.URL_PASSWORD.search(entry.value):
             return True
         if entry.key.endswith(("_ARGS", "_CMD")) and secrets.SECRET_OPTION.search(entry.value):
@@ -146,6 +154,9 @@ class Settings:
         except ValueError as error:
             self.findings.error(where, f"{statement.key}: {error}.")
             return
+        self._total_bytes += max(len(entry.value), len(entry.words)) + _BYTES_A_READ * len(entry.reads)
+        if self._total_bytes > MAX_TOTAL_BYTES:
+            raise ConfigError(f"{where}: by here, the values expand to more than the limit of 32 MiB in all.")
         if entry.key == "LAUNCH_USE":
             for name in entry.value.split():
                 self._use(name, where, using)
@@ -212,7 +223,8 @@ class Settings:
         if len(using) > MAX_DEPTH or self._applications > MAX_APPLICATIONS:
             limits = f"{MAX_DEPTH} levels or {MAX_APPLICATIONS} files"
             raise ConfigError(f"{where}: LAUNCH_USE goes past the limit of {limits}.")
-        self.apply(found[0], using)
+        if found[0].stem not in self._without:
+            self.apply(found[0], using)
 
 
 def _split_override(text: str) -> tuple[str, bool, str]:
