@@ -25,7 +25,7 @@ class Actions:
         for child in self._group.children.values():
             if self._context.is_adoption and not child.is_running:
                 await child.terminate(0)  # the last supervisor may have started it, and died before it wrote that down
-        await Startup(self._context, self._group).run(patience=self._context.policy.start_timeout)
+        await self._bring_up(patience=self._context.policy.start_timeout)
         return Event.UP
 
     async def watch(self) -> Event:
@@ -54,7 +54,7 @@ class Actions:
 
         async def attempt() -> None:
             try:
-                await Startup(self._context, self._group).run(patience=math.inf)
+                await self._bring_up(patience=math.inf)
             except Failure as failure:
                 if failure.code != Busy.code:
                     raise
@@ -70,6 +70,10 @@ class Actions:
         while await lifetime.in_thread(resources.is_predecessor_stopping, self._context):
             await asyncio.sleep(0.05)
         return Event.CLEARED
+
+    async def _bring_up(self, patience: float) -> None:
+        await Startup(self._context, self._group).run(patience)
+        await self._group.admission.admit()
 
     async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
         while True:

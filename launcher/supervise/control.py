@@ -1,15 +1,14 @@
 """The supervisor's socket, from outside: one JSON line in, the run's status out."""
 
 import json
-import os
 import select
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from launcher import storage
 from launcher.errors import BY_CODE
+from launcher.host import unix_sockets
 from launcher.records.runs import Run, identity
 from launcher.storage import Json
 
@@ -17,24 +16,8 @@ PROTOCOL = 1
 _NAME = "control.sock"
 
 
-@contextmanager
-def _address(run: Run) -> Iterator[str]:
-    """Through a descriptor, since a socket's path may have only 107 bytes."""
-    folder = os.open(run.dir, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{_NAME}"
-    finally:
-        os.close(folder)
-
-
 def listen(run: Run) -> socket.socket:
-    remove(run)
-    listener = socket.socket(socket.AF_UNIX)
-    with _address(run) as address:
-        listener.bind(address)
-    storage.share_like_parent(run.dir / _NAME)
-    listener.listen(64)
-    return listener
+    return unix_sockets.listen_at(run.dir / _NAME)
 
 
 def remove(run: Run) -> None:
@@ -44,9 +27,7 @@ def remove(run: Run) -> None:
 
 @contextmanager
 def _asking(run: Run, timeout: float, request: Json) -> Iterator[socket.socket]:
-    with socket.socket(socket.AF_UNIX) as link, _address(run) as address:
-        link.settimeout(timeout)
-        link.connect(address)
+    with unix_sockets.connect_to(run.dir / _NAME, timeout) as link:
         link.sendall(json.dumps({"protocol": PROTOCOL, **request}).encode() + b"\n")
         yield link
 
@@ -79,5 +60,5 @@ def follow(run: Run, every: float) -> Iterator[Json]:
                     return
                 else:
                     yield status
-    except (ConnectionError, FileNotFoundError, TimeoutError, BlockingIOError):
+    except (ConnectionError, FileNotFoundError, NotADirectoryError, TimeoutError, BlockingIOError):
         return

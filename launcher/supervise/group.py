@@ -12,6 +12,7 @@ from launcher.host.processes import Identity
 from launcher.plan.model import ENGINE
 from launcher.plan.placement import lease_for
 from launcher.supervise import lifetime
+from launcher.supervise.admission import Admission
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.local_child import BRIEF_PATIENCE, LocalChild
@@ -31,6 +32,7 @@ class Group:
         lease = lease_for(context.plan, context.placement, record.lease_id, record.group)
         self._lease = replace(lease, since=record.started_at)
         self._has_left = False
+        self.admission = Admission(context)
         for saved in context.status.processes:
             self.children[saved.name].adopt(saved)
 
@@ -69,6 +71,7 @@ class Group:
 
     async def clear(self, drain: bool = False) -> None:
         """In the reverse of the starting order, so that the engine finishes its requests with its drafter."""
+        await self.admission.withdraw(drain)
         context = self.context
         patience = max(context.policy.stop_timeout, context.plan.shutdown_timeout) + 1
         patience = patience if drain else min(context.policy.stop_timeout, BRIEF_PATIENCE)

@@ -64,6 +64,7 @@ class Supervisor:
         self.group.publish()
         self._task = context.background(self._perform(RESUME[self._machine.state], is_resumed=True))
         context.insist(context.save_forever)
+        context.insist(self.group.admission.keep)
         context.insist(partial(lifetime.in_thread, self.upkeep.tend_logs_forever))
         context.insist(self.upkeep.mend_forever)
         while await self._handle(await self.inbox.get()):
