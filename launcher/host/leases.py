@@ -11,6 +11,7 @@ from launcher import storage, units
 from launcher.errors import LaunchError
 from launcher.host.processes import Identity, boot_id, user_name
 
+LOCK_PATIENCE = 30  # it is held for milliseconds, so only a suspended command takes this long
 _LARGEST_FILE = 2**20
 
 
@@ -54,15 +55,15 @@ def _make_folder() -> None:
 def locked() -> Iterator[None]:
     """Held from looking at the leases to writing one, so that two launches never choose the same."""
     _make_folder()
-    with storage.locked(folder()):
+    with storage.locked(folder(), patience=LOCK_PATIENCE):
         yield
 
 
 def _read(path: Path) -> Lease | None:
     """None for what is no lease. Anyone can write here, so a stray file must not stop a launch."""
-    with suppress(OSError, LaunchError, TypeError, AttributeError, ValueError):
+    with suppress(OSError, LaunchError, ValueError):
         if path.is_file() and path.stat().st_size < _LARGEST_FILE:
-            lease = storage.decode(Lease, storage.read_json(path))
+            lease = storage.validate(Lease, storage.read_json(path), path)
             return lease if lease.id == path.stem and units.clock(lease.since) else None
     return None
 
