@@ -231,7 +231,10 @@ def serve():
     env = {} if knob("bare_core") else None
     worker = subprocess.Popen([sys.executable, knob("core", __file__), "core"], env=env, **pipes)
     print(f"core {worker.pid}\nResolved architecture: StandIn\n{knob('says', '')}", flush=True)
-    time.sleep(float(knob("delay", 0)))
+    if delay := float(knob("delay", 0)):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(delay)
+            sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
     if failure := knob("fails"):
         sys.exit(failure)
     print("GPU KV cache size: 12,345 tokens", flush=True)

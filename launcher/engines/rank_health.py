@@ -1,0 +1,32 @@
+"""What the checks so far say of one data-parallel rank. Most engines have only one. Pure."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class RankHealth:
+    title: str = ""
+    position: int | None = None  # what routes a request to it, among several
+    failures: int = 0  # probes in a row
+    failure: str = ""
+    garbage: str = ""
+    stuck: int = 0  # checks in a row in which it had requests and did nothing
+
+    def working(self) -> "RankHealth":
+        return replace(self, failures=0, failure="", stuck=0)
+
+    def failed(self, failure: str) -> "RankHealth":
+        return replace(self, failures=self.failures + 1, failure=failure, stuck=0)
+
+    def excused(self, failure: str) -> "RankHealth":
+        excuse = "it has no metrics, and is left alone while it uses the CPU"
+        return replace(self, failures=0, failure=f"{failure}; {excuse}", stuck=0)
+
+    def bypassed(self) -> "RankHealth":
+        """Another rank answered for it: older engines, and models that only pool, let their balancer choose."""
+        return replace(self.working(), stuck=self.stuck + 1)
+
+    def troubles(self, limit: int) -> list[str]:
+        count = f"no token in {self.failures} of {limit} probes: " if self.failures else ""
+        found = (count + self.failure, self.garbage, "it has requests and makes no progress" * (self.stuck >= limit))
+        return [self.title + trouble for trouble in found if trouble]
