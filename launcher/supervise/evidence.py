@@ -1,53 +1,87 @@
 """What a failure looked like, saved before the restart destroys it."""
 
-from contextlib import suppress
+import signal
+from dataclasses import replace
 
 from launcher import storage, units
-from launcher.engines.diagnosis import diagnose
+from launcher.engines.diagnosis import KILLED, Diagnosis, diagnose
+from launcher.engines.routine import is_routine
 from launcher.errors import Busy
-from launcher.host import gpus, processes
-from launcher.records.runs import SERVING, new_id
+from launcher.host import processes
+from launcher.records.runs import new_id
+from launcher.records.status import Cause
 from launcher.storage import Json
+from launcher.supervise import lifetime
 from launcher.supervise.child import Failure
 from launcher.supervise.context import Context
+from launcher.supervise.cores import Death
 from launcher.supervise.group import Group
 
 KEPT = 20
 _TAIL_BYTES, _START_BYTES = 2**15, 2**20
+_LOOKED_THROUGH = 2**18
+_OUT_OF_MEMORY = replace(
+    KILLED, advice="The host ran out of memory. Free some, or raise the container's or job's limit."
+)
+_KILLED_OTHERWISE = Diagnosis("", "Somebody sent that signal, or a daemon such as earlyoom or systemd-oomd did.")
 
 
 def explain(context: Context, group: Group, failure: Failure) -> Json:
     """The status fields that say why, with the cause out of the failing program's log."""
-    child = group.children.get(failure.program)
-    has_served = context.status["state"] in SERVING
-    # A program that has served has logged other people's errors too, and its last line is seldom the cause.
-    log = child.log.tail(_TAIL_BYTES if has_served else _START_BYTES) if child else ""
-    found = diagnose("" if "killed by signal 9" in str(failure) else log)
-    reason = str(failure)
+    child, has_served = group.children.get(failure.program), context.status.is_serving
+    reason, cause, found = str(failure), failure.cause, Diagnosis("")
+    if child and failure.signal != signal.SIGKILL:
+        # A program that has served has logged other people's errors too, and its last line is seldom the cause.
+        found = diagnose(child.log.tail(_TAIL_BYTES if has_served else _START_BYTES))
+    if death := _fatal_death(context, failure):
+        reason, cause = str(death), Cause.KILLED if death.signal or death.is_oom else Cause.EXITED
+        if death.is_oom:
+            found = _OUT_OF_MEMORY
+        elif death.signal == signal.SIGKILL and (has_served or not found.is_error or found.advice == KILLED.advice):
+            found = _KILLED_OTHERWISE  # at a start, an error outranks it: the server kills a core that has failed
+    elif failure.signal == signal.SIGKILL and child and not child.program.node and context.cores.oom_killer_struck():
+        reason, found = f"{reason}, from the kernel's OOM killer", _OUT_OF_MEMORY
     if found.cause and (found.is_error or not has_served) and child and not child.program.node:  # a node adds its own
         reason += f": {found.cause}"
     return {
         "reason": context.redact(reason),
-        "advice": found.advice,
-        "keys": list(dict.fromkeys(found.keys)),
+        "cause": Cause.BUSY if found.may_pass else cause,
+        "advice": failure.advice or found.advice,
+        "keys": tuple(dict.fromkeys(found.keys)),
         "log": str(context.run.log(failure.program or "engine")),
         "code": Busy.code if found.may_pass else failure.code,
     }
 
 
-def save(context: Context, group: Group, reason: str) -> None:
+def _fatal_death(context: Context, failure: Failure) -> Death | None:
+    """The end of a core, if the failure follows from it."""
+    death = context.cores.first_death()
+    is_cause = death and death.program == failure.program and not (death.was_asked_for or failure.signal)
+    return death if is_cause else None
+
+
+async def save(context: Context, group: Group, reason: str, advice: str = "", program: str = "") -> None:
     folder = context.run.dir / "evidence"
-    tree = filter(None, (processes.stat(member.pid) for member in group.members()))
+    logs = {name: child.log.tail(_LOOKED_THROUGH) for name, child in group.children.items()}
+    tree = await lifetime.in_thread(lambda: [processes.stat(member.pid) for member in group.members()])
     evidence = {
         "at": units.timestamp(),
         "reason": reason,
-        "logs": {name: child.log.tail(_TAIL_BYTES).splitlines() for name, child in group.children.items()},
-        "processes": [entry._asdict() for entry in tree],
-        "gpus": gpus.refresh(context.placement.all_gpus),
-        "gpu_telemetry": gpus.telemetry(context.placement.all_gpus),
+        "advice": advice,
+        "program": program,
+        "processes": [entry._asdict() for entry in tree if entry],
+        **await context.driver.snapshot(),
         "metrics": context.last_metrics,
     }
-    with suppress(OSError):
-        storage.write_json(folder / f"{new_id()}.json", evidence, durable=False)
+
+    def write() -> None:
+        tails = {name: _what_matters(log) for name, log in logs.items()}
+        storage.write_json(folder / f"{new_id()}.json", evidence | {"logs": tails}, durable=False)
         for old in sorted(folder.glob("*.json"))[:-KEPT]:
             old.unlink()
+
+    context.on_disk(write)
+
+
+def _what_matters(log: str) -> list[str]:
+    return "\n".join(line for line in log.splitlines() if not is_routine(line))[-_TAIL_BYTES:].splitlines()

@@ -1,0 +1,68 @@
+"""A core that is stopped or dead needs no probes to prove it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from launcher.host.processes import Identity
+from launcher.records.status import Cause
+from launcher.supervise import lifetime
+from launcher.supervise.context import Context
+from launcher.supervise.group import Group
+
+POLL = 1.0
+STOPPED_FOR = 5.0  # a profiler or a checkpoint stops a process only for a moment
+_OUTLIVED_AFTER = 15.0  # an engine that scales down, or tolerates a lost rank, goes on without a core
+
+
+@dataclass(frozen=True)
+class Verdict:
+    trouble: str = ""
+    is_hopeless: bool = False
+    program: str = ""  # whose log tells more
+    cause: Cause = Cause.NO_TOKEN
+
+
+async def census(context: Context, group: Group) -> list[Identity]:
+    """The processes of the engine's ranks on this machine. From here on, the end of a core is noticed."""
+    members = []
+    for child in group.children.values():
+        if child.program.is_rank and child.is_running:
+            members += (family := await lifetime.in_thread(child.family))
+            context.cores.track(child.name, family, context.plan.kind.core_titles)
+    return members
+
+
+async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, None]:
+    """One at each poll while something is wrong, and one when that has passed. Serving ends as this does."""
+    cores, since = context.cores, 0.0
+    try:
+        await census(context, group)
+        while True:
+            await asyncio.sleep(POLL)
+            cores.oom_killer_struck()
+            verdict = await _judge(context, group, time.monotonic() - since if since else 0)
+            cores.is_impaired = bool(verdict.trouble)
+            if verdict.trouble or since:
+                yield verdict
+            since = (since or time.monotonic()) if verdict.trouble else 0
+    finally:
+        cores.is_impaired = False
+        if group.engine:
+            context.publish(health={**(context.status.health or {}), "serving": False})
+
+
+async def _judge(context: Context, group: Group, lasted: float) -> Verdict:
+    cores, engine = context.cores, group.engine
+    suspects = {member: core.who for member, core in cores.living.items()}
+    if engine and engine.leader:
+        suspects[engine.leader] = f"the engine's server (pid {engine.leader.pid})"
+    if stopped := next((who for member, who in suspects.items() if member.frozen), None):
+        return Verdict(f"{stopped} is stopped", lasted >= STOPPED_FOR)
+    if not (death := cores.first_death()) or not engine:
+        return Verdict()
+    is_alive = await lifetime.in_thread(context.api.is_alive, context.policy.health_timeout)
+    if is_alive and lasted >= _OUTLIVED_AFTER:
+        cores.forgive()
+    return Verdict(str(death), not is_alive, death.program, Cause.EXITED)
