@@ -5,6 +5,7 @@ import os
 from urllib.parse import urlsplit
 
 from launcher.host import ports
+from launcher.records.status import Cause
 from launcher.supervise import lifetime
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
@@ -20,12 +21,13 @@ _CLOCK_TICK = 0.02  # file times come from a coarser clock
 async def until_token(context: Context, engine: LocalChild) -> None:
     host, port, errors = context.plan.host, context.placement.port, 0
     while True:
-        while not ports.accepts(host, port):
+        while not await lifetime.in_thread(ports.accepts, host, port):
             await asyncio.sleep(POLL)
         from launcher.engines.api import ProbeFailed
 
-        if not await engine.listens_on(port) and ports.accepts(host, port):
-            raise Failure(f"port {port} is answered by {ports.describe_listener(port)}, not by our engine")
+        if not await engine.listens_on(port) and await lifetime.in_thread(ports.accepts, host, port):
+            stranger = await lifetime.in_thread(ports.describe_listener, port)
+            raise Failure(f"port {port} is answered by {stranger}, not by our engine")
         try:
             await lifetime.in_thread(context.api.probe, context.policy.start_timeout)
             return
@@ -33,19 +35,17 @@ async def until_token(context: Context, engine: LocalChild) -> None:
             context.publish(last_probe=context.redact(str(failure)))
             errors += failure.status not in _STILL_STARTING
             if errors >= _ERRORS_TO_GIVE_UP:
-                raise Failure(f"the engine gives no token: {failure}", engine.name) from None
+                raise Failure(f"the engine gives no token: {failure}", engine.name, cause=Cause.NO_TOKEN) from None
             await asyncio.sleep(POLL if failure.status in _STILL_STARTING else 0.4)
 
 
 def answers(url: str, timeout: float) -> bool:
-    import httpx
-
-    from launcher.engines.api import client
+    from launcher.engines.requests import ProbeFailed, client, fetch
 
     try:
         with client() as http:
-            return http.get(url, timeout=timeout).status_code < 400
-    except (httpx.HTTPError, httpx.InvalidURL):
+            return fetch(http, "GET", url, timeout)[0] < 400
+    except ProbeFailed:
         return False
 
 

@@ -7,16 +7,20 @@ from collections import defaultdict
 
 from launcher import storage, units
 from launcher.engines import dspark
+from launcher.engines.diagnosis import STALLED
 from launcher.engines.draft_health import DraftHealth
+from launcher.errors import Busy
 from launcher.host.processes import Identity
 from launcher.plan import machine
-from launcher.plan.model import ENGINE
+from launcher.plan.model import ENGINE, Program
 from launcher.records.provenance import model_revision
+from launcher.records.status import Cause
 from launcher.supervise import lifetime, readiness, resources
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.group import Group
 from launcher.supervise.logs import Log
+from launcher.supervise.progress import Progress
 from launcher.supervise.remote_child import RemoteChild
 
 WARMUP_TOKENS = 16
@@ -24,8 +28,9 @@ _LOG_POLL = 0.05
 
 
 def fresh_draft_health(context: Context) -> DraftHealth:
-    server = context.plan.server
-    return DraftHealth(context.plan.speculation, bool(server and server.env.get(dspark.REMOTE)))
+    env = context.plan.server.env if context.plan.server else {}
+    drafts_locally = env.get(f"{dspark.REMOTE}_POLICY", "").lower() != "capacity"
+    return DraftHealth(context.plan.speculation, bool(env.get(dspark.REMOTE)), drafts_locally)
 
 
 async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
@@ -48,34 +53,40 @@ class Startup:
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
         self._expected = list(context.policy.expect_log) if group.engine else []
-        self._timings: dict[str, float] = {}
-        self._phase, self._phase_began = "", time.monotonic()
+        self._progress, self._garbage = Progress(context, group), ""
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
         context, group = self._context, self._group
         is_new = not any(child.is_running for child in group.children.values())
+        context.cores.forget()
+        if group.engine:
+            context.publish(health={"serving": False, "asleep": False})
         if is_new:
             await resources.wait_for(context, group, patience)
-            if context.status["restarts"] and any(program.is_rank for program in context.plan.local):
+            if context.status.restarts and any(program.is_rank for program in context.plan.local):
                 await self._check_pins()
         began, context.drafts = time.monotonic(), fresh_draft_health(context)
+        stalls = context.background(self._progress.tell_stalls())
         try:
             async with asyncio.timeout(self._policy.start_timeout):
                 await lifetime.first_of(self._first_exit(), self._bring_up(is_new), self._read_logs_forever())
         except TimeoutError:
-            late = next((name for name, ready in self._ready.items() if not ready.is_set()), "the warm-up")
-            doing = context.status.get("last_probe") or context.status.get("phase")
-            limit = f"{units.span(self._policy.start_timeout)} (LAUNCH_START_TIMEOUT)"
-            raise Failure(f"{late} was not ready within {limit}; last: {doing}") from None
-        self._enter("")
+            raise self._too_late() from None
+        finally:
+            await lifetime.cancel(stalls)
+        self._progress.enter("")
         if group.engine:
-            program = group.engine.program
-            context.publish(
-                model_revision=model_revision(context.plan.model, program.argv, context.environ | program.env)
-            )
+            context.publish(health={"serving": True, "asleep": False, "garbage": self._garbage})
         context.publish(start_seconds=round(time.monotonic() - began, 3), last_probe="")
         group.keep_lease(loading=False)
+
+    def _too_late(self) -> Failure:
+        status, is_stalled = self._context.status, self._progress.is_stalled
+        late = next((name for name, ready in self._ready.items() if not ready.is_set()), "the warm-up")
+        limit = f"{units.span(self._policy.start_timeout)} (LAUNCH_START_TIMEOUT)"
+        reason = f"{late} was not ready within {limit}; last: {status.last_probe or status.phase}"
+        return Failure(reason, cause=Cause.TIMED_OUT, advice=STALLED if is_stalled else "")
 
     async def _check_pins(self) -> None:
         if self._context.plan.overlay or self._context.plan.container:
@@ -90,9 +101,24 @@ class Startup:
         await lifetime.all_of(*map(self._start, self._group.children.values()))
         if self._group.engine and self._policy.warmup:
             await self._warm_up()
+        if self._group.engine:
+            await self._inspect(self._group.engine.program)
         self._read_logs()
         if self._expected:
-            raise Failure(f"the engine never logged {self._expected[0]!r} (LAUNCH_EXPECT_LOG)")
+            raise Failure(f"the engine never logged {self._expected[0]!r} (LAUNCH_EXPECT_LOG)", cause=Cause.GATE)
+
+    async def _inspect(self, program: Program) -> None:
+        from launcher.supervise import inspection
+
+        context = self._context
+        revision = await lifetime.in_thread(
+            model_revision, context.plan.model, program.argv, context.environ | program.env
+        )
+        context.publish(model_revision=revision)
+        for kind, text in (await lifetime.in_thread(inspection.warnings, context)).items():
+            context.warn(kind, text)
+        self._garbage = await lifetime.in_thread(inspection.garbage, context)
+        context.warn("garbage", self._garbage)
 
     async def _start(self, child: Child) -> None:
         for name in child.program.after:
@@ -100,7 +126,7 @@ class Startup:
         if not child.is_running:
             await child.start()
         if child.state != "ready":
-            self._enter(f"starting {child.name}")
+            self._progress.enter(f"starting {child.name}")
             if child is self._group.engine:
                 await readiness.until_token(self._context, self._group.engine)
                 self._context.note("first token")
@@ -112,8 +138,8 @@ class Startup:
         self._ready[child.name].set()
 
     async def _before_start(self) -> None:
-        context, log = self._context, Log(self._context.run.log("hook"), self._context.secret_values.values())
-        self._enter("LAUNCH_BEFORE_START")
+        context, log = self._context, Log(self._context.run.log("hook"), self._context.hidden)
+        self._progress.enter("LAUNCH_BEFORE_START")
         rank = context.plan.ranks[0]
         env = {name: context.fill(value, rank.name) for name, value in rank.env.items()}
         env = context.environ | env | context.plan.secret_env(rank.name, context.secret_values)
@@ -125,11 +151,12 @@ class Startup:
                     argv, env, f"{context.run.marker}hook", stdout=output, stderr=output, cwd=context.folder
                 )
         except OSError as error:
-            raise Failure(f"LAUNCH_BEFORE_START could not be started: {error}") from None
+            raise Failure(f"LAUNCH_BEFORE_START could not be started: {error}", cause=Cause.GATE) from None
         await lifetime.exit_of(Identity.of(hook.pid))
         how, said = lifetime.how_it_ended(hook), log.tail().strip().rpartition("\n")[2]
         if hook.returncode:
-            raise Failure(f"LAUNCH_BEFORE_START {how}: {said}".rstrip(": "), code=75 if hook.returncode == 75 else 1)
+            reason = f"LAUNCH_BEFORE_START {how}: {said}".rstrip(": ")
+            raise Failure(reason, code=Busy.code) if hook.returncode == Busy.code else Failure(reason, cause=Cause.GATE)
 
     async def _warm_up(self) -> None:
         from launcher.engines.api import ProbeFailed
@@ -145,11 +172,11 @@ class Startup:
                 raise ProbeFailed(f"{tokens} of {WARMUP_TOKENS} tokens came back")
 
         for concurrency in self._policy.warmup:
-            self._enter(f"warm-up at concurrency {concurrency}")
+            self._progress.enter(f"warm-up at concurrency {concurrency}")
             try:
                 await lifetime.all_of(*(lifetime.in_thread(request, number) for number in range(concurrency)))
             except ProbeFailed as failure:
-                raise Failure(f"the warm-up at concurrency {concurrency} failed: {failure}") from None
+                raise Failure(f"the warm-up at concurrency {concurrency} failed: {failure}", cause=Cause.GATE) from None
 
     async def _read_logs_forever(self) -> None:
         while True:
@@ -164,22 +191,7 @@ class Startup:
             for line in lines:
                 self._expected = [pattern for pattern in self._expected if not re.search(pattern, line)]
                 if rejected := next((p for p in self._policy.reject_log if re.search(p, line)), None):
-                    raise Failure(f"{child.name} logged {rejected!r} (LAUNCH_REJECT_LOG): {line.strip()[:300]}")
+                    reason = f"{child.name} logged {rejected!r} (LAUNCH_REJECT_LOG): {line.strip()[:300]}"
+                    raise Failure(reason, cause=Cause.GATE)
                 if child.name == ENGINE and child.state == "starting":
-                    self._see_progress(line)
-            child.log.cap(self._policy.log_max)
-
-    def _see_progress(self, line: str) -> None:
-        kind = self._context.plan.kind
-        if phase := next((phase for fragment, phase in kind.phases.items() if fragment in line), None):
-            self._enter(phase)
-        if size := re.search(kind.kv_pattern, line):
-            self._context.publish(kv_cache_tokens=int(size[1].replace(",", "")))
-
-    def _enter(self, phase: str) -> None:
-        now = time.monotonic()
-        if self._phase:
-            self._timings[self._phase] = round(self._timings.get(self._phase, 0) + now - self._phase_began, 3)
-        self._phase, self._phase_began = phase, now
-        is_mirrored = isinstance(self._group.children.get(ENGINE), RemoteChild)
-        self._context.publish(phase=phase, **({} if is_mirrored else {"timings": dict(self._timings)}))
+                    self._progress.see(line)
