@@ -17,6 +17,7 @@ from launcher.host.processes import MARKER, Identity
 from launcher.notify import alarms, messages, store
 from launcher.notify.alarms import Alarm, Kind
 from launcher.plan.model import Plan
+from launcher.records.runs import Run
 
 LOST_URLS = f"{secrets.NOTIFY} came from --set or a shell, and was not found again. Put it in a file"
 
@@ -36,43 +37,53 @@ def page(
     secret_values: Mapping[str, str] | None = None,
 ) -> Identity | None:
     """Tell LAUNCH_NOTIFY, unless it knows already. Returns at once, with the process that delivers; never raises."""
-    if not is_wanted(plan):
+    if not is_wanted(plan) and not (secret_values or {}).get(secrets.NOTIFY):
         return None
-    name, values = name or plan.name, secret_values or _found_again(plan)
+    name, values = name or plan.name, secret_values or found_again(plan)
+    replica = None if kind is Kind.ROLLED_BACK else _replica(run_id)
     if not (urls := values.get(secrets.NOTIFY)):
         store.note_delivery(name, 1, LOST_URLS)
         return None
     with store.turn(store.folder(name)):
-        before, now = standing(plan, name), time.time()
+        before, now = standing(name, replica), time.time()
         alarm, is_news = alarms.decide(before, kind, now, plan.policy.stable_after)
         if not is_news:
             return None
         if kind is Kind.RECOVERED:
             cause = f"{cause} The first page was {units.span(max(0, now - before.since))} ago."
         command = _with_state_folder(command or f"launch incident {run_id or name}")
-        message = messages.write(kind, name, secrets.redact(cause, values.values()), command)
+        subject = name if replica is None else f"{name} (replica {replica})"
+        message = messages.write(kind, subject, secrets.redact(cause, values.values()), command)
         try:
             courier = _dispatch(name, urls, message)
         except OSError as error:
             store.note_delivery(name, 1, f"no process could be started to deliver them: {error}")
             return None
         with suppress(OSError):
-            storage.write_json(_alarm_path(plan, name), alarm)
+            storage.write_json(_alarm_path(name, replica), alarm)
     return courier
 
 
-def standing(plan: Plan, name: str) -> Alarm:
+def standing(name: str, replica: int | None) -> Alarm:
     with suppress(*store.UNREADABLE):
-        return storage.decode(Alarm, storage.read_json(_alarm_path(plan, name)))
+        return storage.decode(Alarm, storage.read_json(_alarm_path(name, replica)))
     return Alarm()
 
 
-def _alarm_path(plan: Plan, name: str) -> Path:
-    return store.folder(name) / "alarm.json"
+def _alarm_path(name: str, replica: int | None) -> Path:
+    """One for each replica, so that a sound one never passes for the recovery of another."""
+    return store.folder(name) / f"alarm-{replica or 0}.json"
 
 
-def _found_again(plan: Plan) -> dict[str, str]:
-    """One by one, since another secret that is gone must not silence the page."""
+def _replica(run_id: str) -> int | None:
+    with suppress(*store.UNREADABLE):
+        if run_id and (run := Run(run_id)).setup.replicas > 1:
+            return run.read_record().replica
+    return None
+
+
+def found_again(plan: Plan) -> dict[str, str]:
+    """Those of a stored Plan's secrets that can be found. One that is gone must not silence a page."""
     from launcher.plan.recovery import secret_values
 
     values: dict[str, str] = {}

@@ -1,0 +1,74 @@
+"""A supervisor's pages: it waits until a state has lasted, and leaves the rest to `notify`."""
+
+import asyncio
+from functools import partial
+
+from launcher.config.secrets import NOTIFY
+from launcher.host.processes import Identity
+from launcher.notify import alarms, pages
+from launcher.notify.alarms import Kind
+from launcher.records.status import State
+from launcher.supervise import lifetime
+from launcher.supervise.context import Context
+
+_TYPED = ("up", "replay", "reload", "restart")  # whoever typed these sees a failed start
+_LAST_PATIENCE = 5  # systemd and Slurm end whatever is left once the run has ended
+
+
+class Paging:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._is_wanted = pages.is_wanted(context.plan) and not context.is_measured
+        self._turn = asyncio.Lock()  # keeps the order
+        self._waiting: asyncio.Task[None] | None = None
+        self._sending: list[asyncio.Task[None]] = []
+        self._couriers: list[Identity] = []
+        if self._is_wanted and not context.secret_values.get(NOTIFY):
+            context.warn("notify", f"pages do not arrive: {pages.LOST_URLS}")
+        if context.status.is_serving:  # adopted
+            self.see_state()
+
+    def see_state(self) -> None:
+        status, record = self._context.status, self._context.record
+        if self._waiting:
+            self._waiting.cancel()
+        is_attended = not status.ready_at and record.verb in _TYPED and not record.foreground
+        if not self._is_wanted or not (kind := alarms.kind_of(status.state, status.streak, is_attended)):
+            return
+        if status.is_serving:
+            self._waiting = self._context.background(self._send_if_it_lasts(kind))
+        else:
+            self._send(kind, f"{status.reason.rstrip('.')}. {status.advice}")
+
+    async def _send_if_it_lasts(self, kind: Kind) -> None:
+        context = self._context
+        async with self._turn:
+            alarm = await lifetime.in_thread(pages.standing, context.plan.name, context.record.replica)
+        await asyncio.sleep(alarms.patience(alarm, kind, context.policy.stable_after))
+        url = context.record.door_url or context.status.url
+        self._send(kind, f"It serves at {url}." if kind is Kind.RECOVERED else context.status.reason)
+
+    def _send(self, kind: Kind, cause: str) -> None:
+        context = self._context
+        page = partial(
+            pages.page, kind, context.plan, cause, run_id=context.run.id, secret_values=context.secret_values
+        )
+
+        async def in_turn() -> None:
+            async with self._turn:
+                courier = await lifetime.in_thread(page)
+            self._couriers = [each for each in (*self._couriers, courier) if each and each.alive]
+
+        self._sending = [*(task for task in self._sending if not task.done()), context.background(in_turn())]
+
+    async def finish(self) -> None:
+        """The news of a failure goes on being retried. A stop leaves no process."""
+
+        async def deliveries() -> None:
+            await asyncio.gather(*self._sending, return_exceptions=True)
+            for courier in self._couriers:
+                await lifetime.exit_of(courier)
+
+        await lifetime.first_of(deliveries(), asyncio.sleep(_LAST_PATIENCE))
+        if self._context.status.state is State.STOPPED:
+            await lifetime.ask_to_end(self._couriers, 1)
