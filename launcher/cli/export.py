@@ -8,14 +8,14 @@ import typer
 
 from launcher.cli import common
 from launcher.cli.common import Alias, Gpus, Name, Root, Sets, Site
-from launcher.cli.output import say
+from launcher.cli.output import print_json, say
 from launcher.config import names
 from launcher.errors import ConfigError
 
 
 def export(
-    target: Literal["systemd", "cron", "slurm", "shell"],
-    name: Name,
+    target: Literal["systemd", "cron", "slurm", "shell", "alerts", "targets"],
+    name: Name = "",
     sweep: Annotated[
         bool, typer.Option("--sweep", help="NAME is a sweep, although a config has that name too.")
     ] = False,
@@ -27,8 +27,15 @@ def export(
 ) -> None:
     """Print a systemd unit, crontab lines, an sbatch script or a shell script for a set-up or a sweep.
 
+    For Prometheus: `alerts` prints alerting rules, and `targets` the engines that run here, for file_sd_configs.
+
     Example: launch export systemd D-kv6-async-pack
     """
+    if target in ("alerts", "targets"):
+        _for_prometheus(target, name)
+        return
+    if not name:
+        raise ConfigError(f"Name a set-up or a sweep: launch export {target} NAME. `launch list` shows them.")
     from launcher.cli.exports import TARGETS, Export
     from launcher.config.secrets import MASK
     from launcher.plan.compose import run_name
@@ -58,3 +65,17 @@ def export(
             if secret.origin == CALLER
         )
     )
+
+
+def _for_prometheus(target: str, name: str) -> None:
+    from importlib.resources import files
+
+    from launcher.oncall import metrics, rows
+
+    if target == "alerts":
+        print(files("launcher.oncall").joinpath("alerts.yml").read_text(), end="")
+        say(*["note: the rules hold for every name."] * bool(name))
+    else:
+        found, notes = rows.gather(name or None)
+        print_json(metrics.scrape_targets(found))
+        say(*(notes if name and not found else ()))

@@ -10,7 +10,11 @@ from typing import Any
 from launcher import storage, units
 from launcher.storage import Json
 
-_COLOURS = {"ready": 32, "better": 32, "degraded": 33, "starting": 33, "restarting": 33, "failed": 31, "worse": 31}
+_COLOURS = {
+    **dict.fromkeys(("ready", "better"), 32),
+    **dict.fromkeys(("degraded", "starting", "restarting"), 33),
+    **dict.fromkeys(("failed", "worse", "unreachable", "NO"), 31),
+}
 _HEARTBEAT = 60
 
 
@@ -27,6 +31,16 @@ def print_json(value: Any) -> None:
 def coloured(word: str) -> str:
     is_wanted = word in _COLOURS and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m" if is_wanted else word
+
+
+def shortened(text: str, width: int = 100) -> str:
+    """One line that ends on a whole word, and shows that there is more."""
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"{line[: width - 1].rsplit(' ', 1)[0]} …"
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

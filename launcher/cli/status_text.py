@@ -1,0 +1,113 @@
+"""Status rows for a person: a block for each name of this host, or a line for each of several hosts."""
+
+from typing import TYPE_CHECKING
+
+from launcher import units
+from launcher.cli.output import coloured, listed, shortened, table
+from launcher.oncall import rows
+from launcher.storage import Json
+
+if TYPE_CHECKING:
+    from launcher.oncall.fleet import Answer
+
+
+def of_row(row: Json) -> list[str]:
+    copies, door, standby = rows.replicas(row), row.get("door"), row.get("standby")
+    details = [("reason", row["reason"]), ("phase", row["phase"])]
+    details += [("warning", text) for text in (row.get("warnings") or {}).values()]
+    if row["started_at"]:
+        details.append(("run", f"{row['run_id']}, since {units.clock(row['started_at'])}, {row['restarts']} restarts"))
+    if changed := row.get("changed_files"):
+        details.append(("changed", f"{listed(changed)} since the start. See: launch diff {row['name']}"))
+    if door:
+        details.append(("door", f"pid {door['pid']}, {door['waiting'] or 0} waiting" if door["pid"] else "not running"))
+    if standby:
+        memory = f", {units.gib(standby['memory'])} of memory" if standby.get("memory") else ""
+        details.append(("standby", f"{standby['kind']}, {standby['state']}{memory}"))
+    lines = [f"{row['name']}  {coloured(row['state'])}  {row['url']}"]
+    if len(copies) < 2:
+        return lines + _indented(details + _of_engine(row), "  ")
+    lines += _indented(details, "  ")
+    for at, replica in enumerate(copies):
+        title = f"replica {replica.get('replica', at)}"
+        lines.append(f"  {title:<10} {coloured(replica['state'])}  {replica['url']}  run {replica['run_id']}")
+        lines += _indented([("reason", replica.get("reason", "")), *_of_engine(replica)], "    ")
+    return lines
+
+
+def _indented(details: list[tuple[str, str]], indent: str) -> list[str]:
+    return [f"{indent}{key:<10} {value}" for key, value in details if value]
+
+
+def _of_engine(row: Json) -> list[tuple[str, str]]:
+    health = rows.health(row)
+    latency = {"to the first token": health.get("ttft_ms"), "a token": health.get("tpot_ms")}
+    programs = [
+        f"{p['name']} {p['pid'] or '-'}{' on ' + p['node'] if p.get('node') else ''} {p['state']}"
+        for p in row["processes"]
+    ]
+    load = [f"{health[key]:g} {key}" for key in ("running", "waiting") if health.get(key) is not None]
+    load += [f"KV cache {health['kv_usage']:.0%}"] if health.get("kv_usage") is not None else []
+    drafts = [f"{health['acceptance']:.0%} accepted"] if health.get("acceptance") is not None else []
+    drafts += [f"{name} {count}" for name, count in (health.get("proxy") or {}).items()]
+    memory = [_memory(gpu) for gpu in health.get("gpu_memory", ()) if gpu["total"]]
+    return [
+        ("serving", _serving(row)),
+        ("latency", ", ".join(f"{_time(value)} {what}" for what, value in latency.items() if value is not None)),
+        ("load", ", ".join(load)),
+        ("drafts", ", ".join(drafts)),
+        ("processes", ", ".join(programs)),
+        ("GPUs", ", ".join(memory or map(str, row["gpus"]))),
+    ]
+
+
+def _serving(row: Json) -> str:
+    if rows.health(row).get("asleep"):
+        return "asleep"
+    return {True: "yes", False: "NO", None: "unknown"}[rows.is_serving(row)]
+
+
+def _time(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return ""
+    return f"{milliseconds:.0f} ms" if milliseconds < 1000 else f"{milliseconds / 1000:.1f} s"
+
+
+def _memory(gpu: Json) -> str:
+    """A card's use is everybody's, so a run's own part is named where it is known."""
+    card = f"{units.gib(gpu['used'])} of {units.gib(gpu['total'])}"
+    if gpu.get("own") is None:
+        return f"{gpu['index']}: {card} in use on the card"
+    return f"{gpu['index']}: {units.gib(gpu['own'])} (the card: {card})"
+
+
+def of_hosts(answers: list["Answer"]) -> str:
+    header = ("HOST", "NAME", "STATE", "SERVING", "FIRST TOKEN", "PER TOKEN", "QUEUE", "RESTARTS", "NOTE")
+    lines: list[list[object]] = []
+    for answer in answers:
+        if not answer.rows:
+            state = "unreachable" if answer.problem else "idle"
+            lines.append([answer.host, "-", state, *[""] * 5, answer.problem or "nothing is running"])
+        lines += [[answer.host, *_cells(row)] for row in answer.rows]
+    return table(header, lines)
+
+
+def _cells(row: Json) -> list[object]:
+    """Of several replicas, the worst latency and the whole queue."""
+    engines = [rows.health(engine) for engine in rows.replicas(row) or [row]]
+
+    def known(key: str) -> list[float]:
+        return [health[key] for health in engines if health.get(key) is not None]
+
+    waiting = [*known("waiting"), *filter(None, [(row.get("door") or {}).get("waiting")])]
+    notes = [row.get("reason") or row.get("phase"), *(row.get("warnings") or {}).values()]
+    notes += ["held"] * bool(row.get("hold")) + ["files changed"] * bool(row.get("changed_files"))
+    return [
+        row["name"],
+        row["state"],
+        _serving(row),
+        *(_time(max(known(key), default=None)) for key in ("ttft_ms", "tpot_ms")),
+        f"{sum(waiting):g}" if waiting else "",
+        row.get("restarts"),
+        shortened("; ".join(filter(None, notes))),
+    ]

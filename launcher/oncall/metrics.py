@@ -1,0 +1,106 @@
+"""Status rows as Prometheus metrics, and the engines' own as scrape targets."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
+
+from launcher.oncall import rows
+from launcher.records.runs import ENDED, SERVING
+from launcher.records.status import State
+from launcher.storage import Json
+
+Sample = tuple[str, dict[str, str], float | None]  # a value of None is left out
+_MILLISECOND = 0.001
+_OF_HEALTH = {
+    "acceptance": ("draft_acceptance", 1),
+    "drafts_lost": ("drafts_lost", 1),
+    "running": ("requests_running", 1),
+    "waiting": ("requests_waiting", 1),
+    "kv_usage": ("kv_cache_usage", 1),
+    "ttft_ms": ("time_to_first_token_seconds", _MILLISECOND),
+    "tpot_ms": ("time_per_output_token_seconds", _MILLISECOND),
+}
+_MEANINGS = {
+    "up": "The state is ready or degraded.",
+    "serving": "Tokens come back.",
+    "asleep": "The engine was put to sleep or paused.",
+    "state": "1 for the present state.",
+    "restarts_total": "Restarts of the run, planned ones too.",
+    "held": "A hold or a sweep covers the name.",
+    "files_changed": "Files that have changed since the start.",
+    "warnings": "Warnings in the status, such as pages that do not arrive.",
+    "door_waiting": "Requests that wait at the door for an engine.",
+    "replica_serving": "Tokens come back from this replica.",
+    "replica_restarts_total": "Restarts of this replica.",
+    "draft_acceptance": "The share of draft tokens that are accepted.",
+    "drafts_lost": "A drafter alarm stands.",
+    "requests_running": "Requests that the engine works on.",
+    "requests_waiting": "Requests in the engine's queue.",
+    "kv_cache_usage": "The share of the KV cache that is in use.",
+    "time_to_first_token_seconds": "Of recent requests.",
+    "time_per_output_token_seconds": "Of recent requests.",
+    "host_up": "The host answered over ssh.",
+    "collected_timestamp_seconds": "When these metrics were printed.",
+}
+
+
+def render(status_rows: list[Json], hosts_up: Mapping[str, bool] = {}) -> str:
+    """Where a name has two runs, as during a replacement, the later row stands for it."""
+    samples: list[Sample] = [("host_up", {"host": host}, is_up) for host, is_up in hosts_up.items()]
+    for row in {(row.get("host"), row["name"]): row for row in status_rows}.values():
+        samples += _of_name(row)
+    samples.append(("collected_timestamp_seconds", {}, int(time.time())))
+    series: dict[str, list[str]] = {}
+    for metric, labels, value in samples:
+        if value is not None:
+            pairs = ",".join(f"{key}={json.dumps(text, ensure_ascii=False)}" for key, text in labels.items())
+            series.setdefault(f"launch_{metric}", []).append(f"{pairs and f'{{{pairs}}}'} {float(value):.12g}")
+    lines = []
+    for metric, values in series.items():
+        lines.append(f"# HELP {metric} {_MEANINGS[metric.removeprefix('launch_')]}")
+        lines.append(f"# TYPE {metric} {'counter' if metric.endswith('_total') else 'gauge'}")
+        lines += [metric + value for value in values]
+    return "\n".join(lines)
+
+
+def _of_name(row: Json) -> Iterator[Sample]:
+    labels: dict[str, str] = {key: row[key] for key in ("host", "name") if key in row}
+    engines = rows.replicas(row) or [row]
+    yield "up", labels, row["state"] in SERVING
+    yield "serving", labels, rows.is_serving(row)
+    yield "asleep", labels, all(rows.health(engine).get("asleep") for engine in engines)
+    yield "restarts_total", labels, row.get("restarts")
+    yield "held", labels, bool(row.get("hold"))
+    yield "files_changed", labels, len(row["changed_files"]) if "changed_files" in row else None
+    yield "warnings", labels, len(row.get("warnings") or ())
+    yield "door_waiting", labels, (row.get("door") or {}).get("waiting")
+    for state in State:
+        yield "state", labels | {"state": state}, state == row["state"]
+    if len(engines) == 1:
+        yield from _of_engine(row, labels)
+        return
+    for number, replica in {replica.get("replica", at): replica for at, replica in enumerate(engines)}.items():
+        own = labels | {"replica": str(number)}
+        yield "replica_serving", own, rows.is_serving(replica)
+        yield "replica_restarts_total", own, replica.get("restarts")
+        yield from _of_engine(replica, own)
+
+
+def _of_engine(row: Json, labels: dict[str, str]) -> Iterator[Sample]:
+    health = rows.health(row)
+    for key, (metric, scale) in _OF_HEALTH.items():
+        if health.get(key) is not None:
+            yield metric, labels, health[key] * scale
+
+
+def scrape_targets(status_rows: list[Json]) -> list[Json]:
+    """For `file_sd_configs`. Each replica by itself: through the door, every scrape might meet another."""
+    targets = []
+    for row in status_rows:
+        for at, engine in enumerate(rows.replicas(row) or [row]):
+            if engine["state"] not in ENDED and engine.get("url"):
+                address = urlsplit(engine["url"])
+                labels = {"name": row["name"], "replica": str(engine.get("replica", at)), "__scheme__": address.scheme}
+                targets.append({"targets": [address.netloc], "labels": labels})
+    return targets
