@@ -1,5 +1,7 @@
 """`launch diff`."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,16 +13,21 @@ from launcher.errors import ConfigError
 
 if TYPE_CHECKING:
     from launcher.records.diff import Facts
+    from launcher.records.runs import Run
 
 
 def diff(
     a: Annotated[str, typer.Argument(help="A name or a run id.")],
-    b: Annotated[str, typer.Argument(help="Another.")],
+    b: Annotated[
+        str, typer.Argument(help="Another. Default: the first one's files, as they are now.", show_default=False)
+    ] = "",
     site: Site = None,
     root: Root = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what differs between two names or runs: settings, arguments, overlay and engine files, machine.
+
+    With one name, it compares what runs with what the files say now.
 
     Example: launch diff D-kv6-async-process-nap-lazy D-kv6-async-pack
     """
@@ -36,5 +43,35 @@ def diff(
             return diff.run_facts(runs.find(text).whole())
         return diff.plan_facts(composition.plan, provenance.of_files(composition)["settings"])
 
-    differences = diff.compare(facts(a), facts(b))
-    print_json(differences) if as_json else print(render(differences, a, b))
+    if run := _run_to_compare_with_files(a, b):
+        a, b = f"run {run.id}", "its files, as they are now (`launch restart --reload` applies them)"
+        running = diff.plan_facts(run.setup, run.read_record().settings or {})
+        differences = diff.compare(running, _of_files(run, root, site))
+    else:
+        differences = diff.compare(facts(a), facts(b))
+    if as_json:
+        print_json(differences)
+    else:
+        print(render(differences, a, b))
+
+
+def _run_to_compare_with_files(a: str, b: str) -> "Run | None":
+    """For one name or run; or for a name given twice, if it has run."""
+    from launcher.records import runs
+
+    if not b:
+        return runs.find(a)
+    return next((run for run, status in runs.newest_first() if status["name"] == a), None) if a == b else None
+
+
+def _of_files(run: "Run", root: Path | None, site: str | None) -> "Facts":
+    """Composed as the run was: with its overrides, and whatever its caller's environment gave it."""
+    from launcher.config import names
+    from launcher.records import diff, provenance
+
+    source = run.setup.source
+    folder = names.find_root(root) if root else Path(source.root)
+    source = replace(source, root=str(folder), site=names.find_site(folder, site) if site else source.site)
+    composition = common.for_reading(source)
+    plan = replace(composition.plan, inherited=run.setup.inherited)
+    return diff.plan_facts(plan, provenance.of_files(composition)["settings"])

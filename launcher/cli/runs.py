@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
@@ -10,19 +11,20 @@ import typer
 from launcher import units
 from launcher.cli import common
 from launcher.cli.common import AnyRoot, AnySite, AsJson
-from launcher.cli.output import print_json, say, table
-from launcher.errors import ConfigError
+from launcher.cli.output import listed, print_json, say, shortened, table
+from launcher.errors import ConfigError, LaunchError
+from launcher.oncall.events import in_words
 from launcher.operate.overview import live_status
 from launcher.records import runs
 from launcher.records.runs import ENDED, Run
+from launcher.records.status import State
 from launcher.storage import Json
-from launcher.supervise.states import State
 
 _LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason")
 Moment = Annotated[str | None, typer.Option(help="A date or time (2026-12-24, 2026-12-24T18:00), or an age (12h, 7d).")]
 
 
-def _moment(text: str) -> float:
+def moment(text: str) -> float:
     try:
         return datetime.fromisoformat(text).timestamp()
     except ValueError:
@@ -44,12 +46,12 @@ def runs_command(
     root: AnyRoot = None,
     site: AnySite = None,
 ) -> None:
-    """List runs, newest first, or tell one run's story.
+    """List runs, the live and then the newest first, or tell one run's story.
 
     Example: launch runs --state failed --since 7d
     """
-    after = common.parsed("--since", since, _moment) if since else 0
-    before = common.parsed("--until", until, _moment) if until else float("inf")
+    after = common.parsed("--since", since, moment) if since else 0
+    before = common.parsed("--until", until, moment) if until else float("inf")
     if prune:
         from launcher.operate.prune import prune as delete
 
@@ -64,24 +66,36 @@ def runs_command(
     def began(status: Json) -> float:
         return datetime.fromisoformat(status["started_at"]).timestamp()
 
-    recent = itertools.takewhile(lambda found: began(found[1]) >= after, runs.newest_first())
+    # Live runs come first, whatever the clock has done since they began.
+    live = {run: status for run in reversed(runs.unfinished()) if (status := _readable(run))}
+    ended = itertools.takewhile(
+        lambda found: began(found[1]) >= after, (f for f in runs.newest_first() if f[0] not in live)
+    )
+    recent = itertools.chain(live.items(), ended)
     current = (
         status if status["state"] in ENDED else live_status(run)
         for run, status in recent
         if name in (None, status["name"])
     )
-    wanted = (status for status in current if state in (None, status["state"]) and began(status) <= before)
-    listed: list[Json] = [
+    wanted = (status for status in current if state in (None, status["state"]) and after <= began(status) <= before)
+    found: list[Json] = [
         {key: status.get(key) for key in _LISTED} for status in itertools.islice(wanted, limit or None)
     ]
     rows = (
-        (r["run_id"], r["name"], r["state"], units.clock(r["started_at"]), r["restarts"], r["reason"][:100])
-        for r in listed
+        (r["run_id"], r["name"], r["state"], units.clock(r["started_at"]), r["restarts"], shortened(r["reason"]))
+        for r in found
     )
-    print_json(listed) if as_json else print(
-        table(("RUN", "NAME", "STATE", "STARTED", "RESTARTS", "REASON"), rows) if listed else "No runs."
-    )
-    return say(*(["There may be more: --limit 0 lists all."] if listed and len(listed) == limit else []))
+    if as_json:
+        print_json(found)
+    else:
+        print(table(("RUN", "NAME", "STATE", "STARTED", "RESTARTS", "REASON"), rows) if found else "No runs.")
+    return say(*(["There may be more: --limit 0 lists all."] if found and len(found) == limit else []))
+
+
+def _readable(run: Run) -> Json | None:
+    with suppress(OSError, LaunchError):
+        return run.read_status().to_json()
+    return None
 
 
 def _story(run: Run, whole: Json) -> str:
@@ -93,20 +107,12 @@ def _story(run: Run, whole: Json) -> str:
         "root": source["root"] + (f" at {git['commit'][:12]}{' with changes' * git['dirty']}" if git else ""),
         "layers": " ".join(layer["path"].removeprefix(source["root"] + "/") for layer in whole["layers"]),
         "engine": f"{engine['name']} {engine['version']} {engine['fingerprint'][:12]}",
-        "edited": " ".join(engine["edited"]),
+        "edited": listed(engine["edited"]) + " (--json lists them)" * (len(engine["edited"]) > 3),
         "model": f"{whole['plan']['model']} {whole.get('model_revision') or ''}",
         "GPUs": ", ".join(f"{gpu['index']} {gpu['name']} (driver {whole['driver']})" for gpu in whole["gpu_details"]),
         "start-up": ", ".join(f"{phase} {seconds:.1f}s" for phase, seconds in whole.get("timings", {}).items()),
         "KV cache": f"{whole['kv_cache_tokens']:,} tokens" if whole.get("kv_cache_tokens") else "",
         "folder": whole["dir"],
     }
-    events = ((units.clock(event["at"]), _happening(event)) for event in whole["events"])
+    events = ((units.clock(event["at"]), in_words(event)) for event in whole["events"])
     return f"{table((), (pair for pair in facts.items() if pair[1]))}\n\n{table((), events)}"
-
-
-def _happening(event: Json) -> str:
-    if event["event"] == "state":
-        return f"{event['state']}: {event.get('reason', '')}".rstrip(": ")
-    if "pid" in event:
-        return f"  {event['process']} (pid {event['pid']}) {event.get('how', 'started')}"
-    return f"  {event['event']} " + " ".join(str(value) for key, value in event.items() if key not in ("event", "at"))

@@ -1,0 +1,46 @@
+"""Choosing a log's lines: by their time, and without those that only our own probes cause."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import datetime
+
+from launcher.engines.diagnosis import diagnose
+from launcher.engines.routine import is_routine
+
+# vLLM's "INFO 12-24 18:00:00", SGLang's "[2026-12-24 18:00:00]" and our own "--- started 2026-12-24T18:00:00".
+_STAMP = re.compile(r"(?<![\d-])(?:(\d{4})-)?(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)")
+_AFTER_AN_ERROR = 6
+_STAMP_WITHIN = 80  # characters; a later one is part of the message
+
+
+def logged_at(line: str) -> float | None:
+    """In this machine's zone. A line without a year is of the last twelve months."""
+    if not (found := _STAMP.search(line, 0, _STAMP_WITHIN)):
+        return None
+    tomorrow = datetime.fromtimestamp(time.time() + 86400)
+    month, day, hour, minute, second = map(int, found.groups()[1:])
+    year = int(found[1] or tomorrow.year - ((month, day) > (tomorrow.month, tomorrow.day)))
+    try:
+        return datetime(year, month, day, hour, minute, second).timestamp()
+    except ValueError:
+        return None
+
+
+def choose(lines: Iterable[str], last: int | None = None, since: float = 0, with_routine: bool = False) -> deque[str]:
+    """A line without a time is dropped only if a later line is still too old."""
+    kept: deque[str] = deque(maxlen=last)
+    for line in lines:
+        if since and (moment := logged_at(line)) is not None and moment < int(since):
+            kept.clear()
+        elif with_routine or not is_routine(line):
+            kept.append(line)
+    return kept
+
+
+def telling(lines: list[str], most: int) -> list[str]:
+    """The lines that lead up to the first error, since later ones are its echoes. Without one, the last."""
+    found = diagnose("\n".join(lines))
+    at = next((at for at, line in enumerate(lines) if found.is_error and found.cause in line), len(lines))
+    return lines[: at + _AFTER_AN_ERROR][-most:]
