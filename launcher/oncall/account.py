@@ -1,0 +1,155 @@
+"""An incident as Markdown, for a ticket. What programs and people wrote stands only in code blocks and spans."""
+
+import re
+import time
+from datetime import datetime
+
+from launcher import units
+from launcher.config import secrets
+from launcher.engines.diagnosis import diagnose
+from launcher.oncall import hidden, log_reading, scene
+from launcher.oncall.events import in_words
+from launcher.oncall.incident import Incident, seconds
+from launcher.oncall.outages import Episode
+from launcher.records import diff, provenance
+from launcher.records.runs import Run
+
+PRIVACY = "Secrets are masked, but logs may hold users' prompts and replies. Read this before you pass it on."
+_ESCAPES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_MOST_LINES = 40
+
+
+def write(incident: Incident) -> str:
+    record = incident.run.read_record()
+    sections = {
+        "What happened": _block(_timeline(incident)),
+        "First cause": _cause(incident),
+        "What changed": _changes(incident),
+        "GPUs": _block(scene.gpu_lines(incident)) or "This run has none on this host.",
+        "What to try": "\n".join(f"- {step}" for step in _steps(incident)),
+        "Earlier incidents": _block([_one_line(episode) for episode in reversed(incident.earlier[-5:])]),
+    }
+    parts = [f"# Incident: {_span(record.name)} on {_span(record.host)}", _summary(incident), f"> {PRIVACY}"]
+    parts += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
+    return secrets.redact("\n\n".join(parts), [value for run in incident.involved for value in hidden.of(run)]) + "\n"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+
+
+def _span(text: object) -> str:
+    line = " ".join(str(text).split())
+    fence, pad = _fence(line, 1), " " * ("`" in line)
+    return f"{fence}{pad}{line}{pad}{fence}"
+
+
+def _block(lines: list[str]) -> str:
+    """Of too many lines, the first and the last."""
+    if len(lines) > _MOST_LINES:
+        half = _MOST_LINES // 2
+        lines = [*lines[:half], f"… {len(lines) - _MOST_LINES} more lines …", *lines[-half:]]
+    text = _ESCAPES.sub("", "\n".join(line.rstrip()[:1000] for line in lines))
+    return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}" if lines else ""
+
+
+def _clock(moment: float) -> str:
+    return datetime.fromtimestamp(moment).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def _duration(length: float) -> str:
+    return f"{length:.1f}s" if length < 10 else units.span(length)
+
+
+def _one_line(episode: Episode) -> str:
+    length = episode.until(time.time()) - episode.start
+    return f"{_clock(episode.start)}  {_duration(length)}  {episode.first_failure.reason}"
+
+
+def _summary(incident: Incident) -> str:
+    run, episode, now = incident.run, incident.episode, incident.now
+    record = run.read_record()
+    facts = {"Now": f"{now.state}{f', {_span(now.reason)}' if now.reason else ''} (run {now.run_id})"}
+    if episode:
+        lost = sum(end - start for start, end in incident.downtime)
+        ending = f"{_clock(episode.end.at)}, {episode.end.state}" if episode.end else "not yet"
+        is_estimate = any(involved.read_status().is_lost for involved in incident.involved)
+        facts |= {
+            "Began": _clock(episode.start),
+            "Ended": ending,
+            "Downtime": f"{'at least ' * is_estimate}{_duration(lost)}{'' if episode.end else ' so far'}"
+            if lost
+            else "none",
+            "Failed requests": scene.requests(incident),
+        }
+    else:
+        facts["Trouble"] = "none is recorded"
+    facts["Run"] = f"{run.id}, started by {_span(record.user)} ({record.verb})"
+    engine = f"{record.engine.get('name', '')} {record.engine.get('version', '')}"
+    facts["Engine"] = (
+        f"{_span(engine)} with {_span(run.plan.model)} at {_span(record.door_url or run.read_status().url)}"
+    )
+    return "\n".join(f"- **{title}:** {text}" for title, text in facts.items())
+
+
+def _timeline(incident: Incident) -> list[str]:
+    start, end = incident.span
+    lead_in = 5  # the exit that a restart answers is noted just before it
+    happenings = sorted(
+        (seconds(event["at"]), number, f"{run.id[-7:]}  " * (len(incident.involved) > 1) + in_words(event))
+        for run in incident.involved
+        for number, event in enumerate(run.events())
+    )
+    return [f"{_clock(at)}  {text}" for at, _, text in happenings if start - lead_in <= at <= end]
+
+
+def _cause(incident: Incident) -> str:
+    if not incident.episode:
+        return ""
+    program, lines = scene.log_lines(incident)
+    when = "before it" if incident.evidence else "now; none was saved at the time"
+    parts = [_block([incident.episode.first_failure.reason])]
+    if lines:
+        parts += [f"From the log of {_span(program)} ({when}):", _block(log_reading.telling(lines, _MOST_LINES))]
+    return "\n\n".join(parts)
+
+
+def _changes(incident: Incident) -> str:
+    run, good = incident.run, incident.last_good
+    parts = ["No earlier run came up, so there is nothing to compare with."]
+    if good:
+        lines = [f"{found.section}: {found.name}: {found.a} -> {found.b}" for found in _differences(good, run)]
+        parts = [f"Since the last good run, {good.id}:", _block(lines)] if lines else [f"Nothing since run {good.id}."]
+    if edited := provenance.changed_layers(run.record):
+        parts += ["Edited after this run started, and so not part of it:", _block(edited)]
+    return "\n\n".join(parts)
+
+
+def _differences(good: Run, run: Run) -> list[diff.Difference]:
+    found = diff.compare(diff.run_facts(good.whole()), diff.run_facts(run.whole()))
+    return [difference for difference in found if difference.section != "measured"]
+
+
+def _steps(incident: Incident) -> list[str]:
+    run, now = incident.run, incident.now
+    steps = []
+    if incident.episode:
+        found = diagnose("\n".join(scene.log_lines(incident)[1]))
+        advice = (incident.evidence or {}).get("advice") or found.advice or run.read_status().advice
+        settings = run.read_record().settings or {}
+        steps += [advice] if advice else []
+        steps += [
+            "Look at " + _span(f"{settings[key]['where']}: {key}={settings[key]['value']}")
+            for key in found.keys
+            if key in settings and found.advice
+        ]
+    if now.state == "ready":
+        steps.append("It serves now, so nothing is urgent.")
+    elif now.supervisor:
+        steps.append(f"Its supervisor is at work: `launch status {now.name} --watch`.")
+    else:
+        steps.append(f"Bring it back: `launch {'restart' if now.has_ended and now.ended_at else 'ensure'} {now.name}`.")
+    is_current = now.run_id == run.id and incident.episode
+    if is_current and incident.last_good and _differences(incident.last_good, run):
+        steps.append(f"If a change above is to blame: `launch rollback {now.name}`.")
+    return [*steps, f"Read on: `launch logs {run.id}`, `launch runs {run.id}`."]

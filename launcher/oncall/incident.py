@@ -1,0 +1,129 @@
+"""Gathering what the state folder knows of a name's latest trouble."""
+
+import itertools
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from launcher import storage
+from launcher.errors import LaunchError
+from launcher.oncall import outages
+from launcher.oncall.outages import Change, Episode
+from launcher.operate import overview
+from launcher.records import runs
+from launcher.records.runs import SERVING, Run
+from launcher.records.status import Cause, Status
+from launcher.storage import Json
+
+_MOST_RUNS = 200  # that are searched for related ones
+_EVIDENCE_WITHIN = 30  # seconds of its failure
+
+
+@dataclass(frozen=True)
+class Incident:
+    run: Run  # in which it began; without any trouble, the one that was asked for
+    now: Status  # of the name's latest run
+    episode: Episode | None
+    involved: tuple[Run, ...]
+    downtime: tuple[tuple[float, float], ...] = ()
+    evidence: Json | None = None
+    last_good: Run | None = None
+    earlier: tuple[Episode, ...] = ()
+
+    @property
+    def span(self) -> tuple[float, float]:
+        if not self.episode:
+            return 0, time.time()
+        return min([self.episode.start, *(start for start, _ in self.downtime)]), self.episode.until(time.time())
+
+
+def seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def gather(wanted: str | None) -> Incident:
+    """For a name, its latest trouble, also in a run that has ended since. For a run, the latest that it was part of."""
+    asked = runs.find(wanted) if wanted else overview.find(None, stopped_too=True)
+    name, related = asked.read_status().name, _related(asked)
+    changes = sorted((change for run in related for change in _changes(run)), key=lambda change: change.at)
+    found = outages.episodes(changes, asked.plan.policy.stable_after)
+    if wanted not in (None, name):
+        found = [episode for episode in found if any(change.run_id == asked.id for change in episode.troubles)]
+    now = _live(runs.find(name))
+    if not found:
+        return Incident(asked, now, None, (asked,), last_good=_last_good(asked, related))
+    *earlier, episode = found
+    run, downtime = Run(episode.first_failure.run_id), outages.downtime(episode, changes, time.time())
+    begin, end = min([episode.start, *(start for start, _ in downtime)]), episode.until(time.time())
+    involved = dict.fromkeys(Run(change.run_id) for change in changes if begin <= change.at <= end)
+    return Incident(
+        run, now, episode, tuple(involved), tuple(downtime), _evidence(episode.first_failure),
+        _last_good(run, related), tuple(earlier),
+    )  # fmt: skip
+
+
+def _live(run: Run) -> Status:
+    return Status.from_json(overview.live_status(run))
+
+
+def _related(asked: Run) -> list[Run]:
+    """Newest first: those of its name, and those that held its address, since they may replace or restore it."""
+    own, related = asked.read_status(), [asked]
+    for run, status in itertools.islice(runs.newest_first(), _MOST_RUNS):
+        with suppress(OSError, LaunchError):
+            is_near = status.get("name") == own.name or status.get("url") == own.url
+            if is_near and run != asked and run.read_record().measured == asked.read_record().measured:
+                related.append(run)
+    return sorted(related, key=lambda run: run.id, reverse=True)
+
+
+def _changes(run: Run) -> list[Change]:
+    changes: list[Change] = []
+    replica = run.read_record().replica
+    for event in run.events():
+        if event.get("event") == "serving" and changes and changes[-1].state == "degraded":
+            changes.append(replace(changes[-1], at=seconds(event["at"]), is_serving=event["serving"] is not False))
+        if event.get("event") != "state":
+            continue
+        state = event["state"]
+        is_serving = state in SERVING and (state == "ready" or event.get("serving") is not False)
+        changes.append(
+            Change(
+                seconds(event["at"]), run.id, state, event.get("reason", ""), _is_trouble(event), is_serving, replica
+            )
+        )
+    for at, (change, following) in enumerate(itertools.pairwise(changes)):
+        if change.state == "stopping" and following.state == "failed":  # the failure came before the clearing up
+            changes[at] = replace(change, is_trouble=True)
+    status = _live(run)
+    if not run.read_status().has_ended and not status.supervisor:  # nobody was left to write it down
+        last_sign = max([(run.dir / "status.json").stat().st_mtime, *(change.at for change in changes)])
+        changes.append(Change(last_sign, run.id, status.state, status.reason, True, status.is_serving, replica))
+    return changes
+
+
+def _is_trouble(event: Json) -> bool:
+    if event["state"] != "restarting":
+        return event["state"] in ("degraded", "failed")
+    if "cause" in event:
+        return bool(event["cause"] != Cause.ASKED)
+    return not event.get("reason", "").startswith("restarted by ")  # all that version 0.1 recorded
+
+
+def _evidence(failure: Change) -> Json | None:
+    saved = []
+    for path in Run(failure.run_id).dir.glob("evidence/*.json"):
+        with suppress(OSError, LaunchError, KeyError):
+            evidence = storage.read_json(path)
+            saved.append((abs(seconds(evidence["at"]) - failure.at), evidence))
+    distance, nearest = min(saved, key=lambda entry: entry[0], default=(0, None))
+    return nearest if distance < _EVIDENCE_WITHIN and failure.state != "degraded" else None
+
+
+def _last_good(run: Run, related: list[Run]) -> Run | None:
+    """The newest earlier one that came up and did not fail; or failing that, that came up."""
+    replica = run.read_record().replica
+    earlier = [old for old in related if old.id < run.id and old.read_record().replica == replica]
+    came_up = [old for old in earlier if old.read_status().ready_at]
+    return next((old for old in came_up if old.read_status().state != "failed"), next(iter(came_up), None))
