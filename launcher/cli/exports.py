@@ -63,7 +63,7 @@ def systemd(export: Export) -> str:
 [Unit]
 Description=launch {plan.name}
 Wants=network-online.target
-After=network-online.target
+After=network-online.target docker.service
 
 [Service]
 Type=notify
@@ -73,6 +73,10 @@ ExecStart={_unit_word(program, False)} {" ".join(map(_unit_word, arguments))}
 TimeoutStartSec={policy.start_timeout + 60:.0f}
 TimeoutStopSec={policy.drain_timeout + max(policy.stop_timeout, plan.shutdown_timeout) + 60:.0f}
 KillMode=mixed
+# An engine that the kernel kills for memory is restarted, so the unit must outlive it.
+OOMPolicy=continue
+# RDMA and pinned buffers lock more than the default 8 MiB.
+LimitMEMLOCK=infinity
 # The launcher restarts the engine itself. 75 means that a GPU, driver or node was not ready yet.
 RestartForceExitStatus=75
 RestartSec=30
@@ -105,10 +109,19 @@ def _cluster_has_no_gpus() -> bool:
     return result.returncode == 0 and "gpu" not in result.stdout
 
 
+def _longest_job() -> str:
+    """The default partition's limit. Without one, a job gets the site's default, which is often an hour."""
+    result = commands.run(["sinfo", "--noheader", "--format=%P %l"], timeout=15)
+    limit = re.search(r"^\S+\* +(\d[\d:-]*)", result.stdout, re.MULTILINE)
+    return limit[1] if limit else "UNLIMITED"
+
+
 def slurm(export: Export) -> str:
     ranks = export.plan.ranks
     wanted = ranks[0].gpus
-    directives = [f"--job-name={export.plan.name}", f"--nodes={len(ranks)}", "--ntasks-per-node=1", "--exclusive"]
+    nodes = max(len(ranks), export.plan.replicas)
+    directives = [f"--job-name={export.plan.name}", f"--nodes={nodes}", "--ntasks-per-node=1", "--exclusive"]
+    directives += ["--mem=0", f"--time={_longest_job()}"]  # --exclusive alone does not give a node's memory
     directives += (
         [f"--gpus-per-node={wanted.count}"] if wanted.count and not (wanted.optional and _cluster_has_no_gpus()) else []
     )
