@@ -52,3 +52,13 @@ def test_secrets_that_are_only_inherited_are_found():
     environ = {"WANDB_API_KEY": "abcdef123", "DATABASE_URL": "postgres://ops:hunter22@db/x", "HOME": "/home/ops"}
     text = secrets.redact(" ".join(environ.values()), secrets.in_environment(environ))
     assert text == "<secret> postgres://<secret>@db/x /home/ops"
+
+
+def test_an_inherited_secret_reaches_no_log_or_evidence(machine):
+    engine = machine.write("engine", '#!/bin/sh\necho "RuntimeError: wandb refused $WANDB_API_KEY"\nexit 1\n')
+    engine.chmod(0o755)
+    machine.config("a", f"LAUNCH_ENGINE_CMD={engine}")
+    said = machine.launch("a", env={"WANDB_API_KEY": "hunter2-wandb"}, code=1).stderr
+    stored = "".join(path.read_text() for path in machine.state.rglob("*") if path.is_file())
+    assert "wandb refused" in stored
+    assert "hunter2" not in said + stored

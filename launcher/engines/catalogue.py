@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.storage import Json
 
 FOLDER = Path(__file__).parent / "catalogues"
+_USUAL_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,27 @@ def bundled(engine: str) -> Json:
     return data
 
 
+def other_flags(engine: str) -> Json:
+    """Those that only older or newer versions than the bundled one have, as `scripts/versions` found them."""
+    return bundled("vllm-others")["flags"] if engine == "vllm" else {}
+
+
+def _of_any_version(engine: str) -> Json:
+    """For a version that could not be asked: every flag is passed on, and its choices and keys are left to it."""
+    shipped = bundled(engine)
+    flags = other_flags(engine) | shipped["flags"]
+    lenient = {name: flag | {"choices": (), "keys": ()} for name, flag in flags.items()}
+    return {"flags": lenient, "variables": shipped["variables"]}
+
+
 class Catalogue:
     def __init__(self, engine: str, installed: Json | None = None, version: str = "") -> None:
         shipped = bundled(engine)
-        data = installed or shipped
         self.asked = installed is not None
-        self.version: str = version if installed else shipped["version"]
+        self.version: str = version if installed else version or shipped["version"]
+        self.is_guess = not installed and self.version != shipped["version"]
+        data = installed or (_of_any_version(engine) if self.is_guess else shipped)
+        self.memory_fraction: float = data.get("memory_fraction") or _USUAL_FRACTION
         self.variables = set(data["variables"])
         self.flags = {name: Flag(name, **fields) for name, fields in data["flags"].items()}
         # Each spelling of a flag, and whether it turns the flag off.
@@ -61,7 +77,7 @@ class Catalogue:
             if flag.type == "bool" and verb in ("ENABLE", "DISABLE"):
                 self.keys.setdefault(f"{'DISABLE' if verb == 'ENABLE' else 'ENABLE'}_{rest}", (flag, True))
         # Keys that must never pass as variables. vLLM's count for every engine, since the shipped configs use them.
-        known = (*shipped["flags"], *shipped["removed"], *bundled("vllm")["flags"])
+        known = (*shipped["flags"], *shipped["removed"], *bundled("vllm")["flags"], *other_flags(engine))
         self.removed = set(map(key_of, known)) - {*self.keys, "HF_TOKEN"}
 
     def option(self, spelling: str) -> tuple[Flag, bool] | None:

@@ -57,11 +57,19 @@ def value_type(action: argparse.Action) -> str:
     mapping = converted(action, "{}")
     if isinstance(mapping, dict) or dataclasses.is_dataclass(mapping):
         return "json-or-text" if takes_text else "json"
+    if action.dest.endswith("_config") and not takes_text:  # it has required keys, so it refused the empty sample
+        return "json"
     if isinstance(converted(action, "1K"), int):
         return "size"
     if isinstance(converted(action, "0.5"), float):
         return "float"
     return "int" if isinstance(converted(action, "7"), int) else "text"
+
+
+def choices(action: argparse.Action) -> list[str]:
+    """Some versions offer "None", turn it into None, and then refuse that."""
+    offered = [str(choice) for choice in action.choices or () if choice is not None]
+    return sorted(text for text in offered if text != "None" or converted(action, text) in (action.choices or ()))
 
 
 def describe(action: argparse.Action, spellings: list[str], classes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -79,7 +87,7 @@ def describe(action: argparse.Action, spellings: list[str], classes: dict[str, A
         "repeats": isinstance(action, argparse._AppendAction),
         "optional_value": action.nargs == "?",
         "takes_auto": value_type(action) in ("size", "int") and converted(action, "auto") is not None,
-        "choices": sorted(str(choice) for choice in action.choices or () if choice is not None),
+        "choices": choices(action),
         "aliases": [option for option in spellings if option != name and option not in negations],
         "negations": negations,
         "keys": sorted(keys),

@@ -27,6 +27,7 @@ INQUIRY = Path(__file__).with_name("inquiry.py")
 INQUIRY_TIMEOUT = 600
 _PRELUDE = INQUIRY.with_name("prelude.py")
 _CLIENT_FAILED = 125  # of `docker run`: it says nothing of the image, and costs no time
+_FIRST_WITH_SHUTDOWN_TIMEOUT = (0, 18)
 _FAILURE_KEPT = 24 * 3600  # its cause may pass, as a shortage of memory does
 QUIET = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 _PYTHON = re.compile(r"python[\d.]*$")
@@ -50,6 +51,19 @@ class Installation:
 
     def flags(self) -> Catalogue:
         return Catalogue(self.engine, self.catalogue, self.version)
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """(0, 17) for 0.17.1. Empty where it is not known."""
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+    @property
+    def takes_shutdown_timeout(self) -> bool:
+        """A wrapper or an unseen image may hide a vLLM that would refuse to start with the flag."""
+        if self.catalogue:
+            return "shutdown-timeout" in self.catalogue["flags"]
+        is_another_program = bool(self.search_path) and not self.base and not self.image_id  # its Python has no vLLM
+        return self.engine == "vllm" and (is_another_program or self.release >= _FIRST_WITH_SHUTDOWN_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -169,8 +183,8 @@ def script_text(script: Path) -> str:
     return (
         "import sys, types\n"
         "prelude = sys.modules['launcher.engines.prelude'] = types.ModuleType('prelude')\n"
-        f"exec({_PRELUDE.read_text()!r}, vars(prelude))\n"
-        f"exec({script.read_text()!r})"
+        f"exec({_PRELUDE.read_text('utf-8')!a}, vars(prelude))\n"
+        f"exec({script.read_text('utf-8')!a})"
     )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from launcher.errors import LaunchError
 
+TIMED_OUT = 124
+
 
 def run(
     argv: Sequence[str],
@@ -20,7 +22,7 @@ def run(
         )
     except subprocess.TimeoutExpired as error:
         so_far = (error.stdout or b"").decode(errors="replace")
-        return subprocess.CompletedProcess(argv, 124, so_far, f"{argv[0]} did not end within {timeout:g} s")
+        return subprocess.CompletedProcess(argv, TIMED_OUT, so_far, f"{argv[0]} did not end within {timeout:g} s")
     except OSError as error:
         return subprocess.CompletedProcess(argv, 127, "", f"{argv[0]}: {error.strerror}")
 

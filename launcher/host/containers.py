@@ -2,13 +2,20 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import subprocess
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 
 from launcher import storage
 from launcher.errors import Busy, ConfigError
 from launcher.host import commands
 from launcher.host.gpus import Gpu
+
+_NO_DAEMON = re.compile(r"(cannot|failed to|unable to) connect|error during connect", re.IGNORECASE)
+_NO_IMAGE = re.compile(r"no such (image|object)|image not known|failed to find image", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,33 +30,65 @@ class Container:
     def has_own_network(self) -> bool:
         return bool(re.search(r"(^| )--net(work)?[ =](?!host( |$))", " ".join(self.args)))
 
+    @property
+    def is_podman(self) -> bool:
+        return any("podman" in os.path.basename(word) for word in self.command)
+
+    @property
+    def uses_sudo(self) -> bool:
+        return any(os.path.basename(word) in ("sudo", "doas") for word in self.command)
+
+    @property
+    def can_pin_cpus(self) -> bool:
+        """Rootless podman seldom has the cpuset controller, and then refuses to start."""
+        return not self.is_podman or self.uses_sudo or os.geteuid() == 0
+
+    @property
+    def mount_points(self) -> list[Path]:
+        """Where the user's own options mount something."""
+        words = [word for arg in self._own_args() for word in (arg.split("=", 1) if arg[:1] == "-" else [arg])]
+        points = []
+        for option, value in pairwise(words):
+            if option in ("-v", "--volume", "--tmpfs"):
+                points += [part for part in value.split(":") if part.startswith("/")][-1:]
+            elif option == "--mount":
+                points += re.findall(r"(?:^|,)(?:target|destination|dst)=([^,]+)", value)
+        return list(map(Path, points))
+
+    def _own_args(self) -> list[str]:
+        return [arg.replace("$HOME", os.path.expanduser("~")) for arg in self.args]  # `\$HOME` is each node's own
+
     def identify(self) -> str:
         image = self.image_id or self.image
         result = commands.run([*self.command, "image", "inspect", "--format", "{{.Id}}", image])
         if result.returncode == 0:
             return "sha256:" + result.stdout.strip().removeprefix("sha256:")
         complaint = commands.complaint(result)
-        if "cannot connect" in complaint.lower():
+        if _NO_DAEMON.search(result.stderr) or result.returncode == commands.TIMED_OUT:
             raise Busy(f"The container engine is not up: {complaint}")
-        raise ConfigError(f"LAUNCH_IMAGE {image} is not on this machine ({complaint}). Pull it first.")
+        if _NO_IMAGE.search(result.stderr):
+            raise ConfigError(f"LAUNCH_IMAGE {image} is not on this machine ({complaint}). Pull it first.")
+        raise ConfigError(
+            f"LAUNCH_IMAGE {image} could not be looked up ({complaint}). "
+            f"Check the name, and that this user can run `{' '.join(self.command)}` without a prompt."
+        )
 
     def wrap(
         self, argv: Sequence[str], options: Iterable[str] = (), env: Mapping[str, str] = {}, secrets: Iterable[str] = ()
     ) -> list[str]:
-        """A secret is given by name only; the client reads its value from its own environment."""
+        """`secrets` go by name, for the client to read from its own environment. sudo drops them: see `env_file`."""
         network = [] if any(arg.startswith("--net") for arg in self.args) else ["--network", "host"]
         return [
             *self.command, "run", "--rm", "--pull", "never", *network, *options,
             *(word for mount in self.mounts for word in ("-v", mount)),
             *(word for name, value in env.items() for word in ("-e", f"{name}={value}")),
             *(word for name in secrets for word in ("-e", name)),
-            *(arg.replace("$HOME", os.path.expanduser("~")) for arg in self.args),  # `\$HOME` is each node's own
-            "--entrypoint=", self.image_id or self.image, *argv,
+            *self._own_args(), "--entrypoint=", self.image_id or self.image, *argv,
         ]  # fmt: skip
 
     def pinning(self, gpus: Sequence[Gpu], cpus: Sequence[int]) -> list[str]:
         options = ["--cpuset-cpus", ",".join(map(str, cpus))] if cpus else []
-        if any("podman" in os.path.basename(word) for word in self.command):
+        if self.is_podman:
             return options + [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu.uuid}")]
         return options + (["--gpus", f'"device={",".join(gpu.uuid for gpu in gpus)}"'] if gpus else [])
 
@@ -76,6 +115,24 @@ class Container:
 
     def _labelled(self, label: str) -> set[str]:
         return set(commands.output([*self.command, "ps", "--all", "--quiet", "--filter", f"label={label}"]).split())
+
+
+def fit_for_env_file(variables: Mapping[str, str]) -> dict[str, str]:
+    """Its lines are taken as they are, with no quoting, so it cannot hold a line break."""
+    return {name: value for name, value in variables.items() if not re.search(r"[\r\n]", value)}
+
+
+@contextmanager
+def env_file(variables: Mapping[str, str]) -> Iterator[int]:
+    """Standard input for `--env-file /dev/stdin`: a 0600 file in memory, with no name, so that no crash leaves it."""
+    if not variables:
+        yield subprocess.DEVNULL
+        return
+    with open(os.memfd_create("secrets"), "w+b") as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.writelines(os.fsencode(f"{name}={value}\n") for name, value in variables.items())
+        file.seek(0)
+        yield file.fileno()
 
 
 def run_label(run_id: str) -> str:

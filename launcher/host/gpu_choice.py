@@ -67,7 +67,11 @@ def choose(
     # CUDA lets a process use only one MIG slice.
     usable = [gpu for gpu in allowed if not gpu.unusable and not (gpu.is_slice and request.count > 1)]
     if len(usable) < request.count:
-        raise ConfigError(f"{request.count} GPUs are needed, but this machine has {len(usable)} usable{within}.")
+        reasons = [f"GPU {gpu.visible_as} is {gpu.unusable}." for gpu in allowed if gpu.unusable]
+        needed = "1 GPU is needed" if request.count == 1 else f"{request.count} GPUs are needed"
+        if reasons:
+            raise ConfigError(f"{needed}{within}, and too few are left. {' '.join(reasons)}")
+        raise ConfigError(f"{needed}, but this machine has {len(usable)} usable{within}.")
     free = [gpu for gpu in usable if not obstacle(gpu)]
     if len(free) < request.count:
         raise Busy(

@@ -10,10 +10,10 @@ from pathlib import Path
 from launcher.config import secrets
 from launcher.config.names import Source
 from launcher.config.settings import COMMAND_LINE, Settings
-from launcher.engines.catalogue import Catalogue
 from launcher.engines.installation import Installation, Location
 from launcher.engines.kinds import ENGINES, Engine
 from launcher.errors import ConfigError, Finding, Findings
+from launcher.host import containers
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
@@ -66,15 +66,16 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     else:
         installation = location.inspect()
     if installation.problem:
-        findings.warn("", f"{engine.title} could not be asked for its flags ({installation.problem}).")
+        title = f"{engine.title} {installation.version}".strip()
+        findings.warn("", f"{title} could not be asked for its flags, so they are checked less: {installation.problem}")
     tree = Tree() if unfilled else overlays.read_tree(settings, location, installation.base, with_lock=to_run)
     catalogue = installation.flags()
     unseen = is_elsewhere and not catalogue.asked
     is_overlaid = any(settings.get(key).strip() for key in overlays.KEYS)
-    arguments = Arguments(settings, engine, catalogue, may_be_patched=unseen or is_overlaid)
+    arguments = Arguments(settings, engine, catalogue, may_be_patched=unseen or is_overlaid or catalogue.is_guess)
     variables = Variables(settings, engine, arguments.flag_of)
     model = _model(settings, arguments.keyed.get(engine.model_flag or "model"), not hosts, to_run)
-    argv = _engine_argv(settings, engine, location, model, arguments, catalogue)
+    argv = _engine_argv(settings, engine, location, model, arguments, installation)
     engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, argv, hosts, link)
     programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
     port = arguments.value("port", str(engine.default_port))
@@ -92,7 +93,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         port=int(port) if port.isdigit() else 0,
         tls=bool(arguments.value("ssl-certfile")),
         router_url=settings.parse("LAUNCH_ROUTER_URL", options.url, ""),
-        memory_fraction=float(arguments.value(engine.fraction_flag, "0.9")),
+        memory_fraction=float(arguments.value(engine.fraction_flag) or catalogue.memory_fraction),
         speculation=_speculation(engine, arguments),
         shutdown_timeout=float(arguments.value("shutdown-timeout", "0")),
         policy=options.read_policy(settings),
@@ -102,8 +103,10 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         secrets=tuple(variables.secrets),
         inherited=variables.inherited,
         unset=tuple(variables.unset),
+        world_size=ranks.world_size(engine, arguments),
     )
     plan = replicas.with_door(settings, arguments, plan)
+    _check_support(settings, plan, variables, installation, is_overlaid)
     checks.check_variable_names(settings, variables, arguments, catalogue)
     checks.check_caller(settings, catalogue)
     checks.check_plan(settings, plan, variables, arguments)
@@ -115,6 +118,21 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     if plan.overlay and to_run:
         _stage(settings, plan.overlay, tree, location)
     return Composition(plan, settings, arguments, variables, installation)
+
+
+def _check_support(
+    settings: Settings, plan: Plan, variables: Variables, installation: Installation, is_overlaid: bool
+) -> None:
+    """What this version of the engine, or this way to run it, cannot do."""
+    lacks_nodes = installation.catalogue and "nnodes" not in installation.catalogue["flags"] and not is_overlaid
+    if lacks_nodes and len(plan.ranks) > plan.replicas:
+        message = f"{plan.kind.title} {installation.version} has no --nnodes, so it cannot span nodes. Upgrade it."
+        settings.findings.error(settings.where("LAUNCH_NODES"), message)
+    if plan.container and plan.container.uses_sudo:
+        given = {secret.key for secret in plan.secrets if secret.program in ("", *(rank.name for rank in plan.ranks))}
+        for key in sorted(given - containers.fit_for_env_file(variables.secret_values).keys()):
+            message = f"{key} has a line break, and sudo would drop it on the way. Mount it as a file."
+            settings.findings.error(settings.where(key), message)
 
 
 def _engine(name: str) -> Engine:
@@ -155,11 +173,11 @@ def _model(settings: Settings, given: Given | None, is_local: bool, to_run: bool
 
 
 def _engine_argv(
-    settings: Settings, engine: Engine, location: Location, model: str, arguments: Arguments, catalogue: Catalogue
+    settings: Settings, engine: Engine, location: Location, model: str, arguments: Arguments, installation: Installation
 ) -> list[str]:
     defaults = {option[2:]: [option] for option in engine.required_args}
     defaults |= {"host": ["--host", "127.0.0.1"], "port": ["--port", str(engine.default_port)]}
-    if "shutdown-timeout" in catalogue.flags and "SHUTDOWN_TIMEOUT" not in settings.current:
+    if installation.takes_shutdown_timeout and "SHUTDOWN_TIMEOUT" not in settings.current:
         patience = math.ceil(options.read_policy(settings).stop_timeout)
         defaults["shutdown-timeout"] = ["--shutdown-timeout", str(patience)]
     named = [] if not model else [f"--{engine.model_flag}", model] if engine.model_flag else [model]

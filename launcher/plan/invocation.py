@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.config.expansion import fill
 from launcher.host import containers, ports
 from launcher.host.containers import Container
+from launcher.plan import mounts
 from launcher.plan.model import Plan, Program
 from launcher.plan.placement import Placement
 
 # Logs must arrive as they are written, and process titles must not overwrite the marker in /proc.
 _ALWAYS = {"PYTHONUNBUFFERED": "1", "SPT_NOENV": "1"}
-_CACHE_INSIDE = "/root/.cache"
 
 
 @dataclass(frozen=True)
 class Invocation:
     argv: list[str]
     env: dict[str, str]  # what the launcher sets, on top of the caller's environment
+    env_file: dict[str, str] = field(default_factory=dict, repr=False)  # secrets, for `containers.env_file`
 
 
 def container_name(run_dir: Path, program: Program) -> str:
@@ -27,27 +28,16 @@ def container_name(run_dir: Path, program: Program) -> str:
 
 
 def with_mounts(plan: Plan, container: Container, folder: Path, environ: Mapping[str, str]) -> Container:
-    """The model, the caches and one folder of ours. Only what exists is mounted: Docker would create the rest."""
-    home = os.path.expanduser("~")
-    caches = {name: f"{home}/.cache/{name}" for name in ("huggingface", plan.engine, "flashinfer")}
-    caches["huggingface"] = environ.get("HF_HOME") or caches["huggingface"]
-    wanted = [(source, f"{_CACHE_INSIDE}/{name}", "") for name, source in caches.items()]
-    wanted += [(plan.model, plan.model, ":ro")] if plan.model.startswith("/") else []
-    is_preview = bool(plan.remote)  # of another node, whose caches cannot be seen from here
-    args = tuple(arg.replace("$HOME", home) for arg in container.args)  # `\$HOME` is meant for each node
-    mounts = [
-        f"{source}:{target}{mode}"
-        for source, target, mode in wanted
-        if (source == plan.model if is_preview else os.path.exists(source))
-        and not any(f"{arg}:".count(f":{target}:") for arg in args)
-    ]
-    overlaid = plan.overlay.mounts() if plan.overlay else []
-    return replace(container, args=args, mounts=(*mounts, f"{folder}:{folder}", *overlaid))
+    """Ready to run: with the model, one folder of ours, and the caches, which are made if they are missing."""
+    mounts.make_caches(replace(plan, container=container), environ)
+    return mounts.mounted(plan, container, folder, environ)
 
 
 def invocation(
-    plan: Plan, program: Program, placement: Placement, run_dir: Path, environ: Mapping[str, str]
-) -> Invocation:
+    plan: Plan, program: Program, placement: Placement, run_dir: Path, environ: Mapping[str, str],
+    secret_values: dict[str, str] | None = None,
+) -> Invocation:  # fmt: skip
+    """Only a start has `secret_values`. Without them nothing is made, and a container's secrets go by name."""
     late = placement.late_values(program.name, run_dir)
     argv = [fill(word, late) for word in program.argv]
     env = {name: fill(value, late) for name, value in program.env.items()}
@@ -57,11 +47,17 @@ def invocation(
     if plan.container and program.is_rank:
         options = ["--name", container_name(run_dir, program), *plan.container.pinning(gpus, cpus)]
         options += ["--label", containers.run_label(run_dir.name), "--label", containers.name_label(plan.name)]
-        if len(gpus) > 1 and not any(arg.startswith(("--ipc", "--shm-size")) for arg in plan.container.args):
-            options += ["--ipc", "host"]  # the default /dev/shm of 64 MB breaks NCCL
-        secrets = [secret.variable for secret in plan.secrets if secret.program in ("", program.name)]
-        container = with_mounts(plan, plan.container, run_dir, environ)
-        return Invocation(container.wrap(argv, options, _ALWAYS | plan.tuning | env, secrets), {})
+        sets_shm = any(arg.startswith(("--ipc", "--shm-size")) for arg in plan.container.args)
+        if max(len(gpus), plan.world_size) > 1 and not sets_shm:
+            options += ["--ipc", "host"]  # a container's 64 MiB of /dev/shm hold neither NCCL's nor vLLM's buffers
+        prepare = mounts.mounted if secret_values is None else with_mounts
+        container = prepare(plan, plan.container, run_dir, environ)
+        filed = containers.fit_for_env_file(plan.secret_env(program.name, secret_values)) if secret_values else {}
+        options += ["--env-file", "/dev/stdin"] if filed else []
+        ours = (secret.variable for secret in plan.secrets if secret.program in ("", program.name))
+        env = _ALWAYS | mounts.variables_inside(plan, environ) | env
+        env = {name: value for name, value in env.items() if name not in filed}  # `-e` would outrank the file
+        return Invocation(container.wrap(argv, options, env, [name for name in ours if name not in filed]), {}, filed)
     if gpus or not program.gpus.optional:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.visible_as for gpu in gpus)
     seen = {**environ, **env}

@@ -21,6 +21,8 @@ SUPERVISOR = "supervisor"  # as a secret's program: the launcher uses it, and no
 CALLER = "environment"
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
 TUNING = ("VLLM_", "SGLANG_", "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
+_INCIDENTAL = ("name", "source", "folder", "link", "world_size")
+_LATER_POLICY = ("gpu_allow", "warmup_prompt")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Policy:
     warmup: tuple[int, ...] = ()
     before_start: tuple[str, ...] = ()
     on_event: tuple[str, ...] = ()
+    gpu_allow: tuple[str, ...] = ()
+    warmup_prompt: int = 0
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,7 @@ class Plan:
     unset: tuple[str, ...] = ()
     door: Door | None = None
     replicas: int = 1
+    world_size: int = 1  # the workers of one replica, on all its nodes
 
     @property
     def kind(self) -> Engine:
@@ -161,11 +166,20 @@ class Plan:
         return values.get("API_KEY") or self.secret_env(ENGINE, values).get(self.kind.api_key_variable, "")
 
     def essence(self) -> Json:
-        """Equal for two Plans that run the same thing, whatever they are called and wherever they came from."""
+        """Equal for two Plans that run the same thing, whatever they are called and wherever they came from.
+
+        Stored sweeps know a Plan by a digest of this, so what later versions added counts only where it is used.
+        """
         secrets = sorted(f"{secret.program} {secret.variable}".strip() for secret in self.secrets)
-        facts = asdict(self) | {"inherited": self.tuning, "secrets": secrets}
-        unused = () if self.door else ("door", "replicas")  # stored sweeps know a Plan by a digest of this
-        return {key: value for key, value in facts.items() if key not in ("name", "source", "folder", "link", *unused)}
+        facts: Json = asdict(self) | {"inherited": self.tuning, "secrets": secrets}
+        for name in _LATER_POLICY:
+            if getattr(self.policy, name) == getattr(Policy, name):
+                del facts["policy"][name]
+        words = (word.replace("_", "-") for rank in self.ranks for word in rank.argv)
+        if not any(word.startswith(f"--{self.kind.fraction_flag}") for word in words):
+            facts["memory_fraction"] = Plan.memory_fraction  # the engine's default is none of the settings
+        unused = () if self.door else ("door", "replicas")
+        return {key: value for key, value in facts.items() if key not in (*_INCIDENTAL, *unused)}
 
     def part(self, program: Program) -> "Plan":
         """What one node runs: a single program that is not restarted there, since the group restarts as one."""

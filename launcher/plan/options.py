@@ -65,6 +65,8 @@ _POLICY: dict[str, Callable[[str], Any]] = {
     "health_failures": units.positive,
     "max_restarts": units.count,
     "gpu_share": units.boolean,
+    "gpu_allow": lambda text: tuple(text.replace(",", " ").split()),
+    "warmup_prompt": units.count,
     "warmup": lambda text: tuple(filter(None, units.indices(text))),
 }
 _OTHER = (

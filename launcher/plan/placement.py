@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from launcher.host import gpu_choice, gpus, ports, processes
 from launcher.host.gpus import Gpu
 from launcher.host.leases import Lease
 from launcher.plan.machine import memory_shortage
-from launcher.plan.model import Plan, Program
+from launcher.plan.model import ENGINE, Plan, Program
 
+_TITLE_LENGTH = 15  # the kernel keeps no more of a name
 _LOCAL_PORT = re.compile(r"\w+://(?:127\.0\.0\.1|localhost):(\d+)")
 
 
@@ -71,6 +73,12 @@ def port_obstacle(host: str, port: int, held: list[Lease], advises: bool = True)
     return "" if ports.is_free(host, port) else f"Port {port} is in use by {ports.describe_listener(port)}."
 
 
+def _may_stay(pid: int, allowed: tuple[str, ...]) -> bool:
+    """Only `*` matches a process that cannot be seen from here."""
+    title = found.title if (found := processes.stat(pid)) else ""
+    return any(fnmatchcase(title, name) or title == name[:_TITLE_LENGTH] for name in allowed)
+
+
 def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu, advises: bool = True) -> str:
     label = f"GPU {gpu.visible_as}"
     holders = [lease for lease in held if gpu.uuid in lease.gpus]
@@ -80,8 +88,9 @@ def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu, advi
         return f"{label} is held by {holders[0]}.{_way_out(holders[0], '--gpus auto') if advises else ''}"
     if (taken := sum(lease.share or 0 for lease in holders)) + plan.memory_fraction > 1 + 1e-9:
         return f"{label} is shared by {holders[0]}: {taken:g} is taken, so {plan.memory_fraction:g} does not fit."
-    if gpu.pids and not holders:
-        return f"{label} is in use by {', '.join(map(processes.describe, gpu.pids))}."
+    if not holders and (strangers := [pid for pid in gpu.pids if not _may_stay(pid, plan.policy.gpu_allow)]):
+        advice = " If it may stay, as an MPS server does, name it in LAUNCH_GPU_ALLOW." if advises else ""
+        return f"{label} is in use by {', '.join(map(processes.describe, strangers))}.{advice}"
     needed = (gpu.total or 0) * plan.memory_fraction
     if program.is_rank and gpu.free is not None and gpu.free < needed:
         return f"{label} has {units.gib(gpu.free)} free, and the engine needs {units.gib(needed)}."
@@ -105,7 +114,7 @@ def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[
         spare_port=ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0,
         url=plan.url(plan.host, port) if plan.server in plan.local else "",
         gpus=chosen,
-        cpus={program.name: _choose_cpus(program, chosen[program.name]) for program in plan.local},
+        cpus={program.name: _choose_cpus(plan, program, chosen[program.name]) for program in plan.local},
     )
 
 
@@ -115,15 +124,22 @@ def _choose_gpus(plan: Plan, held: list[Lease], leaving: list[Lease], bound: str
     present = [replace(gpu, pids=(), free=gpu.total) if gpu.uuid in vacated else gpu for gpu in present]
     chosen: dict[str, tuple[Gpu, ...]] = {}
     for program in sorted(plan.local, key=lambda program: (not program.gpus.named, not program.is_rank)):
-        ours = [] if program.gpus.named else [gpu for taken in chosen.values() for gpu in taken]
-        others = [replace(gpu, unusable="taken") if gpu in ours else gpu for gpu in present]
+        ours = {} if program.gpus.named else {gpu: name for name, taken in chosen.items() for gpu in taken}
+        others = [replace(gpu, unusable=_given_to(ours[gpu])) if gpu in ours else gpu for gpu in present]
         obstacle = partial(gpu_obstacle, plan, program, held)
         chosen[program.name] = tuple(gpu_choice.choose(program.gpus, others, bound, obstacle, gpus.distance))
     return chosen
 
 
-def _choose_cpus(program: Program, near: tuple[Gpu, ...]) -> tuple[int, ...]:
+def _given_to(program: str) -> str:
+    owner = "the engine" if program == ENGINE else f"the service {program} (SERVICE_{program.upper()}_GPUS)"
+    return f"given to {owner}; to share it, name it for both instead of auto"
+
+
+def _choose_cpus(plan: Plan, program: Program, near: tuple[Gpu, ...]) -> tuple[int, ...]:
     """Empty where the program may use them all."""
+    if program.cpus == "auto" and program.is_rank and plan.container and not plan.container.can_pin_cpus:
+        return ()
     allowed = os.sched_getaffinity(0)
     if program.cpus in ("auto", "all"):
         close = allowed & {cpu for gpu in near for cpu in gpu.cpus}

@@ -31,19 +31,24 @@ def read_nodes(settings: Settings) -> tuple[list[str], nodes.Link]:
     return listed, nodes.Link(python, ssh, tuple(allocated))
 
 
-def gpus_needed(engine: Engine, arguments: Arguments) -> int:
+def gpus_needed(engine: Engine, arguments: Arguments, machines: int = 1) -> int:
+    """On all the machines together."""
     sizes = {name: int(arguments.value(name, "1")) for name in engine.parallel_flags}
     if arguments.given("enable-dp-attention"):  # SGLang then splits the tensor-parallel GPUs
         sizes.pop("dp-size", None)
     if arguments.given("data-parallel-rank"):
         sizes["data-parallel-size"] = 1
-    elif local := arguments.value("data-parallel-size-local"):
-        sizes["data-parallel-size"] = int(local)
+    elif local := arguments.value("data-parallel-size-local"):  # each machine runs this many, or a part of one
+        sizes["data-parallel-size"] = min(int(local) * machines, max(int(local), sizes["data-parallel-size"]))
     return math.prod(sizes.values())
 
 
+def world_size(engine: Engine, arguments: Arguments) -> int:
+    return math.prod(int(arguments.value(name, "1")) for name in engine.parallel_flags)
+
+
 def _gpu_request(settings: Settings, engine: Engine, arguments: Arguments, machines: int, slurm: bool) -> GpuRequest:
-    total = gpus_needed(engine, arguments)
+    total = gpus_needed(engine, arguments, machines)
     sizes = [given for name in engine.parallel_flags if (given := arguments.given(name))]
     named = ", ".join(f"{given.flag.key}={given.value} at {given.entry.where}" for given in sizes)
     if total % machines:
