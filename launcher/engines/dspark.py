@@ -11,15 +11,18 @@ from launcher.errors import did_you_mean
 
 REMOTE = "VLLM_DSPARK_REMOTE"
 STATS_FILE = f"{REMOTE}_STATS_FILE"
+_DEPTH_POLICY = "VLLM_DSPARK_DEPTH_POLICY"
+_ENGRAM = "VLLM_ENGRAM_REMOTE"
+_ENGRAM_HOOK = (f"{_ENGRAM}_ROOT", "PYTHONPATH", "DSV41_ENGRAM_OVERLAY")
 Problem = tuple[Literal["error", "warning"], str, str]  # with the variable that it is about
 _ENDPOINT = re.compile(r"(?:tcp|o1tcp|o1rdma)://(?:[\w.-]+|\[[\da-f:]+\]):(\d{1,5}|\$\{\w+\})(?:\?bind=(.+))?")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text not in choices:
+        if text.lower() not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
-        return text
+        return text.lower()
 
     return parse
 
@@ -76,9 +79,10 @@ def problems(env: Mapping[str, str], speculation: Mapping[str, Any] | None) -> I
         except ValueError as error:
             values[name] = None
             yield "error", variable, f"{variable}={text}: {error}."
+    yield from _engram_problems(env)
     if env.get(REMOTE):
-        for level, name, message in _conflicts(env, values, speculation):
-            yield (level, f"{REMOTE}_{name}" if name in values else REMOTE, message.replace("R_", f"{REMOTE}_", 1))
+        for level, name, message in (*_conflicts(env, values), *_cost_problems(env, values, speculation or {})):
+            yield (level, f"{REMOTE}_{name}" if name in values else REMOTE, re.sub(r"\bR_", f"{REMOTE}_", message))
     elif values:
         yield (
             "warning",
@@ -87,9 +91,15 @@ def problems(env: Mapping[str, str], speculation: Mapping[str, Any] | None) -> I
         )
 
 
-def _conflicts(
-    env: Mapping[str, str], values: dict[str, Any], speculation: Mapping[str, Any] | None
-) -> Iterator[Problem]:
+def _engram_problems(env: Mapping[str, str]) -> Iterator[Problem]:
+    """Only a warning, since an image may set the hook's variables itself."""
+    names_a_server = ":" in env.get(_ENGRAM, "")
+    if names_a_server and (missing := [name for name in _ENGRAM_HOOK if not env.get(name)]):
+        message = f"Remote Engram is loaded by a sitecustomize hook, which needs {', '.join(missing)}."
+        yield "warning", _ENGRAM, f"{message} Without it, the engine silently reads the local disk."
+
+
+def _conflicts(env: Mapping[str, str], values: dict[str, Any]) -> Iterator[Problem]:
     endpoint = _ENDPOINT.fullmatch(env[REMOTE])
     if not endpoint or (endpoint[1].isdigit() and not 0 < int(endpoint[1]) < 65536):
         yield "error", "", "The drafter's endpoint must be tcp://, o1tcp:// or o1rdma:// with host:port."
@@ -107,8 +117,17 @@ def _conflicts(
             yield "error", "ON_FAIL", "Async drafting cannot go with R_ON_FAIL=raise. Use target_only."
         if values.get("ASYNC_PROXY") != "process" and env.get("CUDA_MODULE_LOADING") != "EAGER":
             yield ("warning", "ASYNC", "Async with the thread proxy can deadlock. Add the profile process, or eager.")
-    depth, times = (speculation or {}).get("num_speculative_tokens"), values.get("ROUND_MS")
+
+
+def _cost_problems(env: Mapping[str, str], values: dict[str, Any], speculation: Mapping[str, Any]) -> Iterator[Problem]:
+    """A depth policy weighs what a round costs at each depth against what a draft costs."""
+    has_depth_policy = env.get(_DEPTH_POLICY, "").lower() not in ("", "0", "off", "none")
+    missing = [f"R_{name}" for name in ("ROUND_MS", "DRAFT_MS") if name not in values]
+    if has_depth_policy and missing and values.get("POLICY") in ("capacity", "resilience"):
+        message = f"With {_DEPTH_POLICY}, the policy {values['POLICY']} needs {' and '.join(missing)}."
+        yield "error", "POLICY", f"{message} Add the profile cal1, or your own times."
+    depth, times = speculation.get("num_speculative_tokens"), values.get("ROUND_MS")
     if times and isinstance(depth, int) and len(times) != depth + 1:
-        has_depth_policy = "num_speculative_tokens_per_batch_size" in (speculation or {})
+        depth_varies = has_depth_policy or "num_speculative_tokens_per_batch_size" in speculation
         message = f"R_ROUND_MS has {len(times)} numbers, but {depth} speculative tokens need {depth + 1}."
-        yield "error" if has_depth_policy else "warning", "ROUND_MS", message
+        yield "error" if depth_varies and values.get("POLICY") != "shadow" else "warning", "ROUND_MS", message
