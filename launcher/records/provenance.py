@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 from launcher import storage
 from launcher.config import secrets
-from launcher.engines.installation import Installation
-from launcher.host import commands
 from launcher.storage import Json
 
 if TYPE_CHECKING:
+    from launcher.engines.installation import Installation
     from launcher.plan.compose import Composition
 
 OF_THE_FILES = ("layers", "settings", "git", "warnings")
@@ -30,7 +29,7 @@ def of_files(composition: "Composition") -> Json:
     return {"layers": layers, "settings": values, "git": _git(settings.root), "warnings": warnings}
 
 
-def of_engine(installation: Installation) -> Json:
+def of_engine(installation: "Installation") -> Json:
     identity = {"name": installation.engine, "version": installation.version, "fingerprint": installation.fingerprint}
     return identity | {"edited": list(installation.edited)}
 
@@ -38,6 +37,8 @@ def of_engine(installation: Installation) -> Json:
 def _git(root: Path) -> Json | None:
     if not any((folder / ".git").exists() for folder in (root, *root.parents)):
         return None
+    from launcher.host import commands  # `status` loads this module, and does without
+
     status = ["git", "--no-optional-locks", "-C", str(root), "status", "--porcelain=v2", "--branch", "."]
     lines = commands.run(status, timeout=5).stdout
     commit = re.search(r"^# branch\.oid (\w+)", lines, re.MULTILINE)

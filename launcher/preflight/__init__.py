@@ -1,0 +1,1 @@
+"""Knowing that a Plan will start, before anything that serves is stopped for it."""

@@ -1,0 +1,53 @@
+"""What `check` and `doctor` find in a set-up."""
+
+from collections.abc import Callable
+
+from launcher import units
+from launcher.config import secrets
+from launcher.config.names import Source
+from launcher.errors import ConfigError, Finding, Findings
+from launcher.plan.compose import Composition, compose
+from launcher.preflight import deep as deep_check
+from launcher.preflight import fit
+
+
+def check(source: Callable[[], Source], deep: bool = False) -> Findings:
+    """A set-up that cannot even be found or composed has that as its one finding."""
+    try:
+        composition = compose(source())
+    except ConfigError as error:
+        return Findings([Finding("error", "", str(error))])
+    findings = of_settings(composition)
+    if deep and not findings.failed:
+        if not any(report.is_asked for report in _deepen(composition, findings).values()):
+            where = composition.settings.where("LAUNCH_ENGINE_CMD")
+            findings.warn(where, "This engine cannot be asked, so --deep has checked nothing more.")
+        elif composition.plan.engine != "vllm":
+            findings.warn("", f"{composition.plan.kind.title} needs a GPU to build its configuration, so it has not.")
+    return findings
+
+
+def of_settings(composition: Composition) -> Findings:
+    """Those of composing, and a mistyped pager's, which would otherwise show in the night that it is needed."""
+    findings = Findings(composition.findings)
+    if urls := composition.variables.secret_values.get(secrets.NOTIFY):
+        from launcher.notify.targets import problems
+
+        for problem in problems(urls):
+            findings.error(composition.settings.where(secrets.NOTIFY), problem)
+    return findings
+
+
+def examine(composition: Composition, findings: Findings) -> fit.Fit | None:
+    """Adds the deep check's findings, and whether it will fit."""
+    by_node = _deepen(composition, findings)
+    return fit.judge(composition.plan, composition.installation.flags(), by_node, composition.settings.where, findings)
+
+
+def _deepen(composition: Composition, findings: Findings) -> dict[str, deep_check.Report]:
+    by_node = deep_check.reports(composition.plan, composition.variables.secret_values)
+    findings += deep_check.findings_of(by_node, composition.settings.where)
+    if amount := max(report.to_fetch for report in by_node.values()):
+        advice = f"`launch fetch {composition.plan.source.name}` does that ahead of the start."
+        findings.warn(composition.settings.where("MODEL"), f"{units.gib(amount)} is still to be downloaded. {advice}")
+    return by_node
