@@ -56,6 +56,18 @@ def read(request: Json) -> Json:
     return {path: base64.b64encode(content).decode() for path, content in files.items()}
 
 
+def deep(request: Json) -> Any:
+    from launcher.preflight.deep import TASK
+
+    return TASK.serve(request)
+
+
+def fetch(request: Json) -> Any:
+    from launcher.preflight.fetch import TASK
+
+    return TASK.serve(request)
+
+
 def _leftovers(plan: Plan, request: Json) -> list[Run]:
     """Earlier parts of the same name from the same head, which it may have failed to reach."""
     found = []
@@ -183,7 +195,7 @@ def release(request: Json) -> None:
 
 
 VERBS: dict[str, Callable[[Json], Any]] = {
-    verb.__name__: verb for verb in (inspect, boot, read, check, run, stop, release)
+    verb.__name__: verb for verb in (inspect, boot, read, deep, fetch, check, run, stop, release)
 }
 
 

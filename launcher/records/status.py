@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
-from typing import Any
 
 from launcher import storage
 from launcher.host.processes import Identity
@@ -125,12 +124,6 @@ class Status:
         known[_WARNINGS] = known.pop("warnings")
         del known["extra"]
         return self.extra | known
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return getattr(self, key) or default
 
     @property
     def has_ended(self) -> bool:

@@ -1,7 +1,6 @@
 """Starting processes, waiting for them and ending them, without ever blocking the loop."""
 
 import asyncio
-import inspect
 import os
 import signal
 import subprocess
@@ -136,7 +135,3 @@ async def look(function: Callable[..., T], *arguments: Any) -> T:
             return await in_thread(function, *arguments)
     except TimeoutError:
         raise Busy(f"this machine's disk or /proc gave no answer within {LOOK_PATIENCE} s") from None
-
-
-async def result(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value

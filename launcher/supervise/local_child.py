@@ -9,7 +9,7 @@ from functools import partial
 from launcher import storage
 from launcher.host import containers, ports, processes
 from launcher.host.processes import Identity
-from launcher.plan.invocation import container_name, invocation
+from launcher.plan.invocation import Invocation, container_name, invocation
 from launcher.plan.model import ENGINE
 from launcher.records.runs import names_in
 from launcher.records.status import Cause, Process
@@ -31,18 +31,16 @@ class LocalChild(Child):
 
     async def start(self) -> None:
         context, plan = self.context, self.context.plan
-        if self.container:
-            await lifetime.in_thread(self.container.remove, containers.name_label(plan.name), self._other_runs)
-        call = invocation(plan, self.program, context.placement, context.run.dir, context.environ)
+        call = await lifetime.in_thread(self._prepare) if self.container else self._invocation()
         env = context.environ | call.env | plan.secret_env(self.name, context.secret_values)
         self.begin()
         try:
             if plan.overlay and self.program.is_rank and not self.container:
                 await lifetime.in_thread(plan.overlay.build_view, context.run.dir / "overlay")
-            with open(storage.open_append(self.log.path), "ab") as output:
+            with open(storage.open_append(self.log.path), "ab") as output, containers.env_file(call.env_file) as stdin:
                 self._process = lifetime.spawn(
                     call.argv, env, context.run.marker + self.name, context.placement.cpus.get(self.name, ()),
-                    cwd=context.folder, stdout=output, stderr=output,
+                    cwd=context.folder, stdin=stdin, stdout=output, stderr=output,
                 )  # fmt: skip
         except OSError as error:
             raise Failure(f"{self.name} could not be started: {error}") from None
@@ -50,6 +48,17 @@ class LocalChild(Child):
         self.logger.info("process started", pid=self.leader.pid)
         self._watcher = context.insist(partial(self._watch, self.leader), program=self.name)
         self.set_state("starting")
+
+    def _invocation(self) -> Invocation:
+        context = self.context
+        where = context.placement, context.run.dir
+        return invocation(context.plan, self.program, *where, context.environ, context.secret_values)
+
+    def _prepare(self) -> Invocation:
+        """For a container, this takes the runtime and a walk through the model's folder."""
+        assert self.container
+        self.container.remove(containers.name_label(self.context.plan.name), self._other_runs)
+        return self._invocation()
 
     def _other_runs(self) -> list[str]:
         """Their containers are no leftovers, whatever their name: a replica's, or a predecessor's that still serves."""

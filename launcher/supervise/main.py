@@ -40,7 +40,10 @@ async def supervise(run: Run, listener: socket.socket) -> None:
     from launcher.supervise.server import serve
     from launcher.supervise.supervisor import Supervisor
 
-    handover = json.load(sys.stdin)
+    try:
+        handover = json.load(sys.stdin)
+    except ValueError:
+        return  # the command was killed before it had handed the run over
     context = Context(run, handover["secrets"], handover["environ"], handover["is_adoption"])
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(partial(_report_stray_error, context))

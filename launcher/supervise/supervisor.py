@@ -140,10 +140,10 @@ class Supervisor:
         facts: Json = {"reason": context.redact(str(failure)), "code": failure.code}
         try:
             async with asyncio.timeout(lifetime.LOOK_PATIENCE):
-                facts |= await lifetime.result(evidence.explain(context, self.group, failure))
+                facts |= evidence.explain(context, self.group, failure)
                 if self._machine.failing and before.state is not State.STARTING and before.streak:
                     facts["reason"] += f" (after {before.streak} restarts in a row)"
-                await lifetime.result(evidence.save(context, self.group, facts["reason"]))  # type: ignore[func-returns-value,unused-ignore]
+                await evidence.save(context, self.group, facts["reason"], facts["advice"], failure.program)
         except Exception as error:
             context.report_fault(error)
         return {"cause": Cause.BUSY if facts["code"] == Busy.code else failure.cause} | facts

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from launcher.errors import Busy
 from launcher.host import gpus
 from launcher.plan import machine
 from launcher.records.status import Cause
-from launcher.supervise import evidence, holding, lifetime, readiness
+from launcher.supervise import core_watch, evidence, holding, lifetime, readiness
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.engine_health import EngineHealth
@@ -30,7 +30,8 @@ class Watch:
         self._health = EngineHealth(context, group.engine) if group.engine else None
         self._revivals = Revivals(context, self._see_program)
         # Apart, since a service may have any name.
-        self._troubles: dict[str, str] = {}
+        self._troubles = {"probe": self._health.trouble if self._health else ""}
+        self._hopeless: dict[str, str] = {}
         self._program_troubles: dict[str, str] = {}
         self._sick_since: dict[str, float] = {}
         self._gpus: list[gpus.Gpu] = []
@@ -40,7 +41,9 @@ class Watch:
         """Ends only by raising the Failure that takes the group down."""
         self._context.check_now = self._check_now
         try:
-            await lifetime.first_of(self._handle_exits(), self._check_forever(), self._check_gpus_forever())
+            await lifetime.first_of(
+                self._handle_exits(), self._check_forever(), self._watch_cores(), self._check_gpus_forever()
+            )
         finally:
             self._context.check_now = None
             await self._revivals.cancel()
@@ -98,20 +101,29 @@ class Watch:
             return
         self._group.engine.new_lines()
         await health.check()
-        limit, why = self._policy.health_failures, health.last_failure
-        self._troubles["probe"] = why and f"no token in {health.failures} of {limit} probes: {why}"
-        hopeless = f"the engine gave no token in {health.failures} probes in a row: {why}"
-        if await self._gives_up(hopeless if health.failures >= limit else ""):
-            raise Failure(hopeless, cause=Cause.NO_TOKEN)
+        self._troubles["probe"] = health.trouble
+        self._publish_health()
+        if await self._gives_up("probe", health.hopeless):
+            raise Failure(health.hopeless, cause=Cause.NO_TOKEN)
 
-    async def _gives_up(self, hopeless: str) -> bool:
+    async def _watch_cores(self) -> None:
+        async with aclosing(core_watch.verdicts(self._context, self._group)) as verdicts:
+            async for verdict in verdicts:
+                self._troubles["core"] = verdict.trouble
+                self._publish_health()
+                if await self._gives_up("core", verdict.trouble if verdict.is_hopeless else ""):
+                    raise Failure(verdict.trouble, verdict.program, cause=verdict.cause)
+                self._report()
+
+    async def _gives_up(self, source: str, hopeless: str) -> bool:
         """A node only reports a program that is past hope: the head knows of holds, and decides."""
         context = self._context
         if context.record.verb != "part":
             return bool(hopeless) and not await holding.held(context)
+        self._hopeless[source] = context.redact(hopeless)
         if hopeless and not context.status.hopeless:
-            await lifetime.result(evidence.save(context, self._group, context.redact(hopeless)))  # type: ignore[func-returns-value,unused-ignore]
-        context.publish(hopeless=context.redact(hopeless))
+            await evidence.save(context, self._group, self._hopeless[source])
+        context.publish(hopeless=next(filter(None, self._hopeless.values()), ""))
         return False
 
     async def _check_program(self, child: Child, takes_census: bool) -> None:
@@ -131,7 +143,7 @@ class Watch:
             return  # the probe decides
         else:
             hopeless = trouble if self._is_past_hope(child, trouble) else ""
-        if await self._gives_up(hopeless):
+        if await self._gives_up(f"program {child.name}", hopeless):
             self._sick_since.pop(child.name, None)
             self._lost(child, Failure(hopeless, child.name, cause=Cause.NO_TOKEN))
 
