@@ -2,11 +2,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import fleet
 import on_stand_in
 import on_vllm
 from harness import Machine
 
-QUICK = (on_stand_in.peers, on_stand_in.idle, on_stand_in.soak, on_stand_in.history)
+QUICK = (on_stand_in.peers, on_stand_in.idle, on_stand_in.soak, on_stand_in.history, fleet.fifty_hosts)
 BENCHMARKS = {function.__name__: function for function in (*QUICK, on_vllm.check, on_vllm.share, on_vllm.sweep)}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -8,7 +8,7 @@ import signal
 import time
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 import psutil
 from harness import ENGINE, LAUNCH, Machine, free_port, until
@@ -41,9 +41,8 @@ class Contest:
             "launch": ([LAUNCH, "a"], [LAUNCH, "status"]),
             "supervisor": (["supervisord", "-n", "-c", supervisor], ["supervisorctl", "-c", supervisor, "status"]),
             "honcho": (["honcho", "-f", machine.write("Procfile", f"a: {command}\n"), "start"], []),
+            "s6": (["s6-supervise", service.parent], ["s6-svstat", service.parent]),
         }
-        if shutil.which("s6-supervise"):
-            self.entrants["s6"] = (["s6-supervise", service.parent], ["s6-svstat", service.parent])
 
     def child(self, number: int) -> tuple[int, float]:
         lines = until(lambda: self.stamps.exists() and self.stamps.read_text().splitlines()[number:])
@@ -79,11 +78,8 @@ def peers(machine: Machine) -> None:
     }
     show("Status command", medians["status"], "ms", "supervisor", 0.8)
     show("Command to engine process running", medians["start"], "ms", "supervisor", 0.4)
-    # supervisord respawns at once or after a second, as a race in its loop falls, so its median jumps between the two.
-    means = {name: fmean(times) * 1000 for name, times in samples["respawn"].items()}
-    show("Engine killed to its successor running, median", medians["respawn"], "ms", "supervisor", 0.25)
-    show("Engine killed to its successor running, mean", means, "ms", "supervisor", 0.25)
-    print(f"  supervisor's samples in ms: {sorted(round(took * 1000) for took in samples['respawn']['supervisor'])}")
+    # supervisord respawns at once or after a second, as a race in its loop falls, so it is no yardstick here.
+    show("Engine killed to its successor running", medians["respawn"], "ms", "s6", 6)
     show(
         "Engine healthy to launch returning, token included", medians["ready"] | {"polling": 500}, "ms", "polling", 0.1
     )
