@@ -73,6 +73,24 @@ def test_start_overlay_crash_restart_and_stop(machine, podman):
     assert podman("ps", "--all", "--quiet").split() == [stranger]
 
 
+def test_under_sudo_the_key_the_cache_and_a_snapshot_arrive(machine, podman):
+    podman.make_image("stock")
+    sudo = machine.write("sudo", '#!/bin/sh\nunset VLLM_API_KEY\nexec "$@"\n')
+    sudo.chmod(0o755)
+    snapshot = machine.write("models--acme--tiny/blobs/abc", "{}").parents[1] / "snapshots/1"
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").symlink_to("../../blobs/abc")
+    hub, client = machine.folder / "hub", f"LAUNCH_CONTAINER_CMD={sudo} ${{LAUNCH_CONTAINER_CMD}}"
+    boxed(machine, client, "API_KEY='hunter2 \"$x #='", f"MODEL={snapshot}", f"HF_HOME={hub}", "TENSOR_PARALLEL_SIZE=2")
+    machine.launch("a")
+    assert machine.post(max_tokens=1).status_code == 401
+    assert machine.word(headers={"Authorization": 'Bearer hunter2 "$x #='}) == "stock"
+    inside = podman("ps", "--quiet").strip()
+    podman("exec", inside, "/bin/sh", "-c", f'cp {snapshot}/config.json "$HF_HOME/kept"')
+    assert (hub / "kept").read_text() == "{}"
+    assert int(podman("exec", inside, "/bin/df", "--output=size", "-m", "/dev/shm").split()[-1]) > 160
+
+
 def test_a_moved_tag_changes_no_restart_and_a_leftover_blocks_nothing(machine, podman):
     podman.make_image("first")
     boxed(machine)
