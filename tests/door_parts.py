@@ -15,7 +15,7 @@ from harness import STANDIN, free_port, until
 
 from launcher.config.names import Source
 from launcher.door import control
-from launcher.door.configuration import Server
+from launcher.door.control import Server
 from launcher.host import ports
 from launcher.plan.model import Door, Plan, Secret
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from string import Template
 
 from launcher import storage
-from launcher.host.processes import Identity
+from launcher.door.control import Server
 from launcher.plan.model import Door
 
 # Read at once: an upgrade of the launcher may replace them on disk.
@@ -57,28 +57,13 @@ class Setup:
         return {name: value for name, value in values.items() if value}
 
 
-@dataclass(frozen=True)
-class Server:
-    """An engine, as the door knows it."""
-
-    run_id: str
-    address: str
-    port: int
-    tls: bool = False
-    is_admitted: bool = False
-    process: Identity | None = None  # where it is on this machine
-
-    @property
-    def name(self) -> str:
-        return f"{storage.digest([self.run_id, self.address])[:12]}-{self.port}"
-
-    def options(self, backend: str) -> str:
-        words = f"{ipaddress.ip_address(self.address)}:{self.port:d}" + (" ssl verify none" if self.tls else "")
-        if backend == "engines":
-            # Whoever sees an engine die takes it out before its request is sent again. Its /health brings it back.
-            words += " check inter 24h fastinter 50ms downinter 50ms rise 1 fall 1"
-            words += " observe layer7 error-limit 1 on-error mark-down"
-        return words
+def server_options(server: Server, backend: str) -> str:
+    words = f"{ipaddress.ip_address(server.address)}:{server.port:d}" + (" ssl verify none" if server.tls else "")
+    if backend == "engines":
+        # Whoever sees an engine die takes it out before its request is sent again. Its /health brings it back.
+        words += " check inter 24h fastinter 50ms downinter 50ms rise 1 fall 1"
+        words += " observe layer7 error-limit 1 on-error mark-down"
+    return words
 
 
 def _reply(status: int, kind: str, message: str) -> str:
@@ -87,7 +72,10 @@ def _reply(status: int, kind: str, message: str) -> str:
 
 
 def _server_lines(servers: Iterable[Server], backend: str) -> str:
-    return "\n".join(f"    server {s.name} {s.options(backend)}{'' if s.is_admitted else ' disabled'}" for s in servers)
+    return "\n".join(
+        f"    server {server.name} {server_options(server, backend)}{'' if server.is_admitted else ' disabled'}"
+        for server in servers
+    )
 
 
 def render(setup: Setup, servers: list[Server], refusing: bool, descriptors: dict[str, int]) -> str:

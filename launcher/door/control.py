@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from launcher import storage
 from launcher.errors import BY_CODE, Busy, ConfigError, LaunchError
-from launcher.host import processes
+from launcher.host import processes, unix_sockets
 from launcher.records.runs import names_in
 from launcher.storage import Json
 
 if TYPE_CHECKING:
-    from launcher.door.configuration import Server, Setup
+    from launcher.door.configuration import Setup
     from launcher.plan.model import Plan
 
 SOCKET, REFUSING = "keeper.sock", "refusing"
@@ -37,6 +37,22 @@ class View:
     failed: int = 0
 
 
+@dataclass(frozen=True)
+class Server:
+    """An engine, as the door knows it."""
+
+    run_id: str
+    address: str
+    port: int
+    tls: bool = False
+    is_admitted: bool = False
+    process: processes.Identity | None = None  # where it is on this machine
+
+    @property
+    def name(self) -> str:
+        return f"{storage.digest([self.run_id, self.address])[:12]}-{self.port}"
+
+
 def folder(port: int) -> Path:
     return storage.state_dir() / "doors" / str(port)
 
@@ -53,10 +69,8 @@ def ports() -> list[int]:
 
 def _ask(port: int, do: str, timeout: float = _PATIENCE, **arguments: Any) -> Json | None:
     """None where no keeper answers."""
-    from launcher.door import sockets
-
     try:
-        with sockets.connect_to(folder(port) / SOCKET, timeout) as link, link.makefile("rb") as replies:
+        with unix_sockets.connect_to(folder(port) / SOCKET, timeout) as link, link.makefile("rb") as replies:
             link.sendall(storage.to_json({"do": do, **arguments}).encode() + b"\n")
             reply: Json = json.loads(replies.readline())
     except (OSError, ValueError):
@@ -89,15 +103,15 @@ def _ensure_keeper(port: int) -> None:
     """Its socket is open before it runs, so a refused connection means that there is none."""
     import subprocess
 
-    from launcher.door import history, sockets
+    from launcher.door import history
 
     with storage.locked(folder(port), patience=_PATIENCE):
-        with suppress(ConnectionError, FileNotFoundError), sockets.connect_to(folder(port) / SOCKET, _PATIENCE):
+        with suppress(ConnectionError, FileNotFoundError), unix_sockets.connect_to(folder(port) / SOCKET, _PATIENCE):
             return
         env = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_SOCKET", "DOOR_"))}
         env |= {processes.MARKER: lease_id(port), "LAUNCH_STATE": str(storage.state_dir())}
         log = storage.open_append(history.log_path(port))
-        with open(log, "ab"), sockets.listen_at(folder(port) / SOCKET) as listener:
+        with open(log, "ab"), unix_sockets.listen_at(folder(port) / SOCKET) as listener:
             subprocess.Popen(
                 [sys.executable, "-P", "-Xutf8", "-m", "launcher.door.main", str(port), str(listener.fileno())],
                 env=env, cwd="/", stdin=subprocess.DEVNULL, stdout=log, stderr=log,
@@ -135,7 +149,7 @@ def revive(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
         _open(plan, port, _setup(plan, secrets), is_revival=True)
 
 
-def steer(port: int, server: "Server", insist: bool = False) -> int | None:
+def steer(port: int, server: Server, insist: bool = False) -> int | None:
     """Admits or withdraws an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
     reply = _ask(port, "steer", server=server, insist=insist)
     return reply.get("in_flight", 0) if reply and reply["is_set_up"] and reply["pid"] else None

@@ -9,16 +9,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from launcher import storage
-from launcher.door import configuration, history, sockets
-from launcher.door.configuration import Server, Setup
+from launcher.door import configuration, history
+from launcher.door.configuration import Setup
+from launcher.door.control import Server
 from launcher.door.history import Requests
 from launcher.errors import ConfigError
-from launcher.host import processes
+from launcher.host import processes, unix_sockets
 from launcher.host.processes import Identity
 
 _PATIENCE = 10  # one that is silent for this long is frozen
 _PROMPT = b"\n> "
 _ADMIN = "admin.sock"
+# Or glibc maps and unmaps each large buffer, and every request pays for the page faults.
+_REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 class Haproxy:
@@ -37,7 +40,7 @@ class Haproxy:
 
     @classmethod
     def adopt(cls, folder: Path) -> "Haproxy":
-        return cls(sockets.connect_to(folder / _ADMIN, _PATIENCE))
+        return cls(unix_sockets.connect_to(folder / _ADMIN, _PATIENCE))
 
     @classmethod
     def start(
@@ -52,13 +55,14 @@ class Haproxy:
                 print(text, file=file, flush=True)
                 return file.fileno()
 
-            admin = stack.enter_context(sockets.listen_at(draft))
-            link = sockets.connect_to(draft, _PATIENCE)
+            admin = stack.enter_context(unix_sockets.listen_at(draft))
+            link = unix_sockets.connect_to(draft, _PATIENCE)
             inherited = {"listener": listener.fileno(), "admin": admin.fileno()}
             inherited |= {"script": in_memory(configuration.SCRIPT), "pem": in_memory(setup.pem)}
             text = configuration.render(setup, servers, refusing, inherited)
             inherited["text"] = in_memory(text)
-            env = os.environ | setup.variables | {"DOOR_LISTENER": str(listener.fileno()), "DOOR_HOST": setup.host}
+            env = os.environ | _REUSE_MEMORY | setup.variables
+            env |= {"DOOR_LISTENER": str(listener.fileno()), "DOOR_HOST": setup.host}
             try:
                 child = subprocess.Popen(
                     [*setup.door.command, "-db", "-f", f"/proc/self/fd/{inherited['text']}"],
@@ -117,7 +121,7 @@ class Haproxy:
     def steer(self, server: Server) -> None:
         """Requests in flight go on. A server that is known already is not added twice."""
         for backend in ("engines", "probes"):
-            self._ask(f"add server {backend}/{server.name} {server.options(backend)}")
+            self._ask(f"add server {backend}/{server.name} {configuration.server_options(server, backend)}")
             self._ask(f"set server {backend}/{server.name} state {'ready' if server.is_admitted else 'maint'}")
         self._ask(f"enable health engines/{server.name}")
 

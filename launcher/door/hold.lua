@@ -1,7 +1,7 @@
 -- Holds a request while no engine is up. HAProxy by itself would answer 503 at once.
 
-local POLL_MS = 50
-local GONE_AFTER = 0.5 -- when a client leaves, its action is dropped without a word, and stops reporting
+local POLL_MS = 50 -- and longer in a crowd, which would keep HAProxy busy
+local GONE_AFTER = 1.5 -- when a client leaves, its action is dropped without a word, and stops reporting
 local SMALL_BODY, LARGE_BODY_PLACES = 128 * 1024, 6 -- a large one fills a buffer at each stage of its way
 
 local MESSAGES = {
@@ -39,12 +39,13 @@ local function hold(txn)
   local began = now()
   local waiter = { seen = began, places = places_for(txn) }
   if txn:get_var("proc.refusing") == 1 then return "down" end
-  if select(2, census()) + waiter.places > txn:get_var("proc.places") then return "full" end
+  local ahead, taken = census()
+  if taken + waiter.places > txn:get_var("proc.places") then return "full" end
   waited = waited + 1
   local refusal
   while not refusal and txn.f:nbsrv("engines") == 0 and txn.f:stopping() == 0 do
     waiters[waiter] = true
-    core.msleep(POLL_MS)
+    core.msleep(POLL_MS + math.min(ahead // 2, 500))
     local time = now()
     waited_seconds, longest_wait = waited_seconds + time - waiter.seen, math.max(longest_wait, time - began)
     waiter.seen = time

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from launcher import storage, units
 from launcher.door import control, history, sockets
-from launcher.door.configuration import Server, Setup
+from launcher.door.configuration import Setup
+from launcher.door.control import Server
 from launcher.door.haproxy import Haproxy
 from launcher.door.history import Requests
 from launcher.errors import Busy, LaunchError

@@ -12,11 +12,12 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from launcher import storage
-from launcher.door import control, sockets
-from launcher.door.configuration import Server, Setup
+from launcher.door import control
+from launcher.door.configuration import Setup
+from launcher.door.control import Server
 from launcher.door.keeper import Keeper, say
 from launcher.errors import LaunchError
-from launcher.host import leases
+from launcher.host import leases, unix_sockets
 from launcher.storage import Json
 
 _TICK = 1.0
@@ -69,7 +70,7 @@ def keep(keeper: Keeper, listener: socket.socket) -> None:
             elif time.monotonic() >= due:
                 mended = time.monotonic()
                 if not (keeper.folder / control.SOCKET).exists():  # the state folder was deleted
-                    listener = sockets.listen_at(storage.make_dir(keeper.folder) / control.SOCKET)
+                    listener = unix_sockets.listen_at(storage.make_dir(keeper.folder) / control.SOCKET)
                 keeper.mend()
             elif readable and not serve(keeper, listener.accept()[0]):
                 break

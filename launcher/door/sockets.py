@@ -1,47 +1,16 @@
-"""The door's listening socket, and the Unix sockets in its folder."""
+"""The door's listening socket."""
 
 import ctypes
 import errno
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
-from launcher import storage
 from launcher.errors import Busy, ConfigError
 from launcher.host import ports, processes
 from launcher.host.processes import Identity
 
 _BACKLOG = 4096
 _SYS_PIDFD_GETFD = 438
-
-
-@contextmanager
-def _short(path: Path) -> Iterator[str]:
-    """Through a descriptor, since a socket's path may have only 107 bytes."""
-    folder = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
-
-
-def listen_at(path: Path) -> socket.socket:
-    path.unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX)
-    with _short(path) as address:
-        listener.bind(address)
-    storage.share_like_parent(path)
-    listener.listen(_BACKLOG)
-    return listener
-
-
-def connect_to(path: Path, timeout: float) -> socket.socket:
-    with socket.socket(socket.AF_UNIX) as link, _short(path) as address:
-        link.settimeout(timeout)
-        link.connect(address)
-        return link.dup()
 
 
 def listen_on(host: str, port: int, beside: socket.socket | None = None) -> socket.socket:

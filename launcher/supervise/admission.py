@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from launcher import units
 from launcher.door import control, history
-from launcher.door.configuration import Server
+from launcher.door.control import Server
 from launcher.errors import LaunchError
 from launcher.host import ports
 from launcher.plan.model import ENGINE

@@ -9,7 +9,7 @@ from door_parts import STREAMING
 from harness import Machine
 from timing import show
 
-FIRST_TOKENS, STREAMS, TOKENS, ROUNDS = 300, 256, 128, 5
+FIRST_TOKENS, STREAMS, TOKENS, ROUNDS = 300, 256, 256, 3
 FIRST, STEP = 0.03, 0.025  # 40 tokens a second for each stream
 
 
