@@ -12,6 +12,7 @@ from typing import NamedTuple
 MARKER = "LAUNCH_PROCESS"
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
+_older: dict[int, set[tuple[int, int]]] = {}  # by start time, the pids and inodes of the processes from before it
 
 
 class Stat(NamedTuple):
@@ -57,6 +58,19 @@ def environment(pid: int) -> dict[str, str]:
 
 def table() -> list[Stat]:
     return list(filter(None, (stat(int(name)) for name in os.listdir("/proc") if name.isdigit())))
+
+
+def _born_after(start: int) -> list[Stat]:
+    """Older processes are read only once. A pid that is used again gets another inode in /proc."""
+    listed = {(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
+    older, younger = listed & _older.get(start, set()), []
+    for pid, inode in listed - older:
+        if (found := stat(pid)) and found.started < start:
+            older.add((pid, inode))
+        elif found:
+            younger.append(found)
+    _older[start] = older
+    return sorted(younger)
 
 
 @dataclass(frozen=True)
@@ -111,7 +125,7 @@ def family(
     process as subreaper, belong too; None takes in every orphan that bears no other marker.
     `born_after` is a start time that no member precedes.
     """
-    own, everything = os.getpid(), [entry for entry in table() if entry.started >= born_after]
+    own, everything = os.getpid(), _born_after(born_after)
     members = {identity.pid for identity in known if identity.stat()}
     for entry in everything:
         if entry.pid in members or entry.ended:

@@ -101,7 +101,8 @@ class Context:
 
     def on_disk(self, write: Callable[[], object]) -> None:
         """Have something written before the status is next."""
-        self.files.submit(write)
+        self.files.add(write)
+        self._is_unsaved.set()
 
     def note(self, event: str, **facts: Any) -> None:
         self.logger.info(event, **facts)

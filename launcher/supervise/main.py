@@ -8,17 +8,20 @@ import os
 import signal
 import socket
 import sys
+import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from launcher.host import processes
+from launcher.plan.model import ENGINE
 from launcher.records.runs import Run
 
 if TYPE_CHECKING:
     from launcher.supervise.context import Context
 
-# Loaded once the first program runs, and not later: an upgrade of the launcher may replace them on disk.
+# Loaded once the engine runs, and not later: an upgrade of the launcher may replace them on disk.
 _LATE_MODULES = ("psutil", "launcher.supervise.watch", "launcher.records.provenance")
+_LATEST_LOAD = 1
 # structlog and httpx would load these for their consoles, at a cost of 10 MiB.
 _UNUSED_MODULES = ("rich", "click", "pygments", "anyio", "trio")
 
@@ -28,6 +31,13 @@ def load_the_rest(context: "Context") -> None:
         importlib.import_module(name)
     context.api  # noqa: B018 - the client imports more as it is made
     gc.freeze()
+
+
+async def _load_once_the_engine_runs(context: "Context") -> None:
+    deadline = time.monotonic() + _LATEST_LOAD
+    while time.monotonic() < deadline and not ((engine := context.status.process(ENGINE)) and engine.started):
+        await asyncio.sleep(0.01)
+    load_the_rest(context)
 
 
 def _report_stray_error(context: "Context", loop: object, details: dict[str, Any]) -> None:
@@ -49,7 +59,7 @@ async def supervise(run: Run, listener: socket.socket) -> None:
     loop.set_exception_handler(partial(_report_stray_error, context))
     supervisor = Supervisor(context, handover)
     await asyncio.start_unix_server(partial(serve, supervisor), sock=listener)
-    loop.call_later(0.02, load_the_rest, context)
+    context.background(_load_once_the_engine_runs(context))
     await supervisor.run(handover["is_adoption"])
     await asyncio.sleep(0)
     os._exit(0)  # a probe of a frozen engine may still hang in its thread

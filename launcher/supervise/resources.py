@@ -65,7 +65,7 @@ async def _take_turn(context: Context, group: Group) -> str:
     """With no lock, which a suspended process could keep: of two that claim a GPU, then look, one sees the other."""
     if reason := await _find_obstacle(context, group):
         return reason
-    group.keep_lease(loading=True)
+    group.keep_lease(loading=bool(context.placement.all_gpus))
     if context.policy.gpu_share and (reason := await _find_obstacle(context, group)):
         group.keep_lease(loading=False)
     return reason

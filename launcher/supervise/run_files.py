@@ -19,8 +19,18 @@ class RunFiles:
         self._run, self._thread = run, ThreadPoolExecutor(1)
         self._status: Status | None = None  # the last that was to be written
         self._written: tuple[int, ...] = ()
+        self._due: list[Callable[[], object]] = []
 
-    def submit(self, write: Callable[[], object]) -> "asyncio.Future[None]":
+    def add(self, write: Callable[[], object]) -> None:
+        """For the next save. A write at once would compete with a restart for the interpreter."""
+        self._due.append(write)
+
+    def _submit_due(self) -> "asyncio.Future[None]":
+        while self._due:
+            self._submit(self._due.pop(0))
+        return self._submit(self.journal.flush)
+
+    def _submit(self, write: Callable[[], object]) -> "asyncio.Future[None]":
         def attempt() -> None:
             # A full disk must not end a healthy run, and a folder that was deleted must not come back in part.
             with suppress(OSError):
@@ -32,15 +42,15 @@ class RunFiles:
     async def save(self, status: Status) -> None:
         """Returns once it is on disk, or the disk has failed or taken too long. The socket tells the truth anyway."""
         self._status = status
-        self.submit(self.journal.flush)
-        await asyncio.wait([self.submit(partial(self._write, status))], timeout=DISK_PATIENCE)
+        self._submit_due()
+        await asyncio.wait([self._submit(partial(self._write, status))], timeout=DISK_PATIENCE)
 
     async def flush(self) -> None:
-        await asyncio.wait([self.submit(self.journal.flush)], timeout=DISK_PATIENCE)
+        await asyncio.wait([self._submit_due()], timeout=DISK_PATIENCE)
 
     async def mend(self) -> None:
         """Write the status again if that failed, or if something else has changed the file."""
-        await self.submit(self._mend)
+        await self._submit(self._mend)
 
     def _mend(self) -> None:
         if self._status and self._signature() != self._written:
