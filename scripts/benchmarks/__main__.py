@@ -5,10 +5,12 @@ from pathlib import Path
 import fleet
 import on_stand_in
 import on_vllm
+import through_door
 from harness import Machine
 
 QUICK = (on_stand_in.peers, on_stand_in.idle, on_stand_in.soak, on_stand_in.history, fleet.fifty_hosts)
-BENCHMARKS = {function.__name__: function for function in (*QUICK, on_vllm.check, on_vllm.share, on_vllm.sweep)}
+SLOW = (through_door.door, on_vllm.check, on_vllm.share, on_vllm.sweep)
+BENCHMARKS = {function.__name__: function for function in (*QUICK, *SLOW)}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"Unknown: {', '.join(unknown)}. Known: {', '.join(BENCHMARKS)}.")

@@ -20,6 +20,8 @@ SETTLED = 2  # supervisord counts a child as started after a second
 
 class Contest:
     def __init__(self, machine: Machine) -> None:
+        if not shutil.which("s6-supervise"):
+            raise SystemExit("s6 is one of the peers. Install it, as with: apt-get install s6")
         self.machine, self.stamps, folder = machine, machine.folder / "stamps", machine.folder
         child = machine.write("child", f'#!/bin/bash\necho $$ $EPOCHREALTIME >> {self.stamps}\nexec {ENGINE} "$@"\n')
         command = f"{child} serve tiny --host 127.0.0.1 --port {(port := free_port())}"
