@@ -31,6 +31,14 @@ class Damaged(LaunchError):
 BY_CODE = {kind.code: kind for kind in (LaunchError, ConfigError, NotRunning, Busy)}
 
 
+def combined(errors: list[LaunchError], done: Iterable[str] = ()) -> LaunchError:
+    """One error for several names. What will not pass by itself decides the exit code."""
+    if len(errors) == 1 and not done:
+        return errors[0]
+    code = min(error.code for error in errors)
+    return BY_CODE[code]("\n".join([*dict.fromkeys(map(str, errors)), *done]))
+
+
 class Finding(NamedTuple):
     level: Literal["error", "warning"]
     where: str
