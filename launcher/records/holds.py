@@ -2,10 +2,12 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 from launcher import storage, units
+from launcher.errors import Damaged, LaunchError
 from launcher.host.processes import Identity, user_name
 from launcher.records.runs import names_in
 
@@ -18,7 +20,7 @@ class Hold:
     reason: str = ""
     until: float | None = None
     sweep: Identity | None = None  # a sweep's hold lapses with its process
-    restore: tuple[str, ...] = ()  # the runs whose Plans a sweep has to bring back
+    restore: tuple[str, ...] = ()  # the `run_id` of each intent that a sweep has set aside
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
 
@@ -47,8 +49,27 @@ def stored() -> list[Hold]:
     found = []
     for name in names_in("holds"):
         with suppress(FileNotFoundError):
-            found.append(storage.decode(Hold, storage.read_json(storage.state_dir() / "holds" / name)))
+            found += _read(storage.state_dir() / "holds" / name)
     return found
+
+
+def _read(path: Path) -> list[Hold]:
+    """Somebody wanted a damaged hold, so it stands, for its own name only. A sweep's is in its reservations too."""
+    try:
+        data = storage.read_json(path)
+        hold = storage.validate(Hold, data, path)
+        if "since" not in data or hold.path != path:
+            raise Damaged(f"{path} is damaged.")
+        datetime.fromisoformat(hold.since)
+    except (LaunchError, ValueError):
+        name = NODE if path.stem == "_node" else path.stem
+        unknown = Hold(name, f"{path} is damaged; `{f'launch release {name}'.strip()}` removes it", user="somebody")
+        return [replace(unknown, since=_written(path))] if path.suffix == ".json" and path.stem != "_sweep" else []
+    return [hold]
+
+
+def _written(path: Path) -> str:
+    return datetime.fromtimestamp(path.stat().st_mtime).astimezone().isoformat()
 
 
 def covering(name: str) -> Hold | None:

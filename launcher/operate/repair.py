@@ -1,0 +1,75 @@
+"""Runs whose files are damaged or gone, known by the marker that their processes carry."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.errors import Busy, Damaged
+from launcher.host import processes
+from launcher.host.processes import MARKER, Identity
+from launcher.records.runs import Run
+from launcher.records.status import Process, State, Status
+from launcher.supervise import control
+
+_KILL_PATIENCE = 10
+
+
+def readable_status(run: Run) -> Status:
+    """A damaged status is written anew: as the supervisor tells it, or else from the processes that are there."""
+    try:
+        return run.read_status()
+    except Damaged:
+        answer = control.ask(run, "status")
+        status = Status.from_json(answer) if answer else _rebuilt(run)
+    run.write_status(status)
+    return status
+
+
+def _rebuilt(run: Run) -> Status:
+    record, found = run.read_record(), []
+    for program in run.plan.local:
+        if family := processes.family(run.marker + program.name, ()):
+            leader = min(family, key=lambda member: (member.started, member.pid))
+            found.append(Process(program.name, "starting", leader.pid, identity=leader, family=tuple(family)))
+    states = [event for event in run.events() if event.get("event") == "state"]
+    ready_at = next((event["at"] for event in states if event["state"] == State.READY), None)
+    status = Status(run.id, record.name, record.started_at, State.STARTING, url=run.placement.url, ready_at=ready_at)
+    if states and not found and states[-1]["state"] in (State.STOPPED, State.FAILED):
+        return replace(status, state=State(states[-1]["state"]), reason=states[-1].get("reason", ""))
+    indices = tuple(gpu.index for gpu in run.placement.all_gpus)
+    return replace(status, processes=tuple(found), gpus=indices, supervisor=supervisor_of(run))
+
+
+def supervisor_of(run: Run) -> Identity | None:
+    for entry in processes.table():
+        with suppress(OSError):
+            is_supervisor = processes.environment(entry.pid).get(MARKER) == "supervisor"
+            if is_supervisor and os.fsencode(run.id) in Path(f"/proc/{entry.pid}/cmdline").read_bytes().split(b"\0"):
+                return Identity.of(entry.pid)
+    return None
+
+
+def stop_by_signal(run: Run, patience: float) -> None:
+    """Without its files: the supervisor stops the run on SIGTERM, and what is left after that is killed."""
+    supervisor = supervisor_of(run)
+    known = processes.family(run.marker, filter(None, [supervisor]))
+    if supervisor:
+        supervisor.signal(signal.SIGTERM)
+        supervisor.signal(signal.SIGCONT)
+        deadline = time.monotonic() + patience
+        while supervisor.alive and time.monotonic() < deadline:
+            time.sleep(0.01)
+    kill(run, known)
+
+
+def kill(run: Run, known: list[Identity]) -> None:
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while left := processes.family(run.marker, known):
+        if time.monotonic() > deadline:
+            raise Busy(f"{processes.describe(left[0].pid)} survives SIGKILL; the machine may need a reboot.")
+        for member in left:
+            member.signal(signal.SIGKILL)
+        time.sleep(0.01)

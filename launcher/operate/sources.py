@@ -1,0 +1,42 @@
+"""From a name and its options to the files that it stands for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.config import names
+from launcher.operate import intent
+
+if TYPE_CHECKING:
+    from launcher.plan.compose import Composition
+
+
+def source(
+    name: str,
+    root: Path | None,
+    site: str | None,
+    sets: list[str] | None = None,
+    gpus: str | None = None,
+    alias: str = "",
+) -> names.Source:
+    last = intent.of(alias or name)
+    folder = names.find_root(root, last.root if last else "")
+    return names.Source(name, str(folder), names.find_site(folder, site), overrides(sets, gpus))
+
+
+def overrides(sets: list[str] | None, gpus: str | None) -> tuple[str, ...]:
+    return (*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ()))
+
+
+def for_reading(wanted: names.Source) -> "Composition":
+    from launcher.plan.compose import compose
+
+    composition = compose(wanted, to_run=False)
+    composition.findings.raise_errors()
+    return composition
+
+
+def where_from(composition: "Composition") -> str:
+    """The default site usually just points at another, so that one is named."""
+    wanted, layers = composition.plan.source, list(map(Path, composition.settings.layers))
+    used = [path.stem for path in layers if path.parent == Path(wanted.root, "configs/sites")]
+    return f"root {wanted.root}, site {used[-1] if used and wanted.site_name == 'site' else wanted.site_name}"
