@@ -12,6 +12,12 @@ from launcher.plan.model import Plan
 STORED = REPO / "tests/fixtures/state"
 
 
+def is_within(old, new):
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    return len(old) == len(new) and all(map(is_within, old, new)) if isinstance(old, list) else old == new
+
+
 @pytest.fixture
 def old(machine):
     shutil.copytree(STORED, machine.state)
@@ -23,7 +29,7 @@ def old(machine):
 def test_a_stored_run_opens_whole(old, folder):
     record = json.loads((folder / "record.json").read_text())
     assert record.items() <= old.json("runs", folder.name).items()
-    assert record["plan"].items() <= json.loads(storage.to_json(storage.decode(Plan, record["plan"]))).items()
+    assert is_within(record["plan"], json.loads(storage.to_json(storage.decode(Plan, record["plan"]))))
     assert "stopped" in old.launch("runs", folder.name).stdout
     assert old.json("diff", folder.name, folder.name) == []
 

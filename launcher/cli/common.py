@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
 from launcher.config import names
 from launcher.errors import ConfigError
-
-if TYPE_CHECKING:
-    from launcher.plan.compose import Composition
+from launcher.operate import intent
+from launcher.operate.sources import for_reading as for_reading
+from launcher.operate.sources import source as source
+from launcher.operate.sources import where_from as where_from
 
 T = TypeVar("T")
 
@@ -20,9 +21,7 @@ def _complete_setups(ctx: typer.Context, incomplete: str) -> list[str]:
 
 
 def _complete_runs(incomplete: str) -> list[str]:
-    from launcher.operate import intent
-
-    return [wish.name for wish in intent.every() if wish.name.startswith(incomplete)]
+    return [name for name in intent.names() if name.startswith(incomplete)]
 
 
 Name = Annotated[
@@ -31,6 +30,9 @@ Name = Annotated[
 Names = Annotated[list[str] | None, typer.Argument(help="Default: every config.", autocompletion=_complete_setups)]
 Running = Annotated[
     str | None, typer.Argument(help="May be left out where only one thing runs.", autocompletion=_complete_runs)
+]
+SomeRunning = Annotated[
+    list[str] | None, typer.Argument(help="May be left out where only one thing runs.", autocompletion=_complete_runs)
 ]
 Root = Annotated[Path | None, typer.Option("--root", help="The folder that holds configs/ and profiles/.")]
 Site = Annotated[str | None, typer.Option("--site", help="A file in configs/sites/.")]
@@ -43,34 +45,9 @@ Alias = Annotated[str, typer.Option("--name", help="Run it under another name.",
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Now = Annotated[bool, typer.Option("--now", help="Do not wait for requests in flight.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return without waiting for the first token.")]
+NoDeep = Annotated[bool, typer.Option("--no-deep", help="Stop a serving run without the engine's own check first.")]
+Replicas = Annotated[int | None, typer.Option("--replicas", help="Copies behind one door.", show_default=False)]
 Replace = Annotated[bool, typer.Option("--replace", help="Take the port and GPUs from the runs that hold them.")]
-
-
-def source(
-    name: str,
-    root: Path | None,
-    site: str | None,
-    sets: list[str] | None = None,
-    gpus: str | None = None,
-    alias: str = "",
-) -> names.Source:
-    from launcher.operate import intent
-
-    last = intent.of(alias or name)
-    folder = names.find_root(root, last.root if last else "")
-    return names.Source(name, str(folder), names.find_site(folder, site), overrides(sets, gpus))
-
-
-def overrides(sets: list[str] | None, gpus: str | None) -> tuple[str, ...]:
-    return (*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ()))
-
-
-def for_reading(wanted: names.Source) -> "Composition":
-    from launcher.plan.compose import compose
-
-    composition = compose(wanted, to_run=False)
-    composition.findings.raise_errors()
-    return composition
 
 
 def parsed(option: str, text: str, parser: Callable[[str], T]) -> T:
@@ -80,8 +57,5 @@ def parsed(option: str, text: str, parser: Callable[[str], T]) -> T:
         raise ConfigError(f"{option} {text}: {error}.") from None
 
 
-def where_from(composition: "Composition") -> str:
-    """The default site usually just points at another, so that one is named."""
-    wanted, layers = composition.plan.source, list(map(Path, composition.settings.layers))
-    used = [path.stem for path in layers if path.parent == Path(wanted.root, "configs/sites")]
-    return f"root {wanted.root}, site {used[-1] if used and wanted.site_name == 'site' else wanted.site_name}"
+def several(names: list[str] | str | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []

@@ -27,7 +27,7 @@ def doctor(
 
     Example: launch doctor D-kv6-async-pack
     """
-    from launcher.cli.preview import try_placement
+    from launcher.operate.displacement import try_placement
     from launcher.plan import machine
     from launcher.plan.compose import compose
     from launcher.preflight import setups

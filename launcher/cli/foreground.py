@@ -1,16 +1,15 @@
-"""`--foreground`: stay with a run, show its logs, and stop it on a signal. For terminals, systemd and Slurm."""
+"""`--foreground`: show a run's logs and states, and stop it on a signal. For terminals, systemd and Slurm."""
 
 import os
+import signal
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 
-from launcher.cli import outcome
-from launcher.cli.logs import Follower
+from launcher.cli.follower import Follower
+from launcher.cli.outcome import Terminal
 from launcher.cli.output import say
-from launcher.operate import custody
-from launcher.records.runs import SERVING, Run
-from launcher.storage import Json
+from launcher.records.runs import Run
+from launcher.records.status import State, Status
 
 
 def notify_systemd(message: str) -> None:
@@ -19,23 +18,29 @@ def notify_systemd(message: str) -> None:
             link.sendto(message.encode(), f"\0{address[1:]}" if address[0] == "@" else address)
 
 
-def attend(run: Run, when_up: Callable[[], None]) -> int:
-    logs = Follower(run, [program.name for program in run.plan.programs])
-    told = ""
+class Foreground(Terminal):
+    def __init__(self) -> None:
+        super().__init__()
+        self._logs: dict[str, Follower] = {}
+        self._told = ""
 
-    def progress(status: Json) -> None:
-        nonlocal told
+    def __enter__(self) -> "Foreground":
+        super().__enter__()
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        return self
+
+    def progress(self, status: Status) -> None:
+        run = Run(status.run_id)
+        if run.id not in self._logs:
+            self._logs = {run.id: Follower(run, [program.name for program in run.plan.programs])}
         with suppress(OSError):
-            logs.print_new()
-        state, is_up = status["state"], status["state"] in SERVING
-        where = f" at {status['url']}" if is_up else ""
-        line = f"{status['name']} is {state}{where}: {status['reason']}".rstrip(": ")
-        if line != told:
-            say(told := line)
-            change = "\nREADY=1" if is_up else "\nSTOPPING=1" if state == "stopping" else ""
+            self._logs[run.id].print_new(is_last=status.has_ended)
+        door_url = run.read_record().door_url
+        where = f" at {door_url or status.url}" if status.is_serving else ""
+        line = f"{status.name} is {status.state}{where}: {status.reason}".rstrip(": ")
+        if line != self._told:
+            say(line)
+            self._told = line
+            is_ending = status.state is State.STOPPING and not door_url  # behind a door, a successor may serve on
+            change = "\nREADY=1" if status.is_serving else "\nSTOPPING=1" if is_ending else ""
             notify_systemd(f"STATUS={line.splitlines()[0]}{change}")
-            if is_up:
-                when_up()
-
-    status = custody.wait(run, lambda status: False, progress)
-    return 0 if status["state"] == "stopped" else outcome.tell_end(run, status)

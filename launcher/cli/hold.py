@@ -1,18 +1,15 @@
 """`launch hold`."""
 
-import time
 from typing import Annotated
 
 import typer
 
-from launcher import units
-from launcher.cli import common
-from launcher.cli.common import AnyRoot, AnySite
+from launcher import api
+from launcher.cli.common import (
+    AnyRoot,
+    AnySite,
+)
 from launcher.cli.output import say
-from launcher.errors import did_you_mean
-from launcher.operate import intent
-from launcher.records import holds
-from launcher.records.runs import unfinished
 
 Held = Annotated[str, typer.Argument(help="Default: the whole node.", show_default=False)]
 
@@ -28,13 +25,5 @@ def hold(
 
     Example: launch hold --reason "driver upgrade" --for 2h
     """
-    from launcher.plan.compose import run_name
-
-    name = name and run_name(name)
-    known = {*(wish.name for wish in intent.every()), *(run.record["name"] for run in unfinished())}
-    if name and name not in known:
-        say(f"warning: {name} has never run here.{did_you_mean(name, known)}")
-    until = time.time() + common.parsed("--for", duration, units.seconds) if duration else None
-    with intent.lock():
-        (taken := holds.Hold(name, reason, until)).take()
-    print(f"{taken}. To end it: launch release {name}".strip())
+    taken = api.hold(name, reason=reason, duration=duration or None, say=say)
+    print(f"{taken}. To end it: launch release {taken.name}".strip())

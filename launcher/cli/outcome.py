@@ -1,36 +1,65 @@
-"""Waiting for a run in front of the user, and telling how it went."""
+"""An operation in front of the user: its notes, its progress, and how it went."""
 
-from launcher import units
+import signal
+import time
+from types import TracebackType
+from typing import TypedDict
+
+from launcher import api, units
 from launcher.cli.output import Progress, coloured, say
-from launcher.errors import Busy
-from launcher.operate import custody
-from launcher.records.runs import SERVING, Run
-from launcher.storage import Json
+from launcher.records.runs import Run
+from launcher.records.status import State, Status
 
 
-def wait_until_up(run: Run, after_restarts: int = -1, is_quiet: bool = False) -> int:
-    """The exit code."""
-    with Progress(is_quiet) as progress:
-        status = custody.wait_until_up(run, progress, after_restarts)
-    name = status["name"]
-    if status["state"] in SERVING:
-        took = f" after {units.span(status['start_seconds'])}" if "start_seconds" in status else ""
-        print(f"{name} is {coloured(status['state'])} at {status['url']}{took} (run {run.id})", flush=True)
-        say(*([status["reason"]] if status["reason"] else []))
-        return 0
-    if status.get("waiting"):
-        say(f"{name} is {status['state']}, and waits: {status['phase']}")
-        return Busy.code
-    return tell_end(run, status)
+class Listeners(TypedDict):
+    say: api.Say
+    progress: api.Progress
 
 
-def tell_end(run: Run, status: Json) -> int:
-    say(f"error: {status['name']} {'failed' if status['state'] == 'failed' else 'did not come up'}: {status['reason']}")
-    settings = run.record.get("settings") or {}
-    keys = [key for named in status.get("keys", ()) for key in (named, f"FLAG_{named}") if key in settings]
-    say(*(f"  {line}" for line in filter(None, [status.get("advice")])))
-    say(*(f"  {settings[key]['where']}: {key}={settings[key]['value']}" for key in keys))
-    if status.get("advice") and status.get("keys") and not keys:
-        say(f"  Try setting {status['keys'][0]}.")
-    say(f"  Log: {status.get('log') or run.dir}")
-    return Busy.code if status.get("code") == Busy.code else 1
+class Terminal:
+    """SIGTERM interrupts as Ctrl-C does. Of a failed start, it also tells what has come back."""
+
+    def __init__(self) -> None:
+        self._progress, self._began = Progress(), time.monotonic()
+
+    def __enter__(self) -> "Terminal":
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, lambda *_: None)  # a dropped ssh session leaves the operation alone
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._progress.__exit__()
+        for name in getattr(error, "restored", ()):
+            self.announce(api.status(name)[0])
+
+    @property
+    def listeners(self) -> Listeners:
+        return {"say": self.say, "progress": self.progress}
+
+    def say(self, text: str) -> None:
+        self._progress.__exit__()
+        say(text)
+
+    def progress(self, status: Status) -> None:
+        self._progress(status.to_json())
+
+    def announce(self, run: api.RunInfo) -> None:
+        """The time is the whole command's: checks, waits and the old run's stop count too."""
+        self._progress.__exit__()
+        is_up = run.state in (State.READY, State.DEGRADED)
+        took = f" after {units.span(time.monotonic() - self._began)}" if is_up and run.is_new else ""
+        copies = f", {len(run.replicas)} replicas" if len(run.replicas) > 1 else ""
+        print(f"{run.name} is {coloured(run.state)} at {run.url}{took} (run {run.run_id}{copies})", flush=True)
+        say(*([run.reason] if is_up and run.reason else []), *(f"warning: {text}" for text in run.warnings.values()))
+        if run.is_new and is_up and (door := _at_the_door(run)):
+            say(door)
+
+
+def _at_the_door(run: api.RunInfo) -> str:
+    counts = [Run(replica["run_id"]).read_status().requests or {} for replica in run.replicas]
+    waited, failed = (sum(count.get(key, 0) for count in counts) for key in ("waited", "failed"))
+    longest = max((count.get("longest_wait", 0) for count in counts), default=0)
+    return (
+        f"At the door, {waited} requests waited up to {longest:.1f} s, and {failed} failed." if waited or failed else ""
+    )

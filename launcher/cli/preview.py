@@ -7,16 +7,15 @@ from pathlib import Path
 
 from launcher.cli.output import print_json, say
 from launcher.config.secrets import MASK
-from launcher.errors import Findings
 from launcher.host import ports
 from launcher.host.gpus import Gpu
-from launcher.operate import displacement, fleet
-from launcher.plan import machine
+from launcher.operate import displacement, preparation
+from launcher.operate.request import Request
+from launcher.plan import machine, replicas
 from launcher.plan.compose import Composition
 from launcher.plan.invocation import invocation
 from launcher.plan.model import Plan, Program
-from launcher.plan.placement import Placement, place
-from launcher.records import runs
+from launcher.plan.placement import Placement
 from launcher.storage import Json
 
 _EXAMPLE_SPARE_PORT = 18620
@@ -34,11 +33,11 @@ def example_placement(plan: Plan) -> Placement:
 
     chosen = {program.name: gpus(program) for program in plan.programs}
     cpus = {p.name: tuple(map(int, p.cpus.split(","))) for p in plan.programs if p.cpus not in ("auto", "all")}
-    return Placement(port, _EXAMPLE_SPARE_PORT, ports.url(plan.host, port, plan.tls), chosen, cpus)
+    return Placement(port, _EXAMPLE_SPARE_PORT, plan.url(plan.host, port), chosen, cpus)
 
 
 def describe(composition: Composition, placement: Placement | None = None) -> Json:
-    plan = composition.plan
+    plan = replicas.replica(composition.plan, 0)
     example = example_placement(plan)
     chosen = replace(placement, gpus=example.gpus | placement.gpus) if placement else example
 
@@ -62,7 +61,12 @@ def describe(composition: Composition, placement: Placement | None = None) -> Js
         "warnings": [f"{finding.where}: {finding.message}".removeprefix(": ") for finding in composition.findings],
         "ranks": ranks,
         "overlay": list(plan.overlay.files) if plan.overlay else [],
-    }
+    } | _door(composition.plan)
+
+
+def _door(plan: Plan) -> Json:
+    address = ports.url(plan.host, plan.port or "auto", plan.tls)
+    return {"door": {"url": address, "replicas": plan.replicas}} if plan.door else {}
 
 
 def command_text(entry: Json, separator: str = " \\\n  ") -> str:
@@ -83,6 +87,8 @@ def command_text(entry: Json, separator: str = " \\\n  ") -> str:
 def text(description: Json) -> str:
     """Pasted into a shell, it runs the engine. Services are comments, since each needs a shell of its own."""
     blocks = []
+    if door := description.get("door"):
+        blocks.append(f"# Behind a door at {door['url']}, {door['replicas']} of these, each on a free port:")
     for service in description["services"]:
         own = {name: value for name, value in service["env"].items() if description["env"].get(name) != value}
         where = f" on {service['node']}" if service["node"] else ""
@@ -95,23 +101,15 @@ def text(description: Json) -> str:
     return "\n".join(blocks)
 
 
-def try_placement(plan: Plan, findings: Findings, displace: bool = False) -> Placement:
-    """As a launch would place it now, without taking anything. Raises as that launch would."""
-    leaving = (
-        displacement.in_the_way(plan)
-        if displace
-        else [run for run in runs.unfinished() if run.record["name"] == plan.name]
-    )
-    fixed = fleet.check(plan, [run.id for run in leaving], findings)
-    chosen = place(plan, *displacement.split_leases(run.id for run in leaving), os.environ)
-    return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
-
-
 def dry_run(composition: Composition, displace: bool, as_json: bool) -> int:
     composition.findings.raise_errors()
     problems = machine.check(composition.plan, composition.settings.where)
-    placement = None if problems.failed else try_placement(composition.plan, problems, displace)
+    placement = None if problems.failed else displacement.try_placement(composition.plan, problems, displace)
     description = describe(composition, placement)
     print_json(description) if as_json else print(text(description))
     say(*composition.findings, *problems)
+    if displace and not problems.failed:
+        request = Request.of(composition, "up")
+        for run in displacement.in_the_way(composition.plan):
+            say(*preparation.describe([run], request))
     return 2 if problems.failed else 0

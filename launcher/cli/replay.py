@@ -4,10 +4,16 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.common import Alias, AnyRoot, AnySite, NoWait, Replace
-from launcher.cli.output import say
-from launcher.cli.up import Foreground
-from launcher.errors import LaunchError
+from launcher import api
+from launcher.cli.common import (
+    Alias,
+    AnyRoot,
+    AnySite,
+    NoDeep,
+    NoWait,
+    Replace,
+)
+from launcher.cli.up import Foreground, announce_start, terminal_for
 
 
 def replay(
@@ -19,22 +25,15 @@ def replay(
     no_wait: NoWait = False,
     root: AnyRoot = None,
     site: AnySite = None,
+    no_deep: NoDeep = False,
 ) -> None:
     """Start a recorded Plan again, even if its files are gone, and say what differs now.
 
     Example: launch replay 20261224-031500-1234abc --strict
     """
-    from launcher.cli.comparison import render
-    from launcher.cli.launching import launch
-    from launcher.operate import replaying
-    from launcher.records import runs
-
-    run = runs.find(run_id)
-    request = replaying.request_for(run, alias)
-    source = run.plan.source
-    say(f"{request.plan.name}: the Plan of run {run.id}, from root {source.root}, site {source.site_name}")
-    if differences := replaying.differences(run, request):
-        say(render(differences, "then", "now"))
-        if strict:
-            raise LaunchError("Not started, since --strict allows no difference.")
-    raise typer.Exit(launch(request, replace, True, foreground, no_wait))
+    with terminal_for(foreground) as terminal:
+        run = api.replay(
+            run_id, name=alias, strict=strict, replace=replace, no_deep=no_deep, no_wait=no_wait,
+            foreground=foreground, **terminal.listeners,
+        )  # fmt: skip
+        announce_start(terminal, run)

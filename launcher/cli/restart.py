@@ -4,29 +4,47 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.common import Now, NoWait, Root, Running, Site
-from launcher.cli.output import say
-from launcher.operate import intent, overview
+from launcher import api
+from launcher.cli import common
+from launcher.cli.common import (
+    NoDeep,
+    Now,
+    NoWait,
+    Root,
+    Site,
+    SomeRunning,
+)
+from launcher.cli.outcome import Terminal
+from launcher.errors import ConfigError, LaunchError, combined
 
 
 def restart(
-    name: Running = None,
+    name: SomeRunning = None,
     now: Now = False,
     no_wait: NoWait = False,
     reload: Annotated[bool, typer.Option("--reload", help="Compose anew from the files.")] = False,
     root: Root = None,
     site: Site = None,
+    every: Annotated[bool, typer.Option("--all", help="Restart every run, one after another.")] = False,
+    no_deep: NoDeep = False,
 ) -> None:
     """Restart with the Plan and environment that are running. It checks first, then drains.
 
     Example: launch restart
     """
-    from launcher.cli import launching, outcome
-    from launcher.operate import verbs
-
-    run = overview.find(name, stopped_too=len(intent.every()) == 1)
-    if reload:
-        raise typer.Exit(launching.reload(run, root, site, now, no_wait))
-    say(*(f"note: {note}" for note in (*verbs.file_drift(run), *verbs.engine_drift(run))))
-    run, restarts = verbs.restart(run, now)
-    raise typer.Exit(0 if no_wait else outcome.wait_until_up(run, restarts))
+    if every and name:
+        raise ConfigError("Give a name or --all, not both.")
+    names = [run.name for run in api.status()] if every else common.several(name)
+    errors = []
+    for each in dict.fromkeys(names if names or every else [""]):
+        try:
+            with Terminal() as terminal:
+                run = api.restart(
+                    each, reload=reload, now=now, no_deep=no_deep, no_wait=no_wait, site=site, root=root,
+                    **terminal.listeners,
+                )  # fmt: skip
+                terminal.announce(run)
+        except LaunchError as error:
+            errors.append(error)
+    if errors:
+        raise combined(errors)

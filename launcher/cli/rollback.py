@@ -1,25 +1,23 @@
 """`launch rollback`."""
 
-import typer
+from launcher import api
+from launcher.cli.common import (
+    AnyRoot,
+    AnySite,
+    NoDeep,
+    NoWait,
+    Running,
+)
+from launcher.cli.outcome import Terminal
 
-from launcher.cli.common import AnyRoot, AnySite, NoWait, Running
-from launcher.cli.output import say
-from launcher.errors import LaunchError
-from launcher.operate import intent, overview
 
-
-def rollback(name: Running = None, no_wait: NoWait = False, root: AnyRoot = None, site: AnySite = None) -> None:
+def rollback(
+    name: Running = None, no_wait: NoWait = False, root: AnyRoot = None, site: AnySite = None, no_deep: NoDeep = False
+) -> None:
     """Put the last good Plan back in place of a run.
 
     Example: launch rollback
     """
-    from launcher.cli import outcome
-    from launcher.operate import verbs
-
-    run = overview.find(name, stopped_too=True)
-    if not (targets := verbs.rollback_targets(run)):
-        raise LaunchError(f"No earlier Plan came up under the name or port of {run.record['name']}. See `launch runs`.")
-    say(*(f"Bringing back {old.record['name']} (the Plan of run {old.id})." for old in targets))
-    with intent.lock():
-        restored = verbs.rollback(run, targets)
-    raise typer.Exit(0 if no_wait else max([outcome.wait_until_up(old) for old in restored]))
+    with Terminal() as terminal:
+        for run in api.rollback(name, no_deep=no_deep, no_wait=no_wait, **terminal.listeners):
+            terminal.announce(run)

@@ -4,10 +4,24 @@ from typing import Annotated
 
 import typer
 
+from launcher import api
 from launcher.cli import common
-from launcher.cli.common import Alias, Gpus, Name, NoWait, Replace, Root, Sets, Site
+from launcher.cli.common import (
+    Alias,
+    Gpus,
+    Name,
+    NoDeep,
+    NoWait,
+    Replace,
+    Replicas,
+    Root,
+    Sets,
+    Site,
+)
+from launcher.cli.outcome import Terminal
 from launcher.cli.output import say
 from launcher.errors import ConfigError
+from launcher.records.status import State
 
 Foreground = Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C or SIGTERM.")]
 
@@ -26,25 +40,42 @@ def up(
     no_wait: NoWait = False,
     replace: Replace = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
+    replicas: Replicas = None,
+    no_deep: NoDeep = False,
 ) -> None:
     """Start a set-up, and return once a real token has come back. `launch NAME` does the same.
 
     Example: launch up D-kv6-async-pack --set MAX_NUM_SEQS=8 --gpus 4-7
     """
-    from launcher.cli.launching import launch
-    from launcher.operate.request import Request
-    from launcher.plan.compose import compose
-
-    if foreground and no_wait:
-        raise ConfigError("--foreground and --no-wait exclude each other.")
     if as_json and not dry_run:
         raise ConfigError("--json goes with --dry-run. After a start, use `launch status --json`.")
-    composition = compose(common.source(name, root, site, sets, gpus, alias), alias)
-    say(f"{composition.plan.name}: {common.where_from(composition)}")
     if dry_run:
         from launcher.cli.preview import dry_run as preview
+        from launcher.plan.compose import compose
 
+        sets = [*(sets or ()), *([] if replicas is None else [f"LAUNCH_REPLICAS={replicas}"])]
+        composition = compose(common.source(name, root, site, sets, gpus, alias), alias)
+        say(f"{composition.plan.name}: {common.where_from(composition)}")
         raise typer.Exit(preview(composition, replace, as_json))
-    request = Request.of(composition, "up")
-    say(*request.findings)
-    raise typer.Exit(launch(request, replace, bool(root or site), foreground, no_wait))
+    with terminal_for(foreground) as terminal:
+        run = api.up(
+            name, name=alias, set=sets, gpus=gpus, replicas=replicas, site=site, root=root, replace=replace,
+            no_deep=no_deep, no_wait=no_wait, foreground=foreground, **terminal.listeners,
+        )  # fmt: skip
+        announce_start(terminal, run)
+
+
+def terminal_for(foreground: bool) -> Terminal:
+    if not foreground:
+        return Terminal()
+    from launcher.cli import foreground as staying
+
+    return staying.Foreground()
+
+
+def announce_start(terminal: Terminal, run: api.RunInfo) -> None:
+    if run.state is State.STOPPED:  # as a run in the foreground ends
+        return
+    if not run.is_new:
+        print(f"{run.name} is already running, unchanged.", flush=True)
+    terminal.announce(run)

@@ -1,1 +1,1 @@
-"""Intent, holds, and the verbs built on them."""
+"""Intents, the next step that follows from them, and a file for each verb."""

@@ -21,13 +21,14 @@ from launcher.engines.installation import Location, fingerprint_path
 from launcher.errors import ConfigError, LaunchError, NotRunning
 from launcher.host import leases
 from launcher.host.nodes import REPLY
-from launcher.host.processes import Identity, boot_id
-from launcher.operate import custody, displacement, intent, prune, start
+from launcher.host.processes import boot_id
+from launcher.operate import adoption, displacement, intent, prune, start, waiting
 from launcher.operate.request import Request
 from launcher.plan import machine, placement
 from launcher.plan.model import Plan
 from launcher.records import diff, provenance, runs
-from launcher.records.runs import ENDED, Run
+from launcher.records.runs import Run
+from launcher.records.status import Status
 from launcher.storage import Json
 from launcher.supervise.spawn import spawn
 
@@ -94,7 +95,7 @@ def check(request: Json) -> Json:
     findings = machine.check(plan)
     findings.raise_errors()
     leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
-    leaving += [run.record["lease_id"] for run in _leftovers(plan, request)]
+    leaving += [run.read_record().lease_id for run in _leftovers(plan, request)]
     chosen = placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan, request)]), os.environ)
     engine = _engine(plan)
     files = diff.engine_facts(engine)["engine files"]
@@ -131,30 +132,30 @@ def run(request: Json) -> None:
             _start(part, request)
         elif not part.exists:
             raise NotRunning("the node no longer knows this run")
-        custody.tend(part, needs_secrets=False)
-    signal.signal(signal.SIGTERM, lambda *_: custody.tell(part, "stop", now=True, why="stopped by SIGTERM"))
+        adoption.adopt(part, needs_secrets=False)
+    signal.signal(signal.SIGTERM, lambda *_: adoption.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
     hidden = [*request["secrets"].values(), *secrets.in_environment(os.environ)]
     facts = {key: part.record[key] for key in ("host", "driver", "gpu_details", "engine")}
 
-    def report(status: Json) -> None:
+    def report(status: Status) -> None:
         nonlocal offset, told
         log = b""
         with suppress(FileNotFoundError), part.log(part.plan.programs[0].name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             offset = max(offset if offset <= size else 0, size - _LOG_BYTES_A_REPLY)  # of a flood, the newest
             log = os.pread(file.fileno(), _LOG_BYTES_A_REPLY, offset)
-        if status["state"] not in ENDED and len(log) < _LOG_BYTES_A_REPLY:
+        if not status.has_ended and len(log) < _LOG_BYTES_A_REPLY:
             log = log[: max(log.rfind(b"\n"), log.rfind(b"\r")) + 1]
         offset += len(log)
         if log or status != told:
             text = secrets.redact(log.decode(errors="replace"), hidden)
-            reply(result={"status": status, "machine": facts, "log": text, "offset": offset})
+            reply(result={"status": status.to_json(), "machine": facts, "log": text, "offset": offset})
             told = status
         elif _is_hung_up():
             raise BrokenPipeError
 
-    report(custody.wait(part, lambda status: False, report))
+    report(waiting.wait(part, lambda status: False, report))
 
 
 def _is_hung_up() -> bool:
@@ -166,10 +167,11 @@ def _is_hung_up() -> bool:
 def _start(part: Run, request: Json) -> None:
     plan = storage.decode(Plan, request["plan"])
     machine.check(plan).raise_errors()
-    leftovers = start.live_runs(_leftovers(plan, request))
+    leftovers = [old for old in _leftovers(plan, request) if adoption.adopt(old, needs_secrets=False)]
     for old in leftovers:
-        custody.tell(old, "stop", now=True, why="left over")
-        custody.wait_for_exit(Identity(**old.status()["supervisor"]), patience=60)
+        adoption.tell(old, "stop", now=True, why="left over")
+        if supervisor := old.read_status().supervisor:
+            adoption.wait_for_exit(supervisor, patience=60)
     for lease_id in set(_lingering(plan, request)) - {request["lease_id"]}:
         leases.release(lease_id)
     facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")}
@@ -183,10 +185,10 @@ def stop(request: Json) -> None:
     with intent.lock():
         if not part.exists:
             storage.write_text(_tombstone(part), "")
-        is_live = part.exists and custody.tend(part, needs_secrets=False)
+        is_live = part.exists and adoption.adopt(part, needs_secrets=False)
     if is_live:
-        custody.tell(part, "stop", request["now"])
-        custody.wait_until_ended(part)
+        adoption.tell(part, "stop", request["now"])
+        waiting.until_ended(part)
 
 
 def release(request: Json) -> None:

@@ -8,6 +8,7 @@ from launcher.errors import Busy, Findings, LaunchError
 from launcher.host import ports
 from launcher.plan.model import ENGINE, Plan, Program
 from launcher.plan.placement import Placement
+from launcher.records import runs
 from launcher.storage import Json
 
 _TIMEOUT = 300
@@ -26,10 +27,11 @@ def check(plan: Plan, leaving: list[str], findings: Findings) -> Placement | Non
 
     contents = plan.overlay.contents() if plan.overlay else {}
     files = {target: base64.b64encode(content).decode() for target, content in contents.items()}
+    siblings = [run.id for run in runs.unfinished() if run.id not in leaving] if plan.door else []
 
     def ask(program: Program) -> Json | LaunchError:
         try:
-            arguments = {"plan": plan.part(program), "leaving": leaving, "origin": origin()}
+            arguments = {"plan": plan.part(program), "leaving": leaving, "origin": origin(), "siblings": siblings}
             answer: Json = plan.link.call(
                 program.node, "check", _TIMEOUT, files=files if program.is_rank else {}, **arguments
             )

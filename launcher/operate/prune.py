@@ -2,9 +2,12 @@
 
 import shutil
 import time
+from contextlib import suppress
 
 from launcher import storage, units
-from launcher.operate import intent, verbs
+from launcher.errors import LaunchError
+from launcher.operate import intent, rollback
+from launcher.operate.displacement import readable
 from launcher.records import holds, runs
 from launcher.records.runs import Run
 
@@ -18,8 +21,11 @@ def prune(keep: int, older_than: float = 0) -> int:
         last_good = {status["name"]: run for run, status in reversed(everything) if status.get("ready_at")}
         spared = {*runs.unfinished(), *last_good.values(), *(run for run, _ in everything[:keep])}
         spared |= {Run(run_id) for hold in holds.stored() for run_id in hold.restore}
-        for wish in intent.every():
-            spared |= {wish.run, *verbs.rollback_targets(wish.run)}
+        for stored in intent.every():
+            entries = (stored, *stored.fallback, *stored.restores)
+            spared |= {Run(run_id) for entry in entries for run_id in (entry.run_id, *entry.runs)}
+            with suppress(LaunchError, OSError):
+                spared |= set(rollback.targets(stored.run))
         doomed = {
             run for run, status in everything if run not in spared and units.age(status["started_at"]) >= older_than
         }
@@ -31,6 +37,8 @@ def prune(keep: int, older_than: float = 0) -> int:
 
 def _prune_stores(left: list[tuple[Run, storage.Json]]) -> None:
     state = storage.state_dir()
+    if len(readable(run for run, _ in left)) < len(left):  # nobody knows what a damaged one uses
+        return
     used = {run.plan.overlay.tree for run, _ in left if run.plan.overlay}
     used |= {facts.get("engine", {}).get("fingerprint") for run, status in left for facts in (run.record, status)}
     used |= {storage.read_json(path)["fingerprint"] for path in state.glob("engines/[!.]*.json")}

@@ -1,6 +1,8 @@
 """A recorded Plan, held against the machine as it is now."""
 
+import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,8 +10,28 @@ from launcher.errors import LaunchError
 from launcher.host import gpus
 from launcher.operate.request import Request
 from launcher.plan.compose import checked_name
-from launcher.records import diff, provenance
+from launcher.records import diff, provenance, runs
 from launcher.records.runs import Run
+
+_MOST_TOLD = 40
+
+
+def prepared(text: str, name: str, is_strict: bool, say: Callable[[str], None]) -> Request:
+    run = runs.find(text)
+    request, source = request_for(run, name), run.plan.source
+    say(f"{request.plan.name}: the Plan of run {run.id}, from root {source.root}, site {source.site_name}")
+    changed = differences(run, request)
+    for change in changed[:_MOST_TOLD]:
+        say(f"  {change.section}, {change.name}: {_short(change.a)} -> {_short(change.b)}")
+    if len(changed) > _MOST_TOLD:
+        say(f"  and {len(changed) - _MOST_TOLD} more")
+    if changed and is_strict:
+        raise LaunchError("Not started, since --strict allows no difference.")
+    return request
+
+
+def _short(value: object) -> str:
+    return "(absent)" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", r"\1", str(value))
 
 
 def request_for(run: Run, name: str = "") -> Request:

@@ -39,15 +39,24 @@ class Request:
 
     @classmethod
     def again(
-        cls, run: Run, verb: str, secrets: dict[str, str] | None = None, environ: dict[str, str] | None = None
+        cls,
+        run: Run,
+        verb: str,
+        secrets: dict[str, str] | None = None,
+        environ: dict[str, str] | None = None,
+        plan: Plan | None = None,
     ) -> "Request":
-        plan = run.plan
+        plan = plan or run.setup
         secrets = recovery.secret_values(plan, secrets or {})
         findings = machine.check(plan)
         findings.raise_errors()
         facts = {key: run.record.get(key) for key in provenance.OF_THE_FILES}
         facts |= {"verb": verb, "plan_of": run.id, "engine": provenance.of_engine(plan.location.inspect())}
         return cls(plan, secrets, environ or recovery.environment(plan), facts, findings)
+
+    def where(self, key: str) -> str:
+        """A key's file and line."""
+        return str((self.facts.get("settings") or {}).get(key, {}).get("where", ""))
 
     def with_facts(self, **facts: object) -> "Request":
         return replace(self, facts=self.facts | facts)

@@ -1,92 +1,139 @@
-"""Starting a run: what it displaces, its placement, its lease, its record and its supervisor."""
+"""Starting one run: whom it waits for, its placement, its lease, its record and its supervisor."""
 
 import os
 import socket
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
 
-from launcher import __version__, storage
-from launcher.errors import Busy, Findings
-from launcher.host import gpus, leases, processes
+from launcher import __version__
+from launcher.errors import Busy, Findings, LaunchError
+from launcher.host import gpus, leases, ports, processes
 from launcher.host.processes import Identity
-from launcher.operate import custody, fleet, intent
-from launcher.operate.displacement import in_the_way, refuse_other_source, split_leases
+from launcher.operate import adoption, displacement, fleet, intent
+from launcher.operate.adoption import Credentials
 from launcher.operate.intent import Intent
+from launcher.operate.observe import observe
 from launcher.operate.request import Request
-from launcher.plan import placement
+from launcher.operate.world import World
+from launcher.plan import placement, replicas
+from launcher.plan.model import Plan
 from launcher.plan.placement import Placement
 from launcher.records import runs
 from launcher.records.runs import Run
-from launcher.supervise import control
 from launcher.supervise.spawn import spawn
 
 
-@dataclass(frozen=True)
-class Started:
-    run: Run
-    is_new: bool = True
-    displaced: tuple[Run, ...] = ()
-    findings: Findings = field(default_factory=Findings)  # the nodes'
+def start_replica(
+    request: Request,
+    wanted: Intent,
+    replica: int,
+    credentials: Mapping[str, Credentials],
+    is_due: Callable[[World], bool],
+    findings: Findings,
+    waits_for_others: bool = True,
+) -> Run | None:
+    """Stores the intent with the new run in it. None if it is no longer due once the nodes have been asked."""
+    setup, plan = request.plan, replicas.replica(request.plan, replica)
+    world = observe().with_intent(wanted)
+    leaving = _leaving(world, wanted, replica, setup, waits_for_others)
+    fixed = fleet.check(plan, leaving, findings)
+    beside = [run_id for run_id in world.predecessors(wanted, replica) if run_id not in leaving]
+    way_back = [entry.run_id for entry in world.way_back(wanted)]
+    request = replace(request, plan=plan).with_facts(
+        warnings=list(dict.fromkeys([*(request.facts.get("warnings") or ()), *map(str, findings)])),
+        previous=way_back,
+        follow_up=bool(wanted.fallback or plan.door),
+        overlaps=beside,
+    )
+    if plan.door:
+        url = ports.url(setup.host, wanted.door_port, setup.tls)
+        request = request.with_facts(setup=setup, replica=replica, door_port=wanted.door_port, door_url=url)
+    _load_driver(plan)
+    with intent.lock():
+        if not is_due(world := observe()):
+            return None
+        check_port(world.with_intent(wanted), wanted, setup)
+        doors = [] if plan.door else displacement.door_in_the_way(plan)
+        run = create(request, Run(runs.new_id()), list(map(Run, leaving)), fixed, doors, [wanted.run_id, *way_back])
+        handed_on = {run_id: credentials[run_id] for run_id in way_back if run_id in credentials}
+        handed_on[run.id] = request.secrets, request.environ
+        supervisor = _hand_over(run, request, handed_on, wanted.with_run(replica, run.id))
+        displacement.reserve(map(Run, way_back), supervisor)
+    return run
 
 
-def live_runs(among: Iterable[Run]) -> list[Run]:
-    return [run for run in among if custody.tend(run, needs_secrets=False)]
+def start_arm(request: Request, credentials: Mapping[str, Credentials]) -> Run:
+    """A sweep's run has no intent. If the sweep is killed, its end brings production back."""
+    fixed = fleet.check(request.plan, [], Findings())
+    _load_driver(request.plan)
+    with intent.lock():
+        run = create(request.with_facts(follow_up=bool(credentials)), Run(runs.new_id()), [], fixed)
+        _hand_over(run, request, dict(credentials))
+    return run
 
 
-def begin(request: Request, displace: bool = False, anywhere: bool = False, has_intent: bool = True) -> Started:
-    """`anywhere` lets it displace a run of another root or site. Call it under the lock."""
-    plan = request.plan
-    namesakes = live_runs(run for run in runs.unfinished() if run.record["name"] == plan.name)
-    for run in namesakes:
-        if (control.ask(run, "status") or {}).get("state", "stopping") == "stopping":
-            continue
-        if is_unchanged(run, request) and request.facts["verb"] != "reload":
-            return Started(run, is_new=False)
-        if not displace:
-            raise Busy(
-                f"{plan.name} is running with other settings (launch diff {run.id} {plan.source.name}). "
-                "Use --replace to put these in its place."
-            )
-    displaced = list(dict.fromkeys((*namesakes, *(in_the_way(plan) if displace else ()))))
-    for run in displaced if displace and not anywhere else ():
-        refuse_other_source(run.plan, plan)
-    live_runs(displaced)
-    fixed = fleet.check(plan, [run.id for run in displaced], findings := Findings())
-    warnings = dict.fromkeys([*(request.facts.get("warnings") or ()), *map(str, findings)])
-    request = request.with_facts(warnings=list(warnings))
-    run = create(request, Run(runs.new_id()), displaced, fixed)
+def _load_driver(plan: Plan) -> None:
+    """Before the locks that every launch waits for."""
+    if any(program.gpus.count for program in plan.local):
+        gpus.driver_version()
+
+
+def _hand_over(run: Run, request: Request, handed_on: dict[str, Credentials], wanted: Intent | None = None) -> Identity:
     try:
-        for wish in intent.every() if displaced or displace else ():
-            # One that has failed holds no lease, but `ensure` would bring it back to the same port.
-            if wish.wanted and (wish.run in displaced or (displace and wish.run.placement.url == run.placement.url)):
-                wish.withdraw()
-        if has_intent:
-            Intent(plan.name, run.id, root=plan.source.root).write()
-        spawn(run, request.secrets, request.environ)
+        if wanted:
+            wanted.write()
+        return spawn(run, request.secrets, request.environ, fallback=handed_on)
     except OSError:
-        leases.release(run.id)
+        with suppress(LaunchError, OSError):
+            adoption.close(run, run.read_status())
         raise
-    for old in displaced:
-        custody.tell(old, "stop", now=not request.facts.get("drains", True), why=f"replaced by {plan.name}")
-    return Started(run, displaced=tuple(displaced), findings=findings)
 
 
-def is_unchanged(run: Run, request: Request) -> bool:
-    secrets = storage.digest(sorted(request.secrets.values()))
-    is_same_plan = run.plan.essence() == request.plan.essence()
-    return is_same_plan and bool((control.ask(run, "compare", secrets=secrets) or {}).get("same"))
+def _leaving(world: World, wanted: Intent, replica: int, setup: Plan, waits_for_others: bool) -> list[str]:
+    """Behind a door, what it displaces goes on serving unless the room is needed."""
+    plan, kept, before = replicas.replica(setup, replica), world.kept(wanted), world.predecessors(wanted, replica)
+    dying = [run for run in world.runs.values() if run.is_live and (run.fate or world.is_unwanted(run))]
+    namesakes = [run.id for run in dying if run.name == plan.name]
+    leaving = [run_id for run_id in kept if not world.run(run_id).door_port == wanted.door_port != 0]
+    if not plan.door or not replicas.can_overlap(setup):
+        leaving += [*before, *namesakes]
+    spare = [*(run_id for run_id in kept if run_id not in before), *before]
+    spare += [run.id for run in dying] if waits_for_others else namesakes
+    others = displacement.readable(map(Run, spare))
+    leaving += [run.id for run in others if displacement.is_rival_on_a_node(plan, run)]
+    candidates = [run.id for run in others if run.id not in leaving]
+    returning = [wanted.run_id, *(entry.run_id for entry in world.way_back(wanted))]
+    return list(dict.fromkeys(leaving + displacement.fewest_needed(plan, leaving, candidates, returning)))
 
 
-def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | None = None) -> Run:
-    """`fixed` has the address of an engine on another node."""
+def check_port(world: World, wanted: Intent, setup: Plan) -> None:
+    """`world` has `wanted` in it."""
+    port = wanted.door_port or setup.port
+    for other in world.in_force:
+        if other.name != wanted.name and other.door_port == port != 0:
+            raise Busy(f"Port {port} is held by the door of {other.name}. Use --replace, or --set PORT=auto.")
+    ours = [*wanted.runs, *world.kept(wanted)]
+    ours += [run.id for run in world.runs.values() if run.fate or world.is_unwanted(run)]
+    displacement.refuse_taken_port(setup, port, ours, lambda run: run.id in ours)
+
+
+def create(
+    request: Request,
+    run: Run,
+    displaced: list[Run],
+    fixed: Placement | None = None,
+    doors: Iterable[str] = (),
+    returning: Iterable[str] = (),
+) -> Run:
+    """Place, lease and record a run. `fixed` has the address of an engine on another node."""
     plan = request.plan
     facts = {"lease_id": run.id, "group": run.id, "origin": fleet.origin()} | request.facts
-    replaces = [old.record["lease_id"] for old in displaced]
-    if any(program.gpus.count for program in plan.local):
-        gpus.driver_version()  # loads NVML before the lock that every launch on this host waits for
+    replaces = [*(old.id for old in displaced), *doors]
     with leases.locked():
         leases.discard_lapsed()
-        chosen = placement.place(plan, *split_leases([*replaces, facts["lease_id"]]), request.environ)
+        held, free = displacement.split_leases([*replaces, facts["lease_id"]], returning)
+        chosen = placement.place(plan, held, free, request.environ)
         chosen = replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
         lease = placement.lease_for(plan, chosen, facts["lease_id"], facts["group"])
         leases.write(replace(lease, holders=(Identity.own(),)))
@@ -101,8 +148,12 @@ def create(request: Request, run: Run, displaced: list[Run], fixed: Placement | 
         "placement": chosen,
         "gpu_details": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "memory": gpu.total} for gpu in used],
         "driver": gpus.driver_version() if used else None,
-        "replaces": [lease_id for lease_id in replaces if lease_id != facts["lease_id"]],
+        "replaces": [*replaces, *facts.get("overlaps", ())],
     }
     indices = [gpu.index for gpu in chosen.gpus.get("engine", used)]
-    run.create(record | facts, url=chosen.url, gpus=indices, starter=asdict(Identity.own()))
+    try:
+        run.create(record | facts, url=chosen.url, gpus=indices, starter=asdict(Identity.own()))
+    except OSError:
+        leases.release(lease.id)
+        raise
     return run

@@ -1,6 +1,5 @@
 """Taking the node from production for a sweep, and giving it back."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -8,19 +7,26 @@ from launcher import storage
 from launcher.engines.api import ProbeFailed
 from launcher.errors import Busy, ConfigError, Findings, LaunchError
 from launcher.host.processes import Identity, boot_id
-from launcher.operate import custody, displacement, fleet, intent, start, verbs
+from launcher.operate import adoption, changes, completion, displacement, fleet, intent, preparation, start, waiting
+from launcher.operate.intent import Intent
+from launcher.operate.observe import observe
+from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
-from launcher.plan import placement
+from launcher.operate.world import World
+from launcher.plan import recovery
 from launcher.records import holds, runs
 from launcher.records.runs import Run
-from launcher.records.status import Status
+from launcher.records.status import State, Status
 from launcher.sweep import measure
 
 _GREEDY_TIMEOUT = 30
 
 
 class Node:
-    """A sweep's use of the node. Entering raises, before anything is touched, if the sweep cannot run now."""
+    """A sweep's use of the node. Entering raises, before anything is touched, if the sweep cannot run now.
+
+    Its hold is the one write that sets production aside. The intents stay, so anybody can restore it from them.
+    """
 
     def __init__(
         self,
@@ -31,104 +37,150 @@ class Node:
         say: Callable[[str], None],
         deep: bool = True,
     ) -> None:
-        self._name, self._arms, self._displace, self._anywhere, self._say = name, arms, displace, anywhere, say
+        self._name, self._arms, self._say = name, arms, say
+        self._displace, self._anywhere, self._deep = displace, anywhere, deep
+        self._reconciler = Reconciler()
         self._cleanup = ExitStack()
-        self._production: Production | None = None
+        self._hold: holds.Hold | None = None
+        self._outputs: dict[str, list[str] | None] = {}
 
     def __enter__(self) -> "Node":
-        try:
-            self._cleanup.enter_context(storage.locked(storage.make_dir(storage.state_dir() / "sweeps"), wait=False))
-        except BlockingIOError:
-            raise Busy("Another sweep is running.") from None
-        if held := next((hold for hold in holds.stored() if hold.stands), None):
-            raise Busy(f"No sweep while {held}.")
-        for lapsed in (hold for hold in holds.stored() if hold.sweep):
-            for restored in verbs.restore_after_sweep(lapsed):
-                custody.wait_until_up(restored)
-        verbs.stop_arms()
-        with intent.lock():
-            running = start.live_runs(runs.unfinished()) if self._displace else []
-        ids, findings = [run.id for run in running], Findings()
-        for plan in (request.plan for request in self._arms):
-            if not self._anywhere:
-                for run in running:
-                    displacement.refuse_other_source(run.plan, plan)
-            if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
-                raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
-            fleet.check(plan, ids, findings)
-            placement.place(plan, *displacement.split_leases(ids), os.environ)
-        for finding in findings:
-            self._say(str(finding))
-        self._production = Production(running, self._name, self._say) if self._displace else None
+        with ExitStack() as cleanup:
+            try:
+                cleanup.enter_context(storage.locked(storage.make_dir(storage.state_dir() / "sweeps"), wait=False))
+            except BlockingIOError:
+                raise Busy("Another sweep is running.") from None
+            _refuse_holds()
+            self.stop_arms()  # also restores what a sweep that was killed had set aside
+            self._check(self._reconciler.run(intent.names(), starts=False) if self._displace else World())
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def _check(self, world: World) -> None:
+        if world.damaged:
+            raise ConfigError(" ".join(["Production could not be restored.", *intent.damage().values()]))
+        running = displacement.readable(Run(run.id) for run in world.runs.values() if run.is_live)
+        if self._arms and not self._anywhere:
+            for run in running:
+                displacement.refuse_other_source(run.setup, self._arms[0].plan)
+        for finding in check_machine(self._arms, running):
+            self._say(str(finding))
+        for wanted in _in_use(world):
+            for returning in world.way_back(wanted) or [wanted]:
+                secrets, environ = self._reconciler.credentials_of(returning)
+                Request.again(returning.run, "restore", secrets, environ, returning.plan)  # or it could not come back
+                self._reconciler.credentials[returning.run_id] = secrets, environ
+        if running:
+            for request in self._arms:
+                preparation.prove(request, self._say, self._deep)
+
     def drain(self) -> None:
-        """With `displace`: hold the node, and stop production."""
-        if self._production:
-            with intent.lock():
-                self._production.hold()
-            self._production.drain()
+        """With `displace`: hold the node, and stop production. A change that is under way is turned back."""
+        if not self._displace:
+            return
+        for wanted in _in_use(observe()):
+            self._say(f"Draining {wanted.name}")
+            self._outputs[wanted.name] = None if wanted.fallback else self._greedy_outputs(wanted)
+        with intent.lock():
+            _refuse_holds()
+            world = self._reconciler.settle(intent.names())
+            while changing := next(filter(world.way_back, world.in_force), None):
+                changes.turned_back(world, changing, f"given up for sweep {self._name}").write()
+                world = self._reconciler.settle(intent.names())
+            production = _in_use(world)
+            restore = tuple(wanted.run_id for wanted in production)
+            self._hold = holds.Hold(reason=f"sweep {self._name}", sweep=Identity.own(), restore=restore)
+            self._hold.take()
+            displacement.reserve(Run(id_) for wanted in production for id_ in {wanted.run_id, *wanted.runs} if id_)
+        world = self._reconciler.run(intent.names(), starts=False)
+        for run in world.runs.values():
+            if run.is_live and world.is_unwanted(run):
+                waiting.until_ended(Run(run.id))
 
     def start_arm(self, request: Request) -> Run:
-        with intent.lock():
-            return start.begin(request, has_intent=False).run
+        return start.start_arm(request, self._reconciler.credentials if self._hold else {})
 
     def wait_until_up(self, run: Run, progress: Callable[[Status], None]) -> Status:
-        return Status.from_json(custody.wait_until_up(run, lambda status: progress(Status.from_json(status))))
+        return waiting.until_up(run, progress)
 
     def stop_arms(self) -> None:
-        verbs.stop_arms()
+        stop_arms()
+        self._reconciler.run(())
 
     def restore(self) -> list[str]:
-        """Stop the arms and bring production back. Returns what went wrong."""
-        with suppress(LaunchError):
-            self.stop_arms()
-        return self._production.restore() if self._production else []
-
-
-class Production:
-    def __init__(self, running: list[Run], sweep_name: str, say: Callable[[str], None]) -> None:
-        """Raises, before anything is touched, if one of the runs could not be brought back."""
-        self._running, self._say = running, say
-        self._kept = verbs.keepsakes(running, "restore")
-        self._hold = holds.Hold(reason=f"sweep {sweep_name}", sweep=Identity.own(), restore=tuple(self._kept))
-        self._outputs: dict[str, list[str] | None] = {}
-
-    def hold(self) -> None:
-        """Their intents stay, so that `ensure` restores them if this process is killed. Call it under the lock."""
-        self._hold.take()
-        displacement.reserve(self._running)
-
-    def drain(self) -> None:
-        for run in self._running:
-            self._say(f"Draining {run.plan.name}")
-            self._outputs[run.plan.name] = _outputs(run, self._kept[run.id])
-            custody.tell(run, "stop", why=f"stopped for {self._hold.reason}")
-        for run in self._running:
-            custody.wait_until_ended(run)
-
-    def restore(self) -> list[str]:
-        """What went wrong."""
-        problems, requests = [], {request.plan.name: request for request in self._kept.values()}
-        self._say(f"Restoring {', '.join(requests)}" if requests else "Releasing the node")
+        """Stop the arms and bring production back, each name by itself. Returns what went wrong."""
+        with suppress(LaunchError, OSError):
+            stop_arms()
+        if not self._hold:
+            return []
         try:
-            for run in verbs.restore_after_sweep(self._hold, self._kept):
-                name, status = run.plan.name, custody.wait_until_up(run)
-                if status["state"] != "ready":
-                    problems.append(f"{name} is {status['state']} after the sweep: {status['reason']}")
-                elif (before := self._outputs.get(name)) and _outputs(run, requests[name]) != before:
-                    problems.append(f"{name} is back, but its greedy outputs differ from those before the sweep")
+            with intent.lock():
+                self._reconciler.settle(intent.names())
+                returning = [wanted for wanted in observe().in_force if wanted.run_id in self._hold.restore]
+                self._hold.release()
+            names = [wanted.name for wanted in returning]
+            self._say(f"Restoring {', '.join(names)}" if names else "Releasing the node")
+            self._reconciler.run(names)
+            return list(filter(None, map(self._problem_with, returning)))
+        except (LaunchError, OSError) as error:
+            return [f"production is not restored: {error}"]
+        finally:
+            displacement.release_reservations()
+
+    def _problem_with(self, wanted: Intent) -> str:
+        name = wanted.name
+        if hold := holds.covering(name):
+            self._say(f"{name} is not started, since {hold}.")
+            return ""
+        try:
+            completion.complete(self._reconciler, wanted)
         except LaunchError as error:
-            problems.append(f"production is not restored: {error}")
-        displacement.release_reservations()
-        return problems
+            return f"{name} is not restored: {error}"
+        back = intent.of(name) or wanted
+        if (status := waiting.until_up(back.run)).state is not State.READY:
+            return f"{name} is {status.state} after the sweep: {status.reason}"
+        if (before := self._outputs.get(name)) and self._greedy_outputs(back) != before:
+            return f"{name} is back, but its greedy outputs differ from those before the sweep"
+        return ""
+
+    def _greedy_outputs(self, wanted: Intent) -> list[str] | None:
+        """None where the engine is out of this machine's reach, or gives no text."""
+        with suppress(ProbeFailed, LaunchError):
+            secrets = recovery.secret_values(wanted.run.plan, self._reconciler.credentials_of(wanted)[0])
+            return measure.greedy_outputs(wanted.run.plan.api(wanted.run.placement.port, secrets), _GREEDY_TIMEOUT)
+        return None
 
 
-def _outputs(run: Run, request: Request) -> list[str] | None:
-    """None where the engine is out of this machine's reach, or gives no text."""
-    with suppress(ProbeFailed):
-        return measure.greedy_outputs(run.plan.api(run.placement.port, request.secrets), _GREEDY_TIMEOUT)
-    return None
+def check_machine(arms: list[Request], leaving: list[Run]) -> Findings:
+    """Raises Busy if an arm could not start once these runs have gone. Returns the nodes' warnings."""
+    ids, findings = [run.id for run in leaving], Findings()
+    for plan in (request.plan for request in arms):
+        if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
+            raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
+        fleet.check(plan, ids, findings)
+        displacement.place_all(plan, ids)
+    return findings
+
+
+def _refuse_holds() -> None:
+    if held := next((hold for hold in holds.stored() if hold.stands), None):
+        raise Busy(f"No sweep while {held}.")
+
+
+def _in_use(world: World) -> list[Intent]:
+    return [wanted for wanted in world.in_force if any(not world.run(run_id).fate for run_id in wanted.runs)]
+
+
+def stop_arms() -> None:
+    """Those of this process's sweep, or of one that has gone."""
+    with intent.lock():
+        owners = {run: run.read_record().owner for run in displacement.readable(runs.unfinished())}
+    done = [run for run, owner in owners.items() if owner and (owner == Identity.own() or not owner.alive)]
+    arms = [run for run in done if adoption.adopt(run, needs_secrets=False)]
+    for arm in arms:
+        adoption.tell(arm, "stop", now=True, why="its cells are done")
+    for arm in arms:
+        waiting.until_ended(arm)

@@ -1,0 +1,143 @@
+"""Seeing an operation through: waiting for its runs, and for what comes back if it fails."""
+
+import time
+from contextlib import suppress
+
+from launcher.door import control as door
+from launcher.errors import Busy, LaunchError
+from launcher.operate import adoption, changes, intent, waiting
+from launcher.operate.intent import Intent
+from launcher.operate.reconcile import Reconciler
+from launcher.records import runs
+from launcher.records.runs import Run
+from launcher.records.status import State, Status
+
+
+class StartFailed(LaunchError):
+    """`restored` are the names that were brought back, and serve."""
+
+    def __init__(self, message: str, code: int = 1, restored: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.code, self.restored = code, restored
+
+
+def explain_end(run: Run, status: Status) -> StartFailed:
+    """The cause, the advice, the settings that bear on it, and the log."""
+    settings = run.read_record().settings or {}
+    keys = [key for named in status.keys for key in (named, f"FLAG_{named}") if key in settings]
+    lines = [f"{status.name} {'failed' if status.state is State.FAILED else 'did not come up'}: {status.reason}"]
+    lines += filter(None, [status.advice])
+    lines += (f"{settings[key]['where']}: {key}={settings[key]['value']}" for key in keys)
+    if status.advice and status.keys and not keys:
+        lines.append(f"Try setting {status.keys[0]}.")
+    lines.append(f"Log: {status.log or run.dir}")
+    return StartFailed("\n  ".join(lines), Busy.code if status.code == Busy.code else 1)
+
+
+def require_serving(run: Run, status: Status) -> None:
+    if status.waiting and not status.is_serving:
+        raise Busy(f"{status.name} is {status.state}, and waits: {status.phase}")
+    if not status.is_serving:
+        raise explain_end(run, status)
+
+
+def complete(reconciler: Reconciler, wanted: Intent) -> None:
+    """Returns once every replica serves and what it displaced has gone."""
+    name, up = wanted.name, set[str]()
+    last = wanted.run
+
+    def progress(status: Status) -> None:
+        reconciler.progress(status)
+        if wanted.door_port and not door.view(wanted.door_port):  # its port may have come free since
+            reconciler.run([name])
+
+    while True:
+        world = reconciler.run([name])
+        current = world.intents.get(name)
+        if not current or current.id != wanted.id or not current.wanted:
+            raise _turned_back(reconciler, wanted, current, last)
+        if not (pending := [run_id for run_id in current.runs if run_id not in up]):
+            break
+        if run_id := next(filter(None, pending), None):
+            status = waiting.until_up(last := Run(run_id), progress)
+            if status.is_serving:
+                up.add(run_id)
+            elif status.waiting or _is_final(reconciler, current, run_id):
+                require_serving(last, status)
+        elif name in reconciler.problems:
+            raise reconciler.problems[name]
+        elif world.is_paused(current):
+            raise Busy(f"{name} is not started while it is held. See `launch status`.")
+        else:
+            time.sleep(0.02)
+    wait_for_departures(reconciler, wanted)
+    if name in reconciler.problems:
+        raise reconciler.problems[name]
+
+
+def _is_final(reconciler: Reconciler, wanted: Intent, run_id: str) -> bool:
+    """Whether nothing follows from this run's end."""
+    current = reconciler.run([wanted.name]).intents.get(wanted.name)
+    return current is not None and current.id == wanted.id and run_id in current.runs
+
+
+def wait_for_departures(reconciler: Reconciler, wanted: Intent) -> None:
+    """Behind a door, the runs that have been taken over from drain after their successors serve."""
+    world = reconciler.run([wanted.name])
+    names = world.related([wanted.name])
+    leaving = [run for run in world.runs.values() if run.is_live and run.name in names and world.is_unwanted(run)]
+    for run in leaving:
+        with suppress(waiting.StillStopping):
+            waiting.until_ended(Run(run.id), reconciler.progress)
+    if leaving:
+        reconciler.run([wanted.name])
+
+
+def _turned_back(reconciler: Reconciler, wanted: Intent, current: Intent | None, last: Run) -> StartFailed:
+    is_ours = current is not None and current.id == changes.id_of_return(wanted)
+    if current and is_ours and not current.failed_run:
+        failure = StartFailed(f"{wanted.name} did not come up: {current.failure}")
+    else:
+        last = Run(current.failed_run) if current and is_ours else last
+        status = waiting.wait(last, lambda status: status.is_serving or status.waiting, reconciler.progress)
+        failure = explain_end(last, status)
+    if not is_ours:
+        return failure
+    reconciler.say(str(failure).partition("\n")[0])
+    restored, problems = bring_back(reconciler, wanted)
+    return StartFailed("\n".join([str(failure), *problems]), 1, restored)
+
+
+def bring_back(reconciler: Reconciler, wanted: Intent) -> tuple[tuple[str, ...], list[str]]:
+    """Wait for what an operation had displaced. Returns the names that serve, and what kept the others down."""
+    restored, problems = [], []
+    for entry in (entry for entry in wanted.fallback if entry.wanted):
+        if (back := intent.of(entry.name)) and back.wanted:
+            verb = "Keeping" if back.runs == entry.runs and all(back.runs) else "Bringing back"
+            reconciler.say(f"{verb} {entry.name} (the Plan of run {entry.run_id}).")
+            try:
+                complete(reconciler, back)
+                restored.append(entry.name)
+            except LaunchError as error:
+                problems.append(f"{entry.name} is not back: {error}")
+    return tuple(restored), problems
+
+
+def cancel(reconciler: Reconciler, name: str, intent_id: str, even_if_up: bool = False) -> None:
+    """Undo an operation that was interrupted. A second interruption skips the drain."""
+    with intent.lock():
+        world = reconciler.settle([name])
+        if not (current := world.intents.get(name)) or current.id != intent_id:
+            return
+        if world.way_back(current):
+            changes.turned_back(world, current, "interrupted").write()
+        elif even_if_up or not all(world.run(run_id).has_served for run_id in current.runs):
+            changes.stopped(world, current, runs.new_id(), "interrupted").write()
+    try:
+        wait_for_departures(reconciler, current)
+    except KeyboardInterrupt:
+        for run_id in set(filter(None, current.runs)) - set(reconciler.run([name]).owners):
+            adoption.tell(Run(run_id), "stop", now=True, why="interrupted")
+        wait_for_departures(reconciler, current)
+    for problem in bring_back(reconciler, current)[1]:
+        reconciler.say(problem)

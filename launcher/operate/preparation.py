@@ -1,0 +1,84 @@
+"""What is done while the old runs still serve: saying what will change, and making sure that it can."""
+
+from collections.abc import Callable
+
+from launcher.errors import Findings, LaunchError
+from launcher.operate import displacement, fleet
+from launcher.operate.intent import Intent
+from launcher.operate.reconcile import Reconciler
+from launcher.operate.request import Request
+from launcher.operate.world import World
+from launcher.plan import recovery, replicas
+from launcher.plan.model import CALLER
+from launcher.records import diff
+from launcher.records.runs import Run
+
+_MOST_CHANGES_TOLD = 12
+
+
+def prepare(
+    reconciler: Reconciler, request: Request, world: World, wanted: Intent, displaced: list[Intent], deep: bool
+) -> None:
+    """`world` has `wanted` in it. Raises if the newcomer is known not to start."""
+    plan = request.plan
+    live = [run for run in world.runs.values() if run.is_live and run.name in {old.name for old in displaced}]
+    if plan.replicas > 1:  # the first is checked as it starts; the last must not be the one to find no room
+        leaving = [run.id for run in live]
+        displacement.place_all(plan, leaving, (entry.run_id for entry in world.way_back(wanted)))
+        for index in range(1, plan.replicas):
+            fleet.check(replicas.replica(plan, index), leaving, Findings())
+    kept = displacement.readable(map(Run, world.kept(wanted)))
+    if any(run.plan.essence() != replicas.replica(plan, 0).essence() for run in kept if not _is_surplus(run, wanted)):
+        prove(request, reconciler.say, deep)
+    for entry in world.way_back(wanted):
+        _keep_credentials(reconciler, entry, displaced)
+    for old in displaced:
+        if going := [run_id for run_id in world.going_on(old.runs) if run_id and run_id not in wanted.runs]:
+            for line in describe(list(map(Run, going)), request):
+                reconciler.say(line)
+
+
+def _is_surplus(run: Run, wanted: Intent) -> bool:
+    return any(wanted.runs) or (wanted.verb == "restart" and run.plan.name == wanted.name)
+
+
+def prove(request: Request, say: Callable[[str], None], deep: bool) -> None:
+    """Let the engine build its whole configuration, and then have the model at hand."""
+    from launcher.preflight import deep as deep_check
+    from launcher.preflight.fetch import fetch
+
+    if deep:
+        say(f"Checking that {request.plan.name} will start, before anything is stopped.")
+        findings = deep_check.check(request.plan, request.secrets, request.where)
+        findings.raise_errors()
+        for finding in findings:
+            say(str(finding))
+    fetch(request.plan, request.secrets, say)
+
+
+def _keep_credentials(reconciler: Reconciler, entry: Intent, displaced: list[Intent]) -> None:
+    """Taken while the runs live. A secret from a shell may by now be only in the newcomer that displaced them."""
+    try:
+        secrets, environ = reconciler.credentials_of(entry)
+        for old in displaced:
+            lost = [s.key for s in entry.run.setup.secrets if s.origin == CALLER and not secrets.get(s.key)]
+            if lost and entry in old.fallback:
+                secrets |= {key: value for key, value in reconciler.credentials_of(old)[0].items() if key in lost}
+        reconciler.credentials[entry.run_id] = recovery.secret_values(entry.run.setup, secrets), environ
+    except LaunchError as error:
+        reconciler.say(f"warning: {entry.name} could not come back if this start fails: {error}")
+
+
+def describe(going: list[Run], request: Request) -> list[str]:
+    """Which runs of one name will be stopped, and the settings that will change."""
+    old = going[0]
+    lines = [f"This stops {old.plan.name} (run {', '.join(run.id for run in going)})."]
+    before = diff.plan_facts(old.setup, old.read_record().settings or {})
+    after = diff.plan_facts(request.plan, request.facts.get("settings") or {})
+    changed = diff.compare({"settings": before["settings"]}, after)
+    for change in changed[:_MOST_CHANGES_TOLD]:
+        was, becomes = ("(absent)" if value is None else value[:80] for value in (change.a, change.b))
+        lines.append(f"  {change.name}: {was} -> {becomes}")
+    if len(changed) > _MOST_CHANGES_TOLD:
+        lines.append(f"  and {len(changed) - _MOST_CHANGES_TOLD} more settings")
+    return lines

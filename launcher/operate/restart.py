@@ -1,0 +1,71 @@
+"""Restarting a name with the Plan that it runs, or with the files as they are today."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config import names
+from launcher.errors import Findings, LaunchError, NotRunning
+from launcher.operate import adoption, completion, fleet, intent, overview, up, waiting
+from launcher.operate.reconcile import Reconciler
+from launcher.operate.request import Request
+from launcher.plan import recovery
+from launcher.records import provenance
+from launcher.records.runs import Run
+
+
+def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = True) -> None:
+    """Its own supervisor restarts a live run. Behind a door, successors take over one at a time."""
+    name = run.plan.name
+    world = reconciler.run([name], starts=False)
+    current = world.intents.get(name)
+    if current and current.wanted and not world.run(run.id).goes_on and run.id in (current.run_id, *current.runs):
+        run = current.run
+    if world.run(run.id).goes_on and not run.plan.door and adoption.adopt(run):
+        fleet.check(run.plan, [run.id], Findings())
+        restarts = waiting.wait(run, lambda status: True).restarts
+        if adoption.tell(run, "restart", now):
+            if wait:
+                _until_restarted(reconciler, run, restarts)
+            return
+    if run.read_record().owner:
+        raise NotRunning(f"{name} was a sweep's arm. Use `launch replay {run.id}`.")
+    is_current = current is not None and current.run_id == run.id
+    credentials = reconciler.credentials_of(current) if current and is_current else adoption.still_in_use(run)
+    request = Request.again(run, "restart", *credentials, plan=overview.setup_of(run))
+    is_live = bool(current and any(world.going_on(current.runs)) and run.plan.door)
+    begun = up.begin(reconciler, request, up.Options(displace=is_live, anywhere=True, now=now, anew=True))
+    if wait:
+        completion.complete(reconciler, begun.intent)
+
+
+def _until_restarted(reconciler: Reconciler, run: Run, restarts: int) -> None:
+    wanted = intent.of(run.plan.name)
+    status = waiting.until_up(run, reconciler.progress, restarts)
+    if wanted and wanted.fallback and not status.waiting:  # it was a newcomer, and may have to be turned back
+        completion.complete(reconciler, wanted)
+    else:
+        completion.require_serving(run, status)
+
+
+def source_to_reload(run: Run, root: Path | None, site: str | None) -> names.Source:
+    """The run's own name, root, site and --set."""
+    source = recovery.source_of(overview.setup_of(run))
+    if not (root or site):
+        return source
+    folder = names.find_root(root) if root else Path(source.root)
+    return replace(source, root=str(folder), site=names.find_site(folder, site))
+
+
+def file_drift(run: Run) -> list[str]:
+    changed = provenance.changed_layers(run.record)
+    return [f"{path} changed since the start; the running settings are kept (--reload reads it)." for path in changed]
+
+
+def engine_drift(run: Run) -> list[str]:
+    with suppress(LaunchError, OSError):
+        was = run.read_status().engine or run.read_record().engine
+        now = provenance.of_engine(run.plan.location.inspect())
+        if now["fingerprint"] not in ("", was["fingerprint"]):
+            return [f"The installed engine has changed since the start (then {was['version']}, now {now['version']})."]
+    return []
