@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 import typer
@@ -9,18 +10,24 @@ from launcher.plan import options
 
 
 def commands(group):
-    for command in group.commands.values():
+    for command in getattr(group, "commands", {}).values():
         yield command
-        yield from commands(command) if hasattr(command, "commands") else ()
+        yield from commands(command)
 
 
 @pytest.mark.parametrize("command", list(commands(typer.main.get_command(build()))), ids=lambda command: command.name)
 def test_every_commands_help_has_an_example(command):
-    assert re.search(rf"Example: launch .*\b{command.name}\b", command.help)
+    example = shlex.split(re.search(r"Example: launch (.*)", command.help)[1])
+    assert command.name in example[:2]
+    known = {option for one in (command, *commands(command)) for param in one.params for option in param.opts}
+    assert {word for word in example if word.startswith("-") and word != "-"} <= known
+
+
+def test_help_shows_no_type_after_a_switch(machine):
+    assert "<bool>" not in machine.launch("stop", "--help").stdout
 
 
 def test_every_setting_is_documented():
     docs = "".join(path.read_text() for path in REPO.glob("docs/*.md"))
-    assert [
-        key for key in options.KEYS if key not in docs and f"`{key.removeprefix('LAUNCH_HEALTH')}`" not in docs
-    ] == []
+    words = set(re.findall(r"`(\w+)[`=]", docs))
+    assert [key for key in options.KEYS if not {key, key.removeprefix("LAUNCH_HEALTH")} & words] == []

@@ -46,14 +46,14 @@ def test_restart_checks_before_it_stops_anything(machine):
 
 
 @pytest.mark.parametrize("verb", ["restart", "stop"])
-@pytest.mark.parametrize("drain", ["30", "0"])
-def test_a_request_in_flight_finishes(machine, verb, drain):
-    machine.config("a", f"LAUNCH_DRAIN_TIMEOUT={drain}")
+@pytest.mark.parametrize(("drain", "own_drain", "finishes"), [(60, 0, True), (0, 60, True), (0, 0, False)])
+def test_a_request_in_flight_finishes_by_either_drain(machine, verb, drain, own_drain, finishes):
+    machine.config("a", f"LAUNCH_DRAIN_TIMEOUT={drain}", f"SHUTDOWN_TIMEOUT={own_drain}")
     machine.launch("a")
     with ThreadPoolExecutor() as pool:
-        request = in_flight(machine, pool)
+        request = in_flight(machine, pool, tokens=40 if finishes else 600)
         machine.launch(verb)
-        assert request.result().json()["usage"]["completion_tokens"] == 20
+        assert (request.exception() is None) == finishes
 
 
 def test_now_does_not_wait(machine):
