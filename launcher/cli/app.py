@@ -22,8 +22,9 @@ _FILES = {"list": "list_", "import": "import_"}  # any other command is in the f
 COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names.split()}
 COMMANDS = {n: p for n, p in COMMANDS.items() if os.path.exists(f"{os.path.dirname(__file__)}/{_FILES.get(n, n)}.py")}
 _COMPLETING = "_LAUNCH_COMPLETE"
-_VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name")
-_OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+_VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name", "--replicas")
+_HELP = ["--help", "-h"]
+_OWN_OPTIONS = (*_HELP, "--version", "--install-completion", "--show-completion")
 
 
 class Commands(TyperGroup):
@@ -53,7 +54,7 @@ def _top(
 def build(only: str | None = None) -> typer.Typer:
     app = typer.Typer(
         cls=Commands, callback=_top, no_args_is_help=True, pretty_exceptions_enable=False, add_completion=not only,
-        context_settings={"help_option_names": ["--help", "-h"]},
+        context_settings={"help_option_names": _HELP},
     )  # fmt: skip
     for name, panel in COMMANDS.items():
         if only in (None, name):
@@ -64,6 +65,15 @@ def build(only: str | None = None) -> typer.Typer:
             else:
                 app.command(name, rich_help_panel=panel)(command)
     return app
+
+
+def _hide_types_of_switches(command: Any) -> None:
+    """typer would print `<bool>` after each, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command, help_option_names=_HELP)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_types_of_switches(subcommand)
 
 
 def with_command_first(arguments: list[str]) -> list[str]:
@@ -89,7 +99,10 @@ def run(arguments: list[str]) -> int:
             # There is nothing to parse, and typer's parser would hold up the engine by loading pydantic.
             importlib.import_module("launcher.cli.up").up(ordered[1])
         else:
-            build(only)(ordered, prog_name="launch")
+            command = typer.main.get_command(build(only))
+            if not ordered or set(_HELP) & set(ordered):
+                _hide_types_of_switches(command)
+            command(ordered, prog_name="launch")
     except typer.Exit as done:
         return done.exit_code
     except ConfigError as error:
