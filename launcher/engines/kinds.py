@@ -18,7 +18,7 @@ class Engine:
     rank_args: Callable[[int, int, str], list[str]]
     required_args: tuple[str, ...]
     metrics: dict[str, str]  # our name: theirs
-    phases: dict[str, str]  # log fragment: phase, in the order in which the phases come
+    phases: dict[str, str]  # log fragment: phase, in the order in which the phases first come
     kv_pattern: str
     histograms: dict[str, str] = field(default_factory=dict)  # theirs: our name
     rank_label: str = ""  # of metrics, for each data-parallel rank
@@ -75,7 +75,7 @@ VLLM = Engine(
         "sleep_changes": "vllm:sleep_mode_operations_in_flight",
     },
     phases={
-        "non-default args": "configuring",
+        "non-default args": "inspecting the model",
         "Resolved architecture": "configuring",
         "Using max model len": "starting the core",
         "Initializing a V1 LLM engine": "setting up devices",
@@ -83,6 +83,7 @@ VLLM = Engine(
         "Loading model from scratch": "loading weights",
         "Loading safetensors checkpoint shards": "loading weights",
         "Model loading took": "compiling",
+        "Starting torch.compile": "compiling",
         "torch.compile took": "profiling memory",
         "torch.compile takes": "profiling memory",
         "KV cache size:": "warming up",

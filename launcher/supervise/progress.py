@@ -22,7 +22,7 @@ class Progress:
 
     def see(self, line: str) -> None:
         """A line of the engine's log."""
-        if phase := self._phases.see(line):
+        if (phase := self._phases.see(line)) not in ("", self._phase):
             self.enter(phase)
         if size := re.search(self._context.plan.kind.kv_pattern, line):
             self._context.publish(kv_cache_tokens=int(size[1].replace(",", "")))
