@@ -152,6 +152,8 @@ def _completion(text: str) -> Answer:
         reply: dict[str, Any] = json.loads(text)
         choice = reply["choices"][0]
         tokens = (reply.get("usage") or {}).get("completion_tokens", bool(choice["text"]))
-        return Answer(str(choice["text"]), int(tokens), tuple(map(int, choice.get("token_ids") or ())))
+        # After a prompt that ends in token 0, as an unknown word may, a poor model rightly repeats that.
+        ids = () if (choice.get("prompt_token_ids") or [])[-1:] == [0] else choice.get("token_ids") or ()
+        return Answer(str(choice["text"]), int(tokens), tuple(map(int, ids)))
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise ProbeFailed(f"{probes.TEXT.path} answered without a completion: {text[:200]}", 200) from None

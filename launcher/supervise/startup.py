@@ -99,9 +99,8 @@ class Startup:
         if is_new and self._policy.before_start and any(program.is_rank for program in self._context.plan.local):
             await self._before_start()
         await lifetime.all_of(*map(self._start, self._group.children.values()))
-        if self._group.engine and self._policy.warmup:
-            await self._warm_up()
         if self._group.engine:
+            await self._warm_up()
             await self._inspect(self._group.engine.program)
         self._read_logs()
         if self._expected:
@@ -163,20 +162,24 @@ class Startup:
 
         api, timeout = self._context.api, self._policy.start_timeout
 
-        def request(number: int) -> None:
+        def request(prompt: str) -> None:
             if api.embeds:
                 api.probe(timeout)
-            elif (
-                tokens := api.complete(f"Warm-up {number}: count on.", WARMUP_TOKENS, timeout, True)[1]
-            ) != WARMUP_TOKENS:
+            elif (tokens := api.complete(prompt, WARMUP_TOKENS, timeout, exactly=True)[1]) != WARMUP_TOKENS:
                 raise ProbeFailed(f"{tokens} of {WARMUP_TOKENS} tokens came back")
 
-        for concurrency in self._policy.warmup:
-            self._progress.enter(f"warm-up at concurrency {concurrency}")
+        rounds = [
+            (f"warm-up at concurrency {width}", [f"Warm-up {number}: count on." for number in range(width)])
+            for width in self._policy.warmup
+        ]
+        if self._policy.warmup_prompt:
+            rounds.append(("warm-up with a long prompt", [" a" * self._policy.warmup_prompt]))  # a token each
+        for phase, prompts in rounds:
+            self._progress.enter(phase)
             try:
-                await lifetime.all_of(*(lifetime.in_thread(request, number) for number in range(concurrency)))
+                await lifetime.all_of(*(lifetime.in_thread(request, prompt) for prompt in prompts))
             except ProbeFailed as failure:
-                raise Failure(f"the warm-up at concurrency {concurrency} failed: {failure}", cause=Cause.GATE) from None
+                raise Failure(f"the {phase} failed: {failure}", cause=Cause.GATE) from None
 
     async def _read_logs_forever(self) -> None:
         while True:

@@ -92,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/facts":
             facts = {"argv": sys.argv[1:], "env": dict(os.environ), "cpus": sorted(os.sched_getaffinity(0))}
             facts |= {"core": server.core.pid, "counters": server.counters, "listening_at": server.listening_at}
-            return self.reply(200, facts | {"requests": server.requests})
+            return self.reply(200, facts | {"requests": server.requests, "longest_prompt": server.longest_prompt})
         server.note(self.path)
         if self.path in ("/is_sleeping", "/is_paused"):
             if not os.environ.get("VLLM_SERVER_DEV_MODE"):
@@ -156,6 +156,7 @@ class Handler(BaseHTTPRequestHandler):
         server, began = self.server, time.monotonic()
         rank = 0 if knob("ignores_rank") else int(self.headers.get("X-data-parallel-rank", 0))
         rank = request.get("rank", rank)
+        server.longest_prompt = max(server.longest_prompt, len(str(request.get("prompt", "")).split()))
         if knob("probes_wait") and request["max_tokens"] == 1:
             time.sleep(float(knob("probes_wait")))
         server.count(rank, num_requests_running=1)
@@ -200,6 +201,7 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
     is_stopping = has_slept = False
+    longest_prompt = 0
     core_lock, counter_lock = threading.Lock(), threading.Lock()
 
     def __init__(self, address):
