@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 REPLY = "launch-inquiry "
@@ -29,11 +30,12 @@ def reply(answer: dict[str, Any]) -> None:
 
 def do_without_gpu() -> None:
     """Call before importing the rest of vLLM. Older ones ignore VLLM_TARGET_DEVICE, and fail where they see no GPU."""
-    from vllm import platforms
+    with suppress(ImportError, AttributeError):  # these are internals, which a fork or a later version may lack
+        from vllm import platforms
 
-    if platforms.resolve_current_platform_cls_qualname().endswith("UnspecifiedPlatform"):
-        platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
-        platforms._current_platform = None  # so that it looks again
+        if platforms.resolve_current_platform_cls_qualname().endswith("UnspecifiedPlatform"):
+            platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
+            platforms._current_platform = None  # so that it looks again
 
 
 def flexible_parser() -> argparse.ArgumentParser:
