@@ -1,6 +1,9 @@
 """`launch sweep`."""
 
-import importlib.util
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,28 +12,20 @@ from launcher.cli import common
 from launcher.cli.common import AsJson, Gpus, Root, Sets, Site
 from launcher.cli.output import print_json, say, table
 from launcher.config import names
-from launcher.errors import ConfigError
+from launcher.errors import LaunchError
 
 if TYPE_CHECKING:
+    from launcher.plan.compose import Composition
     from launcher.sweep.report import Report
-    from launcher.sweep.store import Sweep
+    from launcher.sweep.spec import Cell
 
-
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print only failures and regressions.")]
-
-
-Against = Annotated[str | None, typer.Option(metavar="previous|SWEEP", help="Exit 1 if an arm has lost ground since.")]
+Against = Annotated[str | None, typer.Option(metavar="previous|SWEEP", help="Exit 1 on a regression since then.")]
 
 
 def _complete_sweeps(incomplete: str) -> list[str]:
     return [name for name in names.files_in(names.find_root() / "configs/sweeps") if name.startswith(incomplete)]
-
-
-def require_extra() -> None:
-    if missing := [name for name in ("scipy", "matplotlib") if not importlib.util.find_spec(name)]:
-        raise ConfigError(
-            f"Sweeps need {' and '.join(missing)}. Install the extra `bench`: in a checkout, pip install '.[bench]'"
-        )
 
 
 def sweep(
@@ -39,7 +34,9 @@ def sweep(
         bool, typer.Option("--replace", help="Drain production, hold the node, and restore it after.")
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the newest sweep of this name.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the arms, and list the cells in order.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the arms and the data, and list the cells.")
+    ] = False,
     against: Against = None,
     quiet: Quiet = False,
     sets: Sets = None,
@@ -47,51 +44,89 @@ def sweep(
     site: Site = None,
     root: Root = None,
     as_json: AsJson = False,
+    deep: Annotated[bool, typer.Option(help="Before draining, have the engine build each arm's configuration.")] = True,
 ) -> None:
     """Benchmark arms against a control, and give each a verdict. Exits 1 if a cell is invalid or missing.
 
     Example: launch sweep nightly --site dgx-spark --replace --quiet
     """
-    from launcher.sweep import store
-    from launcher.sweep.arms import Arms
-    from launcher.sweep.runner import run_sweep
-    from launcher.sweep.spec import Spec
+    from launcher.sweep import entry
 
-    tell = (lambda *lines: None) if quiet else say
+    tell = (lambda line: None) if quiet else say
     source = common.source(name, root, site, sets, gpus)
-    spec = Spec.load(source)
-    arms = Arms.prepare(spec)
-    tell(f"sweep {spec.name}: {common.where_from(arms.composition)}", *arms.findings)
+
+    def introduce(control: "Composition") -> None:
+        tell(f"sweep {Path(name).name.removesuffix('.env')}: {common.where_from(control)}")
+
     if dry_run:
-        cells = [cell for _, cells in spec.starts() for cell in cells]
-        rows = ((cell.round, cell.arm, cell.concurrency, cell.input_tokens) for cell in cells)
-        print_json({"cells": cells}) if as_json else print(
-            table(("ROUND", "ARM", "CONCURRENCY", "INPUT"), rows), flush=True
-        )
-        return tell(f"{len(cells)} cells in {len(spec.starts())} engine starts")
-    require_extra()
-    if against not in (None, "previous"):
-        store.find(against)
-    result = judge(run_sweep(spec, arms, replace, bool(root or site), resume, tell), against, quiet)
-    print_json(result.as_json()) if as_json else print_report(result, quiet)
+        _print_cells(entry.preview(source, say=tell, on_composed=introduce), as_json, tell)
+        return
+    with _interruptible(tell) as stop_interrupting:
+        result = entry.sweep(
+            source, replace=replace, resume=resume, against=against, anywhere=bool(root or site),
+            deep=deep, say=tell, on_composed=introduce, on_cleanup=stop_interrupting,
+        )  # fmt: skip
+    mention_missing_baseline(result, against, quiet)
+    if as_json:
+        print_json(result.as_json())
+    else:
+        print_report(result, quiet)
     raise typer.Exit(1 if result.failures or result.regressions else 0)
 
 
-def judge(done: "Sweep", against: str | None, quiet: bool) -> "Report":
-    from launcher.sweep import store
-    from launcher.sweep.report import Report, previous
+@contextmanager
+def _interruptible(tell: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+    """The first signal ends the sweep. None cuts the restore short, once the function that this gives is called."""
+    from launcher.sweep.runner import Interrupted
 
-    other = previous(done) if against == "previous" else store.find(against) if against else None
-    if against and not other and not quiet:
+    def stop_interrupting() -> None:
+        for number in _SIGNALS:
+            signal.signal(number, lambda *_: tell("Cleaning up; this is not interrupted."))
+
+    def interrupt(number: int, _: object) -> None:
+        stop_interrupting()
+        raise Interrupted(f"interrupted by {signal.Signals(number).name}")
+
+    before = {number: signal.signal(number, interrupt) for number in _SIGNALS}
+    try:
+        yield stop_interrupting
+    except Interrupted as cause:
+        raise LaunchError(f"The sweep was {cause} before it began.") from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _print_cells(cells: "list[Cell]", as_json: bool, tell: Callable[[str], None]) -> None:
+    if as_json:
+        print_json({"cells": cells})
+    else:
+        further = {"OUTPUT": "output_tokens", "RATE": "request_rate"}
+        further = {title: axis for title, axis in further.items() if getattr(cells[0], axis)}
+        rows = (
+            (
+                cell.round,
+                cell.arm,
+                cell.concurrency or "search",
+                cell.input_tokens or "data set",
+                *(f"{getattr(cell, axis):.10g}" for axis in further.values()),
+            )
+            for cell in cells
+        )
+        print(table(("ROUND", "ARM", "CONCURRENCY", "INPUT", *further), rows), flush=True)
+    starts = len({(cell.arm, cell.round) for cell in cells})
+    tell(f"{len(cells)} {'cells' if cells[0].concurrency else 'searches'} in {starts} engine starts, at most")
+
+
+def mention_missing_baseline(result: "Report", against: str | None, quiet: bool) -> None:
+    if against and not result.against and not quiet:
         say("There is no earlier sweep of this name to compare with.")
-    return Report.of(done, other)
 
 
 def print_report(result: "Report", quiet: bool) -> None:
-    from launcher.sweep import tables
+    from launcher.sweep import summary, tables
 
     parts = tables.alarms(result) if quiet else tables.tables(result)
     if parts or not quiet:
-        print(
-            tables.headline(result), *(f"{title}\n{table(header, rows)}" for title, header, rows in parts), sep="\n\n"
-        )
+        opening = [tables.headline(result)] if quiet else [summary.answer(result), tables.headline(result)]
+        print(*opening, *(f"{title}\n{table(header, rows)}" for title, header, rows in parts), sep="\n\n")

@@ -3,19 +3,27 @@
 import os
 import shutil
 import sys
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+import tempfile
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from launcher import storage, units
 from launcher.config.expansion import fill
-from launcher.errors import ConfigError, Findings
-from launcher.host.processes import Identity, boot_id
-from launcher.operate import displacement, fleet
+from launcher.config.settings import Settings
+from launcher.errors import ConfigError, Findings, did_you_mean
+from launcher.host.processes import Identity
 from launcher.operate.request import Request
-from launcher.plan import placement
 from launcher.plan.compose import Composition, compose
-from launcher.records.runs import Run
-from launcher.sweep.spec import Spec
+from launcher.records import runs
+from launcher.sweep import production
+from launcher.sweep.bench import Bench, BenchFailed
+from launcher.sweep.spec import Arm, Spec
+from launcher.sweep.store import Sweep
+
+# An arm is one engine with nothing in front of it or beside it. The first spelling of each is the one that is set.
+ALONE = {"LAUNCH_DOOR": ("0", "false", "no", "off"), "LAUNCH_REPLICAS": ("1",), "LAUNCH_STANDBY": ("off",)}
+_LOG_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -23,24 +31,28 @@ class Arms:
     requests: dict[str, Request]  # by label
     composition: Composition  # the control's
     findings: Findings
+    contexts: dict[str, int] = field(default_factory=dict)  # in tokens, of the arms that set one
 
     @classmethod
     def prepare(cls, spec: Spec) -> "Arms":
-        findings, requests = Findings(), {}
-        compositions = [
-            compose(arm.source, f"sweep.{spec.name[:100]}.{number}") for number, arm in enumerate(spec.arms)
-        ]
+        findings, requests, contexts = Findings(spec.warnings), {}, {}
+        compositions = [_compose(arm, f"sweep.{spec.name[:100]}.{number}") for number, arm in enumerate(spec.arms)]
+        _check_removals(spec, compositions[0].settings)
         for arm, composition in zip(spec.arms, compositions, strict=True):
-            _check_context(spec, composition)
+            if context := _checked_context(spec, composition):
+                contexts[arm.label] = context
             with suppress(ConfigError):  # its findings are gathered with those of the other arms
                 requests[arm.label] = Request.of(composition, "sweep").with_facts(
                     owner=asdict(Identity.own()), measured=True
                 )
-            findings += [finding for finding in composition.findings if finding not in findings]
+            new = [finding for finding in composition.findings if finding not in findings]
+            if arm.without:
+                new = [finding._replace(message=f"Without {arm.without}: {finding.message}") for finding in new]
+            findings += new
         findings.raise_errors()
-        arms = cls(requests, compositions[0], findings)
+        arms = cls(requests, compositions[0], findings, contexts)
         arms._check_distinct(spec)
-        arms._check_bench(spec)
+        arms._check_command(spec)
         return arms
 
     @property
@@ -49,6 +61,9 @@ class Arms:
 
     def digests(self) -> dict[str, str]:
         return {label: storage.digest(request.plan.essence()) for label, request in self.requests.items()}
+
+    def check_machine(self, leaving: list[runs.Run]) -> Findings:
+        return production.check_machine(list(self.requests.values()), leaving)
 
     def _check_distinct(self, spec: Spec) -> None:
         first: dict[str, str] = {}
@@ -59,7 +74,7 @@ class Arms:
                     "To measure noise that way, set SWEEP_ALLOW_SAME=1."
                 )
 
-    def _check_bench(self, spec: Spec) -> None:
+    def _check_command(self, spec: Spec) -> None:
         plan = self.control.plan
         command = fill(spec.bench_cmd[0], {"LAUNCH_PYTHON": sys.executable}) if spec.bench_cmd else "vllm"
         if (spec.bench_cmd or plan.engine != "vllm") and not shutil.which(
@@ -67,21 +82,56 @@ class Arms:
         ):
             raise ConfigError(f"{spec.path}: the benchmark {command} was not found. Set SWEEP_BENCH_CMD to its path.")
 
-    def check_machine(self, leaving: list[Run]) -> Findings:
-        """Raises Busy if an arm could not start once these runs have gone. Returns the nodes' warnings."""
-        ids, findings = [run.id for run in leaving], Findings()
-        for plan in (request.plan for request in self.requests.values()):
-            if (node := plan.ranks[0].node) and plan.link.call(node, "boot") != boot_id():
-                raise ConfigError(f"Arms listen on loopback, so run the sweep on rank 0's node, {node}.")
-            fleet.check(plan, ids, findings)
-            placement.place(plan, *displacement.split_leases(ids), os.environ)
-        return findings
+    def check_benchmark(self, spec: Spec) -> None:
+        """Has `vllm bench serve` read its arguments, tokenizer and data. That costs its imports."""
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(
+                Bench(Sweep(runs.new_id()), spec, self.control, self.composition.installation, Path(folder))
+            ) as bench,
+        ):
+            try:
+                longest = bench.check(self.control.plan)
+            except BenchFailed as failure:
+                ending = "".join(f"\n  {line[:300]}" for line in bench.log.tail().strip().splitlines()[-_LOG_LINES:])
+                advice = "Check SWEEP_BENCH_ARGS, SWEEP_DATASET and TOKENIZER. Its output ends:"
+                raise ConfigError(f"{spec.path}: in a trial, {failure}. {advice}{ending}") from None
+        for label, context in self.contexts.items():
+            if spec.has_own_lengths and longest > context:
+                raise ConfigError(
+                    f"{spec.path}: the longest prompt and its output need {longest} tokens, and {label} allows "
+                    f"{context}. Drop the long prompts, or lower SWEEP_OUTPUT_TOKENS."
+                )
 
 
-def _check_context(spec: Spec, composition: Composition) -> None:
+def _compose(arm: Arm, name: str) -> Composition:
+    asked = Settings.load(arm.source)
+    undone = {key: plain[0] for key, plain in ALONE.items() if asked.get(key, plain[0]).lower() not in plain}
+    sets = (*arm.source.sets, *(f"{key}={value}" for key, value in undone.items()))
+    composition = compose(replace(arm.source, sets=sets), name)
+    for key, value in undone.items():
+        composition.findings.warn(
+            asked.where(key), f"An arm is one engine alone, so it is measured with {key}={value}."
+        )
+    return composition
+
+
+def _check_removals(spec: Spec, control: Settings) -> None:
+    own = Path(spec.arms[0].source.name).stem
+    used = [Path(path).stem for path in control.layers if Path(path).stem != own]
+    for arm in spec.arms:
+        if arm.without and arm.without not in used:
+            hint = did_you_mean(arm.without, used, 3)
+            raise ConfigError(f"{spec.path}: SWEEP_WITHOUT: {spec.arms[0].label} does not use {arm.without!r}.{hint}")
+
+
+def _checked_context(spec: Spec, composition: Composition) -> int | None:
     given = composition.arguments.given("max-model-len") or composition.arguments.given("context-length")
-    needed = max(spec.input_tokens) + spec.output_tokens
-    if given and given.value[:1].isdigit() and units.size(given.value) < needed and not spec.bench_cmd:
+    if not (given and given.value[:1].isdigit()):
+        return None
+    needed = spec.output_tokens + (0 if spec.has_own_lengths else max(spec.input_tokens))
+    if units.size(given.value) < needed and not spec.bench_cmd:
         composition.findings.error(
             given.entry.where, f"The sweep needs a context of {needed} tokens, and this allows {given.value}."
         )
+    return units.size(given.value)

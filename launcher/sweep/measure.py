@@ -1,5 +1,6 @@
 """One cell: what was measured, and whether it can be trusted."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
@@ -10,7 +11,7 @@ from launcher.host import gpus
 from launcher.records.runs import SERVING, Run
 from launcher.storage import Json
 from launcher.supervise import control
-from launcher.sweep.bench import Bench, BenchFailed
+from launcher.sweep.bench import Bench, BenchFailed, TimedOut
 from launcher.sweep.spec import Cell, Spec
 
 GREEDY_PROMPTS = (
@@ -25,13 +26,21 @@ _GREEDY_TOKENS, _WARM_UP_TOKENS = 16, 8
 _GAUGES_SETTLE = 2.0
 
 
+class BenchFault(str):
+    """A reason that lies with the benchmark or its requests, and so will probably recur."""
+
+
+class Overload(BenchFault):
+    """Requests failed or never ended. To a search for capacity, that is an answer."""
+
+
 def greedy_outputs(api: Api, timeout: float) -> list[str]:
     return [api.complete(prompt, _GREEDY_TOKENS, timeout)[0] for prompt in GREEDY_PROMPTS]
 
 
 def warm_up(api: Api, spec: Spec, timeout: float) -> None:
     """One long prompt, then the widest batch."""
-    api.complete("warm " * (min(spec.input_tokens) // 2), _WARM_UP_TOKENS, timeout, exactly=True)
+    api.complete("warm " * max(1, min(spec.input_tokens) // 2), _WARM_UP_TOKENS, timeout, exactly=True)
     with ThreadPoolExecutor(width := min(max(spec.concurrency), 256)) as pool:
         list(pool.map(lambda n: api.complete(f"Warm-up {n}", _WARM_UP_TOKENS, timeout, exactly=True), range(width)))
 
@@ -46,37 +55,50 @@ def _when_idle(api: Api) -> Metrics:
 
 def measure(run: Run, api: Api, bench: Bench, spec: Spec, cell: Cell, timeout: float) -> tuple[Json, list[str]]:
     """The metrics, and every reason not to use them."""
-    cards = cards_of(run)
+    cards, samples = cards_of(run), list[dict[str, float]]()
+
+    def sample() -> None:
+        samples.append({"at": time.time()} | gpus.telemetry(cards))
+
     status_before, before = control.ask(run, "check") or {}, _when_idle(api)
-    samples = [gpus.telemetry(cards)]
+    sample()
     try:
-        result, faults = bench.measure(run, cell, timeout, lambda: samples.append(gpus.telemetry(cards))), []
-        faults += _request_faults(result)
+        result = bench.measure(run, cell, timeout, sample)
+        ended, sent = result.pop("ended"), result.pop("sent")
+        faults = _request_faults(result)
     except BenchFailed as failure:
-        result, faults = {}, [str(failure)]
-    samples.append(gpus.telemetry(cards))
+        kind = Overload if isinstance(failure, TimedOut) else BenchFault
+        result, faults, ended, sent = {}, [kind(f"{failure}; see {bench.log.path}")], None, 0
+    sample()
     after, status = _when_idle(api), control.ask(run, "check") or {}
     change = {name: after[name] - before[name] for name in after.keys() & before.keys()}
+    metrics = result | from_counters(result, change) | from_telemetry(result, samples, ended)
+    if not faults:
+        faults += [BenchFault(f"no {name} was measured") for name in _absent(spec, metrics)]
     faults += _run_faults(status_before, status)
     if draft_health.stalled(run.plan.speculation, change):
         faults.append("degraded drafter: tokens flowed without drafts")
-    requests = result.get("completed", 0) + result.get("failed", 0)
-    tokens = max(result.get("total_output_tokens", 0), requests * spec.output_tokens)
+    requests = max(sent, result.get("completed", 0) + result.get("failed", 0))
+    tokens = max(result.get("total_output_tokens", 0), requests * (cell.output_tokens or spec.output_tokens))
     extra = change["finished"] - requests if "finished" in change else change.get("generated", 0) - tokens
     if result and (extra > 0 or any(gauges.get(name) for gauges in (before, after) for name in ("running", "waiting"))):
         faults.append("foreign traffic: the engine served requests that were not the benchmark's")
-    metrics = result | from_counters(result, change) | from_telemetry(result, samples)
-    if result and not metrics.get(spec.metric, 0) > 0:
-        faults.append(f"no {spec.metric} was measured")
     return metrics, faults
+
+
+def _absent(spec: Spec, metrics: Json) -> list[str]:
+    if spec.searches:
+        return [bound.metric for bound in spec.objective if bound.metric not in metrics]
+    is_there = spec.metric in metrics and (spec.metric == "goodput" or metrics[spec.metric] > 0)
+    return [] if is_there else [spec.metric]
 
 
 def cards_of(run: Run) -> list[gpus.Gpu]:
     """Rank 0 runs on this machine even where it is started as a node's part."""
-    server: Json = next((entry for entry in run.status()["processes"] if entry["name"] == "engine"), {})
-    return run.placement.all_gpus or [
-        gpu for gpu in (gpus.discover() if server.get("gpus") else ()) if gpu.index in server["gpus"]
-    ]
+    server = run.read_status().process("engine")
+    if run.placement.all_gpus or not (server and server.gpus):
+        return run.placement.all_gpus
+    return [gpu for gpu in gpus.discover() if gpu.index in server.gpus]
 
 
 def _request_faults(result: Json) -> list[str]:
@@ -84,8 +106,8 @@ def _request_faults(result: Json) -> list[str]:
     completed = result.get("completed", result.get("num_prompts"))
     failed = result.get("failed") or max(0, result.get("num_prompts", 0) - (completed or 0))
     if failed or completed == 0:
-        return [f"{failed:g} requests failed, and {completed or 0:g} completed"]
-    return [] if result else ["the benchmark's result holds no numbers"]
+        return [Overload(f"{failed:g} requests failed, and {completed or 0:g} completed")]
+    return [] if result else [BenchFault("the benchmark's result holds no numbers")]
 
 
 def _run_faults(before: Json, after: Json) -> list[str]:
@@ -114,11 +136,17 @@ def from_counters(result: Json, change: Metrics) -> Json:
     return found
 
 
-def from_telemetry(result: Json, samples: list[dict[str, float]]) -> Json:
-    """The first and last samples are from before and after the load."""
+def from_telemetry(result: Json, samples: list[dict[str, float]], ended: float | None = None) -> Json:
+    """Within the benchmark's timed window, which closed at `ended`. Without that, from the first sample to the last."""
+    import numpy
+
+    tokens, times = result.get("total_output_tokens", 0), [sample.get("at", n) for n, sample in enumerate(samples)]
+    duration = result.get("duration") or tokens / (result.get("output_throughput") or math.inf)
+    start, end = (ended - duration, ended) if ended and duration else (times[0], times[-1])
+    inside = [sample for at, sample in zip(times, samples, strict=True) if start < at < end]
 
     def under_load(name: str) -> list[float]:
-        return [sample[name] for sample in samples[1:-1] or samples if name in sample]
+        return [sample[name] for sample in inside or samples if name in sample]
 
     found = {}
     if memory := under_load("gpu_memory_bytes"):
@@ -127,8 +155,8 @@ def from_telemetry(result: Json, samples: list[dict[str, float]]) -> Json:
         found["sm_clock_mhz"] = fmean(clocks)
     if power := under_load("power_mw"):
         found["power_watts"] = fmean(power) / 1000
-    if "energy_mj" in samples[0] and "energy_mj" in samples[-1] and result.get("total_output_tokens"):
-        found["joules_per_token"] = (
-            (samples[-1]["energy_mj"] - samples[0]["energy_mj"]) / 1000 / result["total_output_tokens"]
-        )
+    energy = {at: sample["energy_mj"] for at, sample in zip(times, samples, strict=True) if "energy_mj" in sample}
+    if len(energy) > 1 and tokens:
+        first, last = numpy.interp([start, end], list(energy), list(energy.values()))
+        found["joules_per_token"] = float(last - first) / 1000 / tokens
     return found

@@ -1,15 +1,26 @@
 """A stored sweep, judged."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
+from typing import Any
 
+from launcher.errors import ConfigError, did_you_mean
+from launcher.records.diff import Facts
 from launcher.storage import Json
-from launcher.sweep import statistics, store
+from launcher.sweep import history, quality, setups, statistics, store
+from launcher.sweep.history import Drift
 from launcher.sweep.measure import GREEDY_PROMPTS
-from launcher.sweep.statistics import Comparison
+from launcher.sweep.method import Method
+from launcher.sweep.quality import Quality
+from launcher.sweep.spec import QUALITY_MARGIN, dataset_in
+from launcher.sweep.statistics import Comparison, point_fields, point_of
 from launcher.sweep.store import Sweep
 
-_NIGHTS_IN_A_TREND = 30
+NIGHTS_KEPT_IN_VIEW = 30
+_LENGTH_TOLERANCE = 0.1  # random prompts come out a few tokens longer or shorter than asked
 
 
 @dataclass(frozen=True)
@@ -18,14 +29,51 @@ class Report:
     cells: list[Json]
     comparisons: list[Comparison]
     against: str | None = None  # the earlier sweep's id
-    movements: tuple[Comparison, ...] = ()
+    movements: tuple[Comparison, ...] = ()  # of each arm's ratio to the control
+    drift: Drift | None = None  # of the control itself
+    spoiled: tuple[Comparison, ...] = ()  # arms whose perplexity has risen since
+    quality: tuple[Quality, ...] = ()
+    explored: str = ""  # a metric that was chosen afterwards
+    setups: dict[str, Facts] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, sweep: Sweep, against: Sweep | None = None) -> "Report":
+    def of(
+        cls, sweep: Sweep, against: Sweep | None = None, metric: str | None = None, nights: Sequence[Sweep] = ()
+    ) -> "Report":
+        """The control is held against `nights`, newest first; or else against `against`."""
         facts, cells = sweep.read(), sweep.cells()
-        method = facts["arms"], facts["metric"], facts["margin"]
-        movements = statistics.compare_nights(cells, against.cells(), *method) if against else []
-        return cls(facts, cells, statistics.compare(cells, *method), against.id if against else None, tuple(movements))
+        explored = _explored(metric, facts, cells) if metric and metric != facts["metric"] else ""
+        method = replace(Method.of(facts), metric=explored or facts["metric"])
+        margin, readings = facts.get("quality_margin", QUALITY_MARGIN), quality.readings(facts)
+        qualities = tuple(quality.judge(facts["arms"], readings, margin))
+        failed = {row.arm for row in qualities if row.verdict == "failed"}
+        rows = [_without_a_win(row) if row.arm in failed else row for row in method.compare(cells)]
+        report = cls(facts, cells, rows, quality=qualities, explored=explored, setups=setups.read(sweep))
+        if not against:
+            return report
+        before = replace(Method.of(against.read()), metric=method.metric).observations(against.cells())
+        moved = statistics.compare_nights(method.observations(cells), before, method.arms, method.metric, method.margin)
+        then = quality.readings(against.read())
+        rises = {arm: readings[arm].change_from(then[arm]) or 0 for arm in readings if arm in then}
+        spoiled = (Comparison(a, None, None, "perplexity", n, verdict="worse") for a, n in rises.items() if n > margin)
+        drift = history.drift_of(sweep, nights or [against], method.metric)
+        return replace(report, against=against.id, movements=tuple(moved), drift=drift, spoiled=tuple(spoiled))
+
+    @property
+    def metric(self) -> str:
+        return self.explored or self.sweep["metric"]
+
+    @property
+    def control(self) -> str:
+        return str(self.sweep["arms"][0])
+
+    @property
+    def quality_margin(self) -> float:
+        return float(self.sweep.get("quality_margin", QUALITY_MARGIN))
+
+    @property
+    def method(self) -> Method:
+        return Method.of(self.sweep)
 
     @property
     def overall(self) -> list[Comparison]:
@@ -33,12 +81,21 @@ class Report:
 
     @property
     def regressions(self) -> list[Comparison]:
-        return [row for row in self.movements if row.verdict == "worse"]
+        found = [*(row for row in self.movements if row.verdict == "worse"), *self.spoiled]
+        if self.drift and self.drift.has_fallen:
+            found.insert(0, Comparison(self.control, None, None, self.metric, self.drift.change, verdict="worse"))
+        return found
 
     @property
     def failures(self) -> list[str]:
-        reasons = [(cell["arm"], cell["reason"]) for cell in self.cells if not cell["ok"]]
-        invalid = [f"{arm}: {reasons.count((arm, why))} invalid cell(s): {why}" for arm, why in dict.fromkeys(reasons)]
+        """A search is meant to overload the engine, unless that is all that it ever did."""
+        sound = {(cell["arm"], cell["round"]) for cell in self.cells if cell["ok"]}
+        reasons = Counter(
+            (cell["arm"], cell["reason"])
+            for cell in self.cells
+            if not (cell["ok"] or (cell.get("overloaded") and (cell["arm"], cell["round"]) in sound))
+        )
+        invalid = [f"{arm}: {count} invalid cell(s): {why}" for (arm, why), count in reasons.items()]
         unfinished = [] if self.sweep["ended_at"] else ["the sweep has not ended: it is running, or was killed"]
         return [*invalid, *self.sweep["problems"], *unfinished]
 
@@ -52,25 +109,77 @@ class Report:
             if text != expected
         ]
 
-    def means(self) -> dict[tuple[str, int, int], Json]:
-        """Of the valid cells, over rounds, by arm, concurrency and input tokens."""
-        groups: dict[tuple[str, int, int], list[Json]] = {}
+    @property
+    def data_name(self) -> str:
+        return str((self.sweep.get("dataset") or {}).get("name") or dataset_in(self.sweep["bench_args"]))
+
+    @cached_property
+    def input_lengths(self) -> dict[int | None, int]:
+        """The measured mean, by the length that was asked for, where the two differ."""
+        found: dict[int | None, int] = {}
+        for asked in self.sweep["input_tokens"]:
+            if lengths := [measured_input(c["metrics"]) for c in self.cells if c["ok"] and c["input_tokens"] == asked]:
+                mean = fmean(lengths)
+                if all(lengths) and (self.data_name != "random" or abs(mean - asked) > _LENGTH_TOLERANCE * asked):
+                    found[asked] = round(mean)
+        return found
+
+    def labelled(self, row: Json) -> Json:
+        """With its input tokens as they were measured."""
+        return row | {"input_tokens": self.input_lengths.get(row["input_tokens"], row["input_tokens"])}
+
+    @property
+    def capacity(self) -> list[Json]:
+        return [
+            {"arm": arm, "round": number, **point_fields(point), "concurrency": found}
+            for (arm, point, number), found in self.method.capacities(self.cells).items()
+        ]
+
+    def means(self) -> dict[tuple[Any, ...], Json]:
+        """Of the valid cells, over rounds, by arm and point."""
+        groups: dict[tuple[Any, ...], list[Json]] = {}
         for cell in (cell for cell in self.cells if cell["ok"]):
-            groups.setdefault((cell["arm"], cell["concurrency"], cell["input_tokens"]), []).append(cell["metrics"])
-        order = sorted(groups, key=lambda key: (key[2], key[1], self.sweep["arms"].index(key[0])))
+            groups.setdefault((cell["arm"], *point_of(cell)), []).append(cell["metrics"])
+        order = sorted(groups, key=lambda key: (key[2:], key[1], self.sweep["arms"].index(key[0])))
         return {
             key: {name: fmean(m[name] for m in groups[key] if name in m) for name in groups[key][0]} for key in order
         }
 
     def trend(self) -> list["Report"]:
         """This sweep and the comparable ones before it, oldest first."""
-        return [*map(Report.of, reversed(earlier(Sweep(self.sweep["id"]))[:_NIGHTS_IN_A_TREND])), self]
+        return [*map(Report.of, reversed(earlier(Sweep(self.sweep["id"]))[:NIGHTS_KEPT_IN_VIEW])), self]
 
     def as_json(self) -> Json:
-        head = {key: self.sweep[key] for key in ("id", "name", "started_at", "ended_at", "arms", "metric", "margin")}
-        against = self.against and {"id": self.against, "comparisons": self.movements}
-        judged = {"comparisons": self.comparisons, "output_differences": self.output_differences, "against": against}
-        return head | {"cells": self.cells, **judged, "failures": self.failures}
+        head = {key: self.sweep[key] for key in ("id", "name", "started_at", "ended_at", "arms", "margin")}
+        since = {"id": self.against, "comparisons": self.movements, "control": self.drift, "quality": self.spoiled}
+        return head | {
+            "metric": self.metric,
+            "exploratory": bool(self.explored),
+            "cells": list(map(self.labelled, self.cells)),
+            "comparisons": [Comparison(**self.labelled(asdict(row))) for row in self.comparisons],
+            "capacity": list(map(self.labelled, self.capacity)),
+            "quality": self.quality,
+            "output_differences": self.output_differences,
+            "against": self.against and since,
+            "failures": self.failures,
+        }
+
+
+def measured_input(metrics: Json) -> float:
+    """The mean tokens of a prompt, or 0 where the benchmark does not say."""
+    return float(metrics.get("total_input_tokens", 0) / metrics["completed"]) if metrics.get("completed") else 0
+
+
+def _without_a_win(row: Comparison) -> Comparison:
+    return replace(row, fails_quality=True, verdict="unclear" if row.verdict == "better" else row.verdict)
+
+
+def _explored(metric: str, facts: Json, cells: list[Json]) -> str:
+    known = [name for name in statistics.METRICS if any(name in cell["metrics"] for cell in cells)]
+    if metric not in known:
+        hint = did_you_mean(metric, known, 3) or f" It has: {', '.join(known) or 'none'}."
+        raise ConfigError(f"Sweep {facts['id']} has no metric {metric!r}.{hint}")
+    return metric
 
 
 def earlier(sweep: Sweep) -> list[Sweep]:
@@ -85,5 +194,9 @@ def earlier(sweep: Sweep) -> list[Sweep]:
 
 
 def previous(sweep: Sweep) -> Sweep | None:
-    """The newest earlier one that has enough rounds to be compared with."""
-    return next((other for other in earlier(sweep) if any(row.rounds > 1 for row in Report.of(other).overall)), None)
+    """The newest earlier one that has enough rounds to compare ratios with; or else the newest."""
+    older = earlier(sweep)[:NIGHTS_KEPT_IN_VIEW]
+    enough = (
+        other for other in older if any(row.rounds >= statistics.LEAST_ROUNDS for row in Report.of(other).overall)
+    )
+    return next(enough, older[0] if older else None)

@@ -1,29 +1,28 @@
 """Running a sweep's cells, unattended."""
 
 import math
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 
-from launcher import storage, units
-from launcher.engines.api import ProbeFailed
-from launcher.errors import Busy, ConfigError, LaunchError
+from launcher import units
+from launcher.engines.api import Api, ProbeFailed
+from launcher.errors import Busy, LaunchError
 from launcher.records import runs
 from launcher.records.runs import Run
 from launcher.storage import Json
-from launcher.sweep import measure, store
+from launcher.sweep import measure, objective, quality, resuming, schedule, setups
 from launcher.sweep.arms import Arms
 from launcher.sweep.bench import Bench
 from launcher.sweep.production import Node
-from launcher.sweep.spec import Arm, Cell, Spec
+from launcher.sweep.spec import Arm, Cell, Spec, describe
 from launcher.sweep.store import Sweep
 
-_FAILED_STARTS_TO_SKIP_AN_ARM = 2
+_FRUITLESS_STARTS = 2  # in a row, after which an arm is skipped; or the whole sweep, if nothing has been valid
+_FRUITLESS_CELLS = 3  # at the head of a start, after which the rest is skipped
 _BUSY_PATIENCE = 300  # GPU memory can return minutes after the last arm's exit
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_NOT_OF_THE_METHOD = ("arms", "rounds", "deadline", "cell_timeout", "path")
+Say = Callable[[str], None]
 
 
 class Interrupted(BaseException):
@@ -31,97 +30,91 @@ class Interrupted(BaseException):
 
 
 def run_sweep(
-    spec: Spec, arms: Arms, displace: bool, anywhere: bool, resume: bool, say: Callable[[str], None]
-) -> Sweep:
-    with Node(spec.name, list(arms.requests.values()), displace, anywhere, say) as node:
-        sweep = _resumed(spec, arms) if resume else Sweep(runs.new_id())
+    spec: Spec, arms: Arms, displace: bool, anywhere: bool, resume: bool, say: Say,
+    on_cleanup: Callable[[], None] = lambda: None, deep: bool = True,
+) -> Sweep:  # fmt: skip
+    """`on_cleanup` is called before production is restored, so that the caller can stop interrupting."""
+    with Node(spec.name, list(arms.requests.values()), displace, anywhere, say, deep) as node:
+        sweep = resuming.resumed(spec, arms) if resume else Sweep(runs.new_id())
         runner = Runner(sweep, spec, arms, say)
         runner.begin()
-        runner.run(node)
+        runner.run(node, on_cleanup)
     return sweep
 
 
-def _method(spec: Spec, arms: Arms) -> Json:
-    method = {key: value for key, value in asdict(spec).items() if key not in _NOT_OF_THE_METHOD}
-    return {"method": storage.digest(method), "plans": arms.digests()}
-
-
-def _resumed(spec: Spec, arms: Arms) -> Sweep:
-    if not (earlier := store.newest_first(spec.name)):
-        return Sweep(runs.new_id())
-    if any(earlier[0].read()[key] != value for key, value in _method(spec, arms).items()):
-        raise ConfigError(f"The sweep or its arms have changed since {earlier[0].id}. Run it without --resume.")
-    return earlier[0]
-
-
 class Runner:
-    def __init__(self, sweep: Sweep, spec: Spec, arms: Arms, say: Callable[[str], None]) -> None:
+    def __init__(self, sweep: Sweep, spec: Spec, arms: Arms, say: Say) -> None:
         self._sweep, self._spec, self._arms, self._say = sweep, spec, arms, say
         self._bench = Bench(sweep, spec, arms.control, arms.composition.installation)
         self._began = time.monotonic()
-        self._failed_starts: Counter[str] = Counter()
+        self._cells = [cell for cell in sweep.cells() if cell["ran"]]
+        self._fruitless: Counter[str] = Counter()
+        self._bench_failures = 0  # starts in which the engine ran, and the benchmark gave nothing
         self._arm: Run | None = None
-        done = {Cell(c["arm"], c["round"], c["concurrency"], c["input_tokens"]) for c in sweep.cells() if c["ran"]}
-        pending = ((arm, [cell for cell in cells if cell not in done]) for arm, cells in spec.starts())
-        self._starts = [(arm, cells) for arm, cells in pending if cells]
-        self._done, self._to_do = 0, sum(len(cells) for _, cells in self._starts)
+        self._made = self._passed = 0  # starts that this process has made, and that the schedule has passed
 
     @property
     def _time_left(self) -> float:
         return (self._spec.deadline or math.inf) - (time.monotonic() - self._began)
 
     def begin(self) -> None:
-        spec, old = self._spec, self._sweep.read() if self._sweep.dir.exists() else {}
-        facts = {key: value for key, value in asdict(spec).items() if key not in ("arms", "cell_timeout")}
-        self._sweep.update(
-            **{"started_at": units.timestamp(), "outputs": {}} | old | facts | _method(spec, self._arms)
-            | {"id": self._sweep.id, "arms": [arm.label for arm in spec.arms], "problems": [], "ended_at": None}
-        )  # fmt: skip
+        old = self._sweep.read() if self._sweep.dir.exists() else {"started_at": units.timestamp(), "outputs": {}}
+        fresh: Json = {"id": self._sweep.id, "problems": [], "ended_at": None}
+        self._sweep.update(**old | self._spec.facts() | resuming.identity(self._spec, self._arms) | fresh)
 
-    def _interrupt(self, number: int, _: object) -> None:
-        self._ignore_signals()
-        raise Interrupted(f"interrupted by {signal.Signals(number).name}")
-
-    def _ignore_signals(self) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, lambda *_: self._say("Cleaning up; this is not interrupted."))
-
-    def run(self, production: Node) -> None:
+    def run(self, production: Node, on_cleanup: Callable[[], None] = lambda: None) -> None:
         self._node, problems = production, []
         try:
-            for number in _SIGNALS:
-                signal.signal(number, self._interrupt)
-            if self._starts:
-                production.drain()
-            for arm, cells in self._starts:
-                self._run_start(arm, cells)
+            self._run_starts()
         except (Interrupted, LaunchError, OSError) as cause:
-            problems.append(f"{cause}, with {self._to_do - self._done} cells left (--resume goes on from here)")
+            problems.append(f"{cause} (--resume goes on from here)")
+        except BaseException as cause:
+            problems.append(f"ended by {type(cause).__name__} (--resume goes on from here)")
+            raise
         finally:
-            self._ignore_signals()
-            self._bench.close()
-            problems += production.restore()
-        self._sweep.update(problems=problems, ended_at=units.timestamp())
+            try:
+                on_cleanup()
+                self._bench.close()
+            except (Interrupted, LaunchError, OSError) as error:
+                problems.append(f"the benchmark could not be ended: {error}")
+            finally:
+                problems += production.restore()
+                self._sweep.update(problems=problems, ended_at=units.timestamp())
+
+    def _run_starts(self) -> None:
+        for arm, number in schedule.starts(self._spec, self._cells):
+            if self._left(arm, number):
+                self._check_deadline()
+                if self._bench_failures >= _FRUITLESS_STARTS and not any(cell["ok"] for cell in self._cells):
+                    raise LaunchError("gave up, since the benchmark keeps failing")
+                if not self._made:
+                    self._node.drain()
+                self._run_start(arm, number)
+                self._made += 1
+            self._passed += 1
+
+    def _left(self, arm: Arm, number: int) -> list[Cell]:
+        return schedule.cells_left(self._spec, self._cells, arm.label, number)
 
     def _check_deadline(self, _: object = None) -> None:
         if self._time_left <= 0:
             raise Interrupted("the deadline (SWEEP_DEADLINE) passed")
 
-    def _run_start(self, arm: Arm, cells: list[Cell]) -> None:
-        self._check_deadline()
-        left, self._arm = list(cells), None
+    def _run_start(self, arm: Arm, number: int) -> None:
+        self._arm = None
         try:
-            if self._failed_starts[arm.label] >= _FAILED_STARTS_TO_SKIP_AN_ARM:
+            if self._fruitless[arm.label] >= _FRUITLESS_STARTS:
                 raise LaunchError("skipped, since its earlier starts failed")
-            self._progress(f"round {cells[0].round}: starting {arm.label}")
-            run = self._start(arm)
-            self._failed_starts[arm.label] = 0
-            self._measure_all(arm, run, left)
+            self._progress(f"round {number}: starting {arm.label}")
+            is_fruitful = self._measure_all(arm, number, self._start(arm))
+            self._bench_failures += not is_fruitful
+            why_not = "the benchmark kept failing"
         except (LaunchError, ProbeFailed) as error:
             self._check_deadline()
-            self._failed_starts[arm.label] += 1
-            for cell in left:
-                self._record(cell, {}, [f"the arm did not run: {error}"], ran=False)
+            is_fruitful, why_not = False, str(error)
+        self._fruitless[arm.label] = 0 if is_fruitful else self._fruitless[arm.label] + 1
+        for cell in self._left(arm, number):
+            self._record(cell, {}, [f"the arm did not run: {why_not}"], ran=False)
         self._node.stop_arms()
 
     def _start(self, arm: Arm) -> Run:
@@ -137,39 +130,66 @@ class Runner:
                 time.sleep(1)
         return self._arm
 
-    def _measure_all(self, arm: Arm, run: Run, left: list[Cell]) -> None:
+    def _measure_all(self, arm: Arm, number: int, run: Run) -> bool:
+        """Measure what is left of a start. Returns whether the benchmark worked at all."""
         api, warmed_at = run.plan.api(run.placement.port, self._arms.requests[arm.label].secrets), None
-        while left:
+        has_worked, failures = False, 0
+        while (left := self._left(arm, number)) and (has_worked or failures < _FRUITLESS_CELLS):
             status = self._node.wait_until_up(run, self._check_deadline)
             if not status.is_serving:
                 raise LaunchError(status.reason or status.phase)
             if warmed_at != status.restarts:
+                self._examine(arm.label, run, api)
                 measure.warm_up(api, self._spec, self._timeout())
-                if arm.label not in (outputs := self._sweep.read()["outputs"]):
-                    self._sweep.update(outputs=outputs | {arm.label: measure.greedy_outputs(api, self._timeout())})
                 warmed_at = status.restarts
             metrics, faults = measure.measure(run, api, self._bench, self._spec, left[0], self._timeout())
             if faults:
                 self._check_deadline()  # a cell that the deadline cut short is not finished
-            self._record(left.pop(0), metrics, faults)
+            has_worked |= not any(isinstance(fault, measure.BenchFault) for fault in faults)
+            failures += not self._record(left[0], metrics, faults)["overloaded"]
+        return has_worked
+
+    def _examine(self, label: str, run: Run, api: Api) -> None:
+        """Once for each arm, outside the timed cells."""
+        setups.keep(self._sweep, label, run)
+        facts = self._sweep.read()
+        if label not in facts["outputs"]:
+            self._sweep.update(outputs=facts["outputs"] | {label: measure.greedy_outputs(api, self._timeout())})
+        if label not in (readings := facts.get("quality", {})):
+            reading = quality.read(run, self._arms.requests[label].secrets, self._timeout())
+            self._check_deadline()
+            self._sweep.update(quality=readings | {label: reading})
 
     def _timeout(self) -> float:
         self._check_deadline()
         return min(self._spec.cell_timeout, self._time_left, 10**6)
 
-    def _record(self, cell: Cell, metrics: Json, faults: list[str], ran: bool = True) -> None:
+    def _record(self, cell: Cell, metrics: Json, faults: list[str], ran: bool = True) -> Json:
+        is_overload = bool(faults) and all(isinstance(fault, measure.Overload) for fault in faults)
         result = {
             "run_id": self._arm and self._arm.id,
             "ok": not faults,
             "reason": "; ".join(faults),
             "metrics": metrics,
+            "ran": ran,
+            "overloaded": self._spec.searches and is_overload,
+            "at": units.timestamp(),
         }
-        self._sweep.write_cell(cell, **result, ran=ran, at=units.timestamp())
-        self._done += 1
-        outcome = f"invalid: {result['reason']}" if faults else f"{self._spec.metric} {metrics[self._spec.metric]:.4g}"
-        self._progress(f"{cell.arm}, concurrency {cell.concurrency}, {cell.input_tokens} tokens: {outcome}")
+        self._sweep.write_cell(cell, **result)
+        self._cells.append(asdict(cell) | result)
+        outcome = f"invalid: {result['reason']}" if faults else self._outcome(metrics)
+        self._progress(f"{describe(asdict(cell))}: {outcome}")
+        return result
+
+    def _outcome(self, metrics: Json) -> str:
+        if not self._spec.searches:
+            return f"{self._spec.metric} {metrics[self._spec.metric]:.4g}"
+        found = ", ".join(f"{bound.metric} {metrics[bound.metric]:.4g}" for bound in self._spec.objective)
+        return f"{'meets' if objective.is_met(self._spec.objective, metrics) else 'misses'} the objective ({found})"
 
     def _progress(self, text: str) -> None:
-        pace = (time.monotonic() - self._began) / self._done if self._done else 0
-        left = f", about {units.span(pace * (self._to_do - self._done))} left" if pace else ""
-        self._say(f"[{self._done}/{self._to_do}{left}] {text}")
+        most = len(self._spec.arms) * self._spec.rounds
+        pace = (time.monotonic() - self._began) / self._made if self._made else 0
+        roughly = "at most" if self._spec.least_rounds else "about"
+        left = f", {roughly} {units.span(pace * (most - self._passed))} left" if pace else ""
+        self._say(f"[start {self._passed + 1}/{most}{left}] {text}")

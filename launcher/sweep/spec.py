@@ -1,30 +1,36 @@
-"""A sweep file as a grid: arms, varied keys, concurrency, context length and rounds."""
+"""A sweep file: its arms, the load's axes, the rounds, and what decides."""
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from launcher import units
 from launcher.config import names
 from launcher.config.names import Source
 from launcher.config.settings import Settings
-from launcher.errors import ConfigError, did_you_mean
+from launcher.errors import ConfigError, Finding
 from launcher.plan import options
 from launcher.plan.compose import run_name
-from launcher.sweep.statistics import METRICS
+from launcher.storage import Json
+from launcher.sweep import capacity, objective, values
+from launcher.sweep.lineup import Arm as Arm
+from launcher.sweep.lineup import Lineup
+from launcher.sweep.objective import Bound
+from launcher.sweep.prompts import Dataset
+from launcher.sweep.statistics import Point
 
 MAX_CELLS = 10_000
-_VARY = "SWEEP_VARY_"
-_PRIVATE_ADDRESS = ("HOST=127.0.0.1", "PORT=auto")
-
-
-@dataclass(frozen=True)
-class Arm:
-    label: str
-    source: Source
+QUALITY_MARGIN, DRIFT = 0.02, 0.15
+_LEAST_ARRIVALS, _SECONDS_OF_ARRIVALS = 32, 16
+_DESCRIPTIONS = {
+    "arm": "{}",
+    "concurrency": "{} at once",
+    "input_tokens": "{} in",
+    "output_tokens": "{} out",
+    "request_rate": "{:g} a second",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,9 @@ class Cell:
     arm: str
     round: int
     concurrency: int
-    input_tokens: int
+    input_tokens: int  # 0: the data set's own
+    output_tokens: int | None = None  # where that is an axis
+    request_rate: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,11 +48,11 @@ class Spec:
     name: str
     path: str
     arms: tuple[Arm, ...]  # the first is the control
-    concurrency: tuple[int, ...]
+    concurrency: tuple[int, ...]  # for capacity, the ends of the range
     input_tokens: tuple[int, ...]
-    output_tokens: int
+    output_tokens: int  # the longest
     prompts: int  # for each concurrent client
-    rounds: int
+    rounds: int  # the most
     metric: str
     margin: float
     bench_cmd: tuple[str, ...]
@@ -52,114 +60,141 @@ class Spec:
     cell_timeout: float
     deadline: float | None
     allow_same: bool
+    least_rounds: int = 0  # 0: the number is fixed
+    output_lengths: tuple[int, ...] = ()  # where there are several
+    request_rates: tuple[float, ...] = ()
+    objective: tuple[Bound, ...] = ()
+    dataset: Dataset | None = None
+    quality_margin: float = QUALITY_MARGIN
+    drift: float = DRIFT
+    warnings: tuple[Finding, ...] = ()
 
     @classmethod
     def load(cls, source: Source) -> "Spec":
         path = names.find_named(Path(source.root, "configs/sweeps"), source.name, "sweep")
         settings = Settings.load(replace(source, name=str(path)))
         options.check_names(settings)
-        listed = settings.words("SWEEP_ARMS")
-        if not listed:
-            settings.findings.error(f"{settings.label(path)}:1", "SWEEP_ARMS is not set. Name the control first.")
-        spec = cls(
-            name=run_name(str(path)),
-            path=str(path),
-            arms=(),
-            concurrency=settings.parse("SWEEP_CONCURRENCY", _each(units.positive), (1,)),
-            input_tokens=settings.parse("SWEEP_INPUT_TOKENS", _each(_tokens), (1024,)),
-            output_tokens=settings.parse("SWEEP_OUTPUT_TOKENS", _tokens, 256),
-            prompts=settings.parse("SWEEP_PROMPTS", units.positive, 4),
-            rounds=settings.parse("SWEEP_ROUNDS", units.positive, 6),
-            metric=settings.parse("SWEEP_METRIC", _metric, "output_throughput"),
-            margin=settings.parse("SWEEP_MARGIN", _margin, 0.02),
-            bench_cmd=settings.parse("SWEEP_BENCH_CMD", options.command, (), as_words=True),
-            bench_args=settings.parse("SWEEP_BENCH_ARGS", options.command, (), as_words=True),
-            cell_timeout=settings.parse("SWEEP_CELL_TIMEOUT", units.seconds, 1800) or math.inf,
-            deadline=settings.parse("SWEEP_DEADLINE", units.seconds, None),
-            allow_same=settings.parse("SWEEP_ALLOW_SAME", units.boolean, False),
-        )
-        varied = {key: settings.words(key) for key in settings.current if key.startswith(_VARY)}
-        varied = {key.removeprefix(_VARY): values for key, values in varied.items() if values}
+        lineup, spec = Lineup.read(settings, source, path), _read(settings, path)
         for key, entry in settings.current.items():
             if key.startswith("SWEEP_") and settings.is_hidden(entry):
                 settings.findings.error(entry.where, f"{key} would put a secret in the sweep's record.")
-        if spec.bench_cmd and spec.bench_args:
-            message = "SWEEP_BENCH_ARGS is for `vllm bench serve` only. Put them in SWEEP_BENCH_CMD."
-            settings.findings.error(settings.where("SWEEP_BENCH_ARGS"), message)
+        if not settings.findings.failed:
+            _check_together(spec, settings)
         settings.findings.raise_errors()
-        count = math.prod(len(axis) for axis in (listed, *varied.values()))
-        count *= len(spec.concurrency) * len(spec.input_tokens) * spec.rounds
+        count = lineup.count * math.prod(map(len, spec._axes())) * spec.rounds
+        count *= capacity.MOST_PROBES if spec.searches else 1
         if count > MAX_CELLS:
             raise ConfigError(f"{settings.label(path)}: {count:,} cells are past the limit of {MAX_CELLS:,}.")
-        return replace(
-            spec, arms=tuple(_arms(listed, varied, replace(source, sets=_for_every_arm(settings, source)), path))
-        )
+        return replace(spec, arms=lineup.arms(), warnings=tuple(settings.findings))
 
     @property
-    def points(self) -> list[tuple[int, int]]:
-        return list(itertools.product(self.concurrency, self.input_tokens))
+    def searches(self) -> bool:
+        return self.metric == "capacity"
 
-    def order(self, round_number: int) -> list[Arm]:
+    @property
+    def has_own_lengths(self) -> bool:
+        """Whether a data set, and not SWEEP_INPUT_TOKENS, decides how long the prompts are."""
+        return bool(self.dataset) or not dataset_in(self.bench_args).startswith("random")
+
+    def _axes(self) -> list[Point]:
+        further = [self.output_lengths or (None,), self.request_rates or (None,)]
+        axes: list[Point] = [(0,) if self.searches else self.concurrency, self.input_tokens]
+        return axes + (further if self.output_lengths or self.request_rates else [])
+
+    @property
+    def points(self) -> list[Point]:
+        return list(itertools.product(*self._axes()))
+
+    def order(self, round_number: int, labels: Collection[str] | None = None) -> list[Arm]:
         """Each pair of rounds runs one order and its reverse, so that a steady drift cancels."""
-        shift = (round_number - 1) // 2 % len(self.arms)
-        rotated = [*self.arms[shift:], *self.arms[:shift]]
+        arms = [arm for arm in self.arms if labels is None or arm.label in labels]
+        shift = (round_number - 1) // 2 % len(arms)
+        rotated = [*arms[shift:], *arms[:shift]]
         return rotated if round_number % 2 else rotated[::-1]
 
     def starts(self) -> list[tuple[Arm, list[Cell]]]:
+        """All of them, as if no arm were decided early. A search is one cell, with a concurrency of 0."""
         turns = ((arm, number) for number in range(1, self.rounds + 1) for arm in self.order(number))
         return [(arm, [Cell(arm.label, number, *point) for point in self.points]) for arm, number in turns]
 
+    def facts(self) -> Json:
+        """As it is stored."""
+        plain = {key: value for key, value in vars(self).items() if key not in ("cell_timeout", "warnings")}
+        return plain | {
+            "arms": [arm.label for arm in self.arms],
+            "without": {arm.label: arm.without for arm in self.arms if arm.without},
+            "dataset": self.dataset and asdict(self.dataset),
+        }
 
-def _for_every_arm(settings: Settings, source: Source) -> tuple[str, ...]:
-    """The sweep's keys that are not SWEEP_*, which would otherwise do nothing."""
-    site = Settings(settings.root, settings.environ)
-    if source.site:
-        site.apply(Path(source.site))
-    own = {entry.key: entry for entry in settings.history[len(site.history) :] if not entry.key.startswith("SWEEP_")}
-    return tuple(
-        f"LAUNCH_UNSET={key}"
-        if entry.removes
-        else f"{key}={entry.words if key.endswith(('_CMD', '_ARGS')) else entry.value}"
-        for key, entry in own.items()
+
+def describe(cell: Json) -> str:
+    """Its arm and its load, without what it leaves open."""
+    return ", ".join(text.format(cell[key]) for key, text in _DESCRIPTIONS.items() if cell.get(key))
+
+
+def dataset_in(bench_args: Collection[str]) -> str:
+    """The data set that the benchmark's own arguments name."""
+    words = [part for word in bench_args for part in word.split("=", 1)]
+    named = [name for flag, name in itertools.pairwise(words) if flag.replace("_", "-") == "--dataset-name"]
+    return named[-1] if named else "random"
+
+
+def _read(settings: Settings, path: Path) -> Spec:
+    is_range = bool(values.RANGE.fullmatch(settings.get("SWEEP_CONCURRENCY")))
+    metric = settings.parse("SWEEP_METRIC", values.metric, "capacity" if is_range else "output_throughput")
+    least_rounds, rounds = settings.parse("SWEEP_ROUNDS", values.rounds, (0, 6))
+    outputs = settings.parse("SWEEP_OUTPUT_TOKENS", values.each(values.tokens), (256,))
+    rates = settings.parse("SWEEP_REQUEST_RATE", values.each(values.rate), ())
+    folders = [path.parent, settings.root, Path.cwd()]
+    dataset = settings.parse("SWEEP_DATASET", lambda text: Dataset.find(text, folders), None)
+    dataset = None if dataset == Dataset("random") else dataset
+    clients, prompts = 1, 4
+    if rates and not settings.get("SWEEP_CONCURRENCY"):  # a client for each request, so that no arrival waits
+        clients, prompts = max(_LEAST_ARRIVALS, math.ceil(_SECONDS_OF_ARRIVALS * max(rates))), 1
+    return Spec(
+        name=run_name(str(path)),
+        path=str(path),
+        arms=(),
+        concurrency=settings.parse("SWEEP_CONCURRENCY", values.concurrency, (clients,)),
+        input_tokens=settings.parse("SWEEP_INPUT_TOKENS", values.each(values.tokens), (0 if dataset else 1024,)),
+        output_tokens=max(outputs),
+        prompts=settings.parse("SWEEP_PROMPTS", units.positive, prompts),
+        rounds=rounds,
+        metric=metric,
+        margin=settings.parse("SWEEP_MARGIN", values.fraction, capacity.RESOLUTION if is_range else 0.02),
+        bench_cmd=settings.parse("SWEEP_BENCH_CMD", options.command, (), as_words=True),
+        bench_args=settings.parse("SWEEP_BENCH_ARGS", options.command, (), as_words=True),
+        cell_timeout=settings.parse("SWEEP_CELL_TIMEOUT", units.seconds, 1800) or math.inf,
+        deadline=settings.parse("SWEEP_DEADLINE", units.seconds, None),
+        allow_same=settings.parse("SWEEP_ALLOW_SAME", units.boolean, False),
+        least_rounds=least_rounds,
+        output_lengths=outputs if len(outputs) > 1 else (),
+        request_rates=rates,
+        objective=settings.parse("SWEEP_OBJECTIVE", objective.parse, ()),
+        dataset=dataset,
+        quality_margin=settings.parse("SWEEP_QUALITY_MARGIN", values.fraction, QUALITY_MARGIN),
+        drift=settings.parse("SWEEP_DRIFT", values.fraction, DRIFT),
     )
 
 
-def _arms(listed: list[str], varied: dict[str, list[str]], shared: Source, path: Path) -> Iterator[Arm]:
-    labels: list[str] = []
-    for name, *values in itertools.product(listed, *varied.values()):
-        sets = [f"{key}={value}" for key, value in zip(varied, values, strict=True)]
-        labels.append(label := " ".join([name, *sets]))
-        beside = path.parent / name
-        found = str(beside) if name.endswith(".env") and beside.exists() else name
-        source = replace(shared, name=found, sets=(*shared.sets, *sets, *_PRIVATE_ADDRESS))
-        yield Arm(label if labels.count(label) == 1 else f"{label} #{labels.count(label)}", source)
+def _check_together(spec: Spec, settings: Settings) -> None:
+    def refuse(key: str, message: str) -> None:
+        settings.findings.error(settings.where(key) or settings.where("SWEEP_CONCURRENCY"), message)
 
-
-def _each(parser: Callable[[str], int]) -> Callable[[str], tuple[int, ...]]:
-    def parse(text: str) -> tuple[int, ...]:
-        if re.search(r"\d,\d{3}\b", text) and " " in text.replace(", ", ","):
-            raise ValueError("commas could be separators or thousands; use spaces alone")
-        values = tuple(map(parser, text.replace(",", " ").split()))
-        if not values or len(set(values)) < len(values):
-            raise ValueError("expected different values, separated by spaces")
-        return values
-
-    return parse
-
-
-def _tokens(text: str) -> int:
-    if text.startswith("0") or units.size(text) < 1:
-        raise ValueError("expected a number of tokens from 1, such as 256 or 4K")
-    return units.size(text)
-
-
-def _metric(text: str) -> str:
-    if text not in METRICS:
-        raise ValueError(f"not a metric.{did_you_mean(text, METRICS, 3)}".rstrip(".?"))
-    return text
-
-
-def _margin(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d{1,2}(?:\.\d+)?) ?%|(0(?:\.\d+)?|\.\d+)", text)):
-        raise ValueError("expected a percentage such as 2%, or a fraction such as 0.02")
-    return float(match[1]) / 100 if match[1] else float(match[2])
+    if spec.bench_cmd and spec.bench_args:
+        refuse("SWEEP_BENCH_ARGS", "SWEEP_BENCH_ARGS is for `vllm bench serve` only. Put them in SWEEP_BENCH_CMD.")
+    if spec.searches != bool(values.RANGE.fullmatch(settings.get("SWEEP_CONCURRENCY"))):
+        message = "SWEEP_METRIC=capacity searches a range such as SWEEP_CONCURRENCY=1-256. Other metrics take a list."
+        refuse("SWEEP_METRIC", message)
+    if spec.searches and not spec.objective:
+        refuse("SWEEP_METRIC", "A search for capacity needs a SWEEP_OBJECTIVE, such as 'p99_ttft_ms<=2000'.")
+    if spec.searches and spec.request_rates:
+        refuse("SWEEP_REQUEST_RATE", "A fixed rate would hide the capacity. For rates, use SWEEP_METRIC=goodput.")
+    if spec.metric == "goodput" and not objective.request_limits(spec.objective):
+        refuse("SWEEP_METRIC", "Goodput needs a SWEEP_OBJECTIVE on ttft, tpot or e2el, such as 'p99_ttft_ms<=2000'.")
+    if spec.has_own_lengths and settings.get("SWEEP_INPUT_TOKENS"):
+        message = "SWEEP_INPUT_TOKENS does nothing here, since the data set has its own lengths."
+        settings.findings.warn(settings.where("SWEEP_INPUT_TOKENS"), message)
+    if spec.dataset and 0 < spec.dataset.count < (needed := max(spec.concurrency) * spec.prompts):
+        message = f"The widest cell sends {needed} prompts, and {spec.dataset.name} has {spec.dataset.count}."
+        settings.findings.warn(settings.where("SWEEP_DATASET"), f"{message} The prefix cache will serve the repeats.")

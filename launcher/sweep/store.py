@@ -1,4 +1,4 @@
-"""A sweep is a folder: sweep.json, one file for each finished cell, and the benchmark's log."""
+"""A sweep is a folder: sweep.json, setups.json, one file for each finished cell, and the benchmark's log."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from launcher.errors import ConfigError
 from launcher.records.runs import names_in
 from launcher.storage import Json
 from launcher.sweep.spec import Cell
+from launcher.sweep.statistics import point_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Sweep:
         return sorted(map(storage.read_json, self.dir.glob("cells/[!.]*.json")), key=lambda cell: cell["at"])
 
     def write_cell(self, cell: Cell, **result: Any) -> None:
-        name = f"{cell.round}-{storage.digest(cell.arm)[:8]}-{cell.concurrency}-{cell.input_tokens}.json"
+        point = "-".join(map(str, point_of(asdict(cell))))
+        name = f"{cell.round}-{storage.digest(cell.arm)[:8]}-{point}.json"
         storage.write_json(self.dir / "cells" / name, asdict(cell) | result)
 
 
