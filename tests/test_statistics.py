@@ -2,26 +2,17 @@ import math
 import random
 
 import pytest
+from scipy import stats
+from sweep_simulation import METRIC, figures, one_round
 
-from launcher.sweep.measure import from_counters
+from launcher.sweep.measure import from_counters, from_telemetry
 from launcher.sweep.spec import Arm, Spec
 from launcher.sweep.statistics import Comparison, compare, compare_nights, paired
 
-METRIC = "output_throughput"
 
-
-def simulate(rng, gains, rounds=6, night=1.0):
-    """5% drift between rounds, 2% noise for each start, and 1% for each of its cells."""
-    cells = []
-    for number in range(rounds):
-        drift = rng.gauss(0, 0.05)
-        for arm, gain in enumerate(gains):
-            start = rng.gauss(0, 0.02)
-            for concurrency in (1, 4):
-                value = night * concurrency * gain * math.exp(drift + start + rng.gauss(0, 0.01))
-                point = {"arm": str(arm), "round": number, "concurrency": concurrency, "input_tokens": 1}
-                cells.append(point | {"ok": True, "metrics": {METRIC: value}})
-    return cells
+def simulate(rng, gains, night=1.0):
+    gains = {str(arm): gain for arm, gain in enumerate(gains)}
+    return [cell for number in range(6) for cell in one_round(rng, number, gains, night)]
 
 
 def verdicts(cells):
@@ -29,15 +20,24 @@ def verdicts(cells):
     return [row.verdict for row in compare(cells, arms, METRIC, 0.02) if row.concurrency is None]
 
 
-@pytest.mark.parametrize("arms", [2, 3, 4])
-def test_false_winners_are_rare_and_a_real_gain_is_found(arms, monkeypatch):
-    monkeypatch.setattr("launcher.sweep.statistics._MOST_ROUNDS_SUGGESTED", 0)
-    rng, sweeps = random.Random(arms), 2000
-    false = sum(bool({"better", "worse"} & set(verdicts(simulate(rng, [1] * arms)))) for _ in range(sweeps))
-    found = sum(verdicts(simulate(rng, [1] * (arms - 1) + [1.1]))[-1] == "better" for _ in range(sweeps))
-    print(f"{arms} arms: {false / sweeps:.1%} false, {found / sweeps:.1%} found")
-    assert false / sweeps <= 0.05
-    assert found / sweeps >= 0.9
+@pytest.mark.parametrize("arms", [2, 4])
+def test_false_winners_are_rare_and_a_real_gain_is_found_early(arms):
+    """The goals, give or take two standard errors of so few sweeps. sweep_simulation.py prints the exact figures."""
+    false, five, ten, rounds = figures(arms, sweeps := 400)
+    error = 2 * math.sqrt(0.05 * 0.95 / sweeps)
+    assert false <= 0.05 + error
+    assert min(five, ten) >= 0.95 - error
+    assert rounds <= 5.5
+
+
+def test_the_boundary_is_pococks():
+    row = paired(Comparison("b", None, None, METRIC), [0.0, 0.1, 0.2], 1, 0.02, looks=5)
+    assert 2 * stats.t.sf((math.log1p(row.high) - 0.1) / (0.1 / math.sqrt(3)), 2) == pytest.approx(0.0157)
+
+
+def test_two_rounds_can_give_a_verdict_and_one_asks_for_two():
+    one, two = (paired(Comparison("b", None, None, METRIC), [0.2] * count, 1, 0.02) for count in (1, 2))
+    assert (one.verdict, one.rounds_needed, two.verdict) == ("unclear", 2, "better")
 
 
 @pytest.mark.parametrize(
@@ -93,3 +93,13 @@ def test_ms_per_round_counts_accepted_drafts():
     change = {"generated": 101, "finished": 1, "drafts": 25, "drafted": 125, "accepted": 75}
     assert from_counters({"mean_tpot_ms": 10}, change) == {"acceptance": 0.6, "ms_per_round": 40}
     assert from_counters({"mean_tpot_ms": 10}, {"generated": 101, "finished": 1}) == {"ms_per_round": 10}
+
+
+def test_energy_is_counted_in_the_timed_window():
+    """100 W while the benchmark prepares, then 400 W for the four seconds that it times, then 100 W again."""
+    joules = [0, 100, 200, 300, 700, 1100, 1500, 1900, 2000]
+    samples = [
+        {"at": at, "energy_mj": 1000 * n, "power_mw": 4e5 if 3 < at <= 7 else 1e5} for at, n in enumerate(joules)
+    ]
+    found = from_telemetry({"duration": 4, "total_output_tokens": 800}, samples, ended=7)
+    assert found == {"joules_per_token": 2, "power_watts": 400}

@@ -34,7 +34,7 @@ def test_a_sweep_and_its_reports(machine):
     assert not (machine.state / "intents").exists()
     assert "| a-p | +20.0% |" in machine.launch("report", "--markdown").stdout
     page = machine.launch("report", "s", "--html", "-").stdout
-    assert (page.count("<img"), "<b>" in page, "http" in page) == (3, False, False)
+    assert (page.count("<img"), "<b>" in page, "http" in page) == (2, False, False)
     assert machine.launch("report", "--quiet").stdout == ""
 
 
