@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from door_parts import OpenDoor, certificate, connect, needs_haproxy, read, send
-from harness import is_alive, until
+from harness import free_port, is_alive, until
 
 from launcher.door import control, history
 from launcher.door.configuration import REPLAYABLE_BYTES
@@ -108,6 +108,13 @@ def test_a_request_that_kills_engines_gets_two_and_no_more(door):
     assert (door.ask().status, survivor.fact("received")) == (200, 4 + 2 + 1 + 1)
 
 
+def test_an_admitted_engine_that_the_door_cannot_reach_is_reported(door):
+    door.open()
+    server = control.Server("run", "127.0.0.1", free_port(), is_admitted=True)
+    with pytest.raises(Busy, match="no good /health"):
+        until(lambda: control.steer(door.port, server))
+
+
 def test_streams_are_live_balanced_drained_exactly_and_cancelled(door):
     door.open()
     slow, other = door.engine(FAKE_STEP="1000"), door.engine(FAKE_STEP="1000")
@@ -155,6 +162,7 @@ def test_tls_is_served_renewed_and_never_stored(door, machine):
     settings = {"certificate": files[0], "key_file": files[1], "ciphers": "HIGH:!aNULL"}
     before = door.open(**settings)
     door.engine("--ssl-certfile", files[0], "--ssl-keyfile", files[1])
+    assert read(send(connect(door.port, tls=True), status=500)).status == 500  # only a check over TLS brings it back
     old = send(connect(door.port, tls=True))
     assert read(old).status == 200
     with pytest.raises(ConfigError, match="did not start"):

@@ -45,9 +45,9 @@ def test_without_room_requests_wait_and_the_record_counts_them(machine):
 def test_with_room_the_successor_serves_while_the_old_engine_drains(machine):
     machine.gpus({}, {})
     files = certificate(machine.folder)
-    configure(machine, "a", f"PORT={(port := free_port())}", "FAKE_STEP=1000")
+    configure(machine, "a", f"PORT={(port := free_port())}")
     machine.launch("a", "--set", f"SSL_CERTFILE={files[0]}", "--set", f"SSL_KEYFILE={files[1]}")
-    old, link = machine.pid(), send(connect(port, tls=True), stream=True, max_tokens=2)
+    old, link = machine.pid(), send(connect(port, tls=True), stream=True, max_tokens=10**5)
     stream, restart = link.getresponse(), machine.begin("restart")
     until(lambda: "draining (1 requests)" in machine.status()["phase"], 60)
     assert machine.post(max_tokens=1).json()["pid"] != old and is_alive(old)

@@ -62,7 +62,7 @@ def server_options(server: Server, backend: str) -> str:
     if backend == "engines":
         # Whoever sees an engine die takes it out before its request is sent again. Its /health brings it back.
         words += " check inter 24h fastinter 50ms downinter 50ms rise 1 fall 1"
-        words += " observe layer7 error-limit 1 on-error mark-down"
+        words += " observe layer7 error-limit 1 on-error mark-down" + " check-ssl" * server.tls
     return words
 
 

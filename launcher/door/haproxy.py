@@ -115,13 +115,22 @@ class Haproxy:
     def requests(self) -> int:
         return int(self._rows("replay", 2)[0]["scur"])
 
+    def _row(self, server: Server) -> dict[str, str]:
+        return next((row for row in self._rows("engines", 4) if row["svname"] == server.name), {})
+
     def requests_at(self, server: Server) -> int:
-        return sum(int(row["scur"]) for row in self._rows("engines", 4) if row["svname"] == server.name)
+        return int(self._row(server).get("scur", 0))
+
+    def seconds_out_of_reach(self, server: Server) -> int:
+        row = self._row(server)
+        return int(row["lastchg"]) if row.get("status") == "DOWN" else 0
 
     def steer(self, server: Server) -> None:
-        """Requests in flight go on. A server that is known already is not added twice."""
+        """Requests in flight go on."""
+        is_new = not self._row(server)
         for backend in ("engines", "probes"):
-            self._ask(f"add server {backend}/{server.name} {configuration.server_options(server, backend)}")
+            if is_new:
+                self._ask(f"add server {backend}/{server.name} {configuration.server_options(server, backend)}")
             self._ask(f"set server {backend}/{server.name} state {'ready' if server.is_admitted else 'maint'}")
         self._ask(f"enable health engines/{server.name}")
 

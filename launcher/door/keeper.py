@@ -153,6 +153,14 @@ class Keeper:
     def requests_at(self, server: Server) -> int:
         return self._on_each(lambda haproxy: haproxy.requests_at(server))
 
+    def require_reach(self, server: Server) -> None:
+        """Or its run would say `ready` while requests wait."""
+        if (
+            self._on_each(lambda haproxy: haproxy.seconds_out_of_reach(server) if haproxy is self.current else 0)
+            > _BRIEFLY
+        ):
+            raise Busy(f"The door gets no good /health from {server.address}:{server.port}, and sends it no requests.")
+
     def sample(self) -> int:
         """Returns how many requests wait."""
 

@@ -34,7 +34,9 @@ def answer(keeper: Keeper, request: Json) -> Json:
         case "steer":
             server = storage.decode(Server, request["server"])
             keeper.steer(server, request["insist"])
-            if not server.is_admitted:
+            if server.is_admitted:
+                keeper.require_reach(server)
+            else:
                 reply["in_flight"] = keeper.requests_at(server)
         case "refuse":
             keeper.refuse()

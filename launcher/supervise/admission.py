@@ -106,7 +106,7 @@ class Admission:
             try:
                 left = await lifetime.in_thread(self._steer, server)
             except LaunchError as error:
-                self._context.warn("door", f"The door is down: {error}")
+                self._context.warn("door", str(error))
                 return 0
             if left is not None:
                 self._context.warn("door", "")
