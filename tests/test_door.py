@@ -17,6 +17,7 @@ from launcher.door import control, history
 from launcher.door.configuration import REPLAYABLE_BYTES
 from launcher.errors import Busy, ConfigError
 from launcher.host import leases, ports
+from launcher.records.holds import Hold
 
 pytestmark = needs_haproxy
 KEY = "a 'key' with #$ in it"
@@ -79,6 +80,15 @@ def test_waiting_is_bounded_in_time_number_and_size(door):
     until(lambda: door.view.waiting == 1)
     control.close(door.port)
     assert refusal(read(last))
+
+
+def test_a_hold_refuses_only_while_it_stands(door):
+    door.open()
+    Hold("a").take()
+    assert refusal(door.ask()) == "No engine is serving."
+    Hold("a", until=time.time()).take()
+    links = []
+    until(lambda: links.append(door.send()) or door.view.waiting)
 
 
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGUSR1], ids=["server", "core"])

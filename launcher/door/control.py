@@ -156,14 +156,14 @@ def steer(port: int, server: Server, insist: bool = False) -> int | None:
 
 
 def refuse(port: int, refusing: bool) -> None:
-    """While no engine is admitted, requests get their 503 at once instead of waiting."""
+    """While no engine is admitted or starting, requests get their 503 at once. Under a hold they do anyway."""
     mark = folder(port) / REFUSING
-    if folder(port).is_dir() and mark.exists() != refusing:
+    with suppress(FileNotFoundError):
         if refusing:
             mark.touch()
         else:
-            mark.unlink(missing_ok=True)
-        _ask(port, "refuse")
+            mark.unlink()
+    _ask(port, "refuse", timeout=3)
 
 
 def close(port: int) -> None:

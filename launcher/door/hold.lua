@@ -43,7 +43,7 @@ local function hold(txn)
   if taken + waiter.places > txn:get_var("proc.places") then return "full" end
   waited = waited + 1
   local refusal
-  while not refusal and txn.f:nbsrv("engines") == 0 and txn.f:stopping() == 0 do
+  while not refusal and txn.f:nbsrv("engines") == 0 and txn.sf:stopping() == "0" do
     waiters[waiter] = true
     core.msleep(POLL_MS + math.min(ahead // 2, 500))
     local time = now()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from launcher import storage, units
-from launcher.door import control, history, sockets
+from launcher.door import control, history, refusal, sockets
 from launcher.door.configuration import Setup
 from launcher.door.control import Server
 from launcher.door.haproxy import Haproxy
@@ -66,9 +66,12 @@ class Keeper:
         return [*filter(None, [self.current]), *self.retired]
 
     @property
+    def is_served(self) -> bool:
+        return any(server.is_admitted for server in self.saved.servers.values())
+
+    @property
     def _is_refusing(self) -> bool:
-        is_served = any(server.is_admitted for server in self.saved.servers.values())
-        return not is_served and (self.folder / control.REFUSING).exists()
+        return not self.is_served and refusal.is_kept_down(self.port, self._name)
 
     def open(self, setup: Setup, name: str, is_revival: bool) -> None:
         """A revival changes no settings. If new ones fail, the door stays as it was."""
@@ -148,17 +151,16 @@ class Keeper:
             self._save()
 
     def refuse(self) -> None:
-        self._on_each(lambda haproxy: haproxy.refuse(self._is_refusing))
+        refusing = self._is_refusing
+        self._on_each(lambda haproxy: haproxy.refuse(refusing))
 
     def requests_at(self, server: Server) -> int:
         return self._on_each(lambda haproxy: haproxy.requests_at(server))
 
     def require_reach(self, server: Server) -> None:
         """Or its run would say `ready` while requests wait."""
-        if (
-            self._on_each(lambda haproxy: haproxy.seconds_out_of_reach(server) if haproxy is self.current else 0)
-            > _BRIEFLY
-        ):
+        down_for = self._on_each(lambda haproxy: haproxy.seconds_out_of_reach(server) if haproxy is self.current else 0)
+        if down_for > _BRIEFLY:
             raise Busy(f"The door gets no good /health from {server.address}:{server.port}, and sends it no requests.")
 
     def sample(self) -> int:
@@ -188,6 +190,7 @@ class Keeper:
             self._start(self.setup)
         if self.setup:
             self._keep_lease()
+            self.refuse()
         history.cap(self.port)
 
     def close(self) -> None:

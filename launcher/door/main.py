@@ -21,7 +21,7 @@ from launcher.host import leases, unix_sockets
 from launcher.storage import Json
 
 _TICK = 1.0
-_LEAST_PAUSE = 0.2  # between starts of an HAProxy that keeps dying
+_QUICK_TICK = 0.2  # while nothing serves; also the pause between starts of an HAProxy that keeps dying
 _UNUSED_SECONDS = 30  # its starter died before it said what to run
 
 
@@ -63,7 +63,7 @@ def serve(keeper: Keeper, link: socket.socket) -> bool:
 def keep(keeper: Keeper, listener: socket.socket) -> None:
     began = mended = time.monotonic()
     while keeper.setup or keeper.current or time.monotonic() - began < _UNUSED_SECONDS:
-        due = mended + (_TICK if keeper.current else _LEAST_PAUSE)
+        due = mended + (_TICK if keeper.current and keeper.is_served else _QUICK_TICK)
         links = [haproxy.link for haproxy in keeper.haproxies]  # readable only once it has died
         readable = select.select([listener, *links], [], [], max(0, due - time.monotonic()))[0]
         try:
