@@ -12,6 +12,7 @@ from launcher.config.expansion import fill
 from launcher.engines.installation import Installation
 from launcher.errors import Busy, ConfigError, Findings
 from launcher.host import gpus
+from launcher.plan import mounts
 from launcher.plan.model import Plan
 from launcher.plan.overlays import engine_files
 
@@ -48,11 +49,13 @@ def check(plan: Plan, where: Callable[[str], str] = lambda key: "") -> Findings:
         if plan.model.startswith("/") and not plan.container and not os.path.exists(plan.model):
             findings.error(where("MODEL"), f"The model {plan.model} does not exist.")
         shm = free_disk(Path("/dev/shm"))
-        if ranks[0].gpus.count > 1 and not plan.container and shm < _LITTLE_SHM:
+        if max(ranks[0].gpus.count, plan.world_size) > 1 and not plan.container and shm < _LITTLE_SHM:
             report = findings.error if shm <= _SHM_THAT_NCCL_FAILS_ON else findings.warn
             report("", f"/dev/shm has only {shm // 2**20} MiB free, and NCCL needs it between GPUs. Enlarge it.")
         if not (plan.container and plan.container.has_own_network):
             _check_interfaces(plan.tuning | ranks[0].env, where, findings)
+        if plan.container:
+            _check_caches(plan, findings)
         try:
             check_pins(plan)
         except ConfigError as error:
@@ -69,6 +72,13 @@ def check_pins(plan: Plan) -> None:
     if plan.overlay:
         plan.overlay.contents()
         plan.overlay.check_bases(engine_files(plan.location, plan.overlay.base, list(plan.overlay.bases)))
+
+
+def _check_caches(plan: Plan, findings: Findings) -> None:
+    for folder in mounts.caches(plan, os.environ).values():
+        if not mounts.can_be_made(folder):
+            loss = "so the container's cache there is lost at each start"
+            findings.warn("", f"{folder} cannot be made, {loss}. Make it, or name another.")
 
 
 def _check_interfaces(env: dict[str, str], where: Callable[[str], str], findings: Findings) -> None:

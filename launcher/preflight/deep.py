@@ -38,7 +38,7 @@ class Report:
 
 def check(plan: Plan, secrets: dict[str, str], where: Callable[[str], str]) -> Findings:
     """`where` gives a key's file and line. An engine that cannot be asked has no findings."""
-    return findings_of(reports(plan, secrets), where)
+    return findings_of(plan, reports(plan, secrets), where)
 
 
 def reports(plan: Plan, secrets: dict[str, str]) -> dict[str, Report]:
@@ -52,12 +52,14 @@ def reports(plan: Plan, secrets: dict[str, str]) -> dict[str, Report]:
     return {node: as_report(result) for node, result in TASK.everywhere(plan, secrets, lambda line: None).items()}
 
 
-def findings_of(by_node: dict[str, Report], where: Callable[[str], str]) -> Findings:
+def findings_of(plan: Plan, by_node: dict[str, Report], where: Callable[[str], str]) -> Findings:
     findings = Findings()
     for problem in dict.fromkeys(problem for report in by_node.values() for problem in report.problems):
         nodes = [node for node, report in by_node.items() if problem in report.problems]
         only = f"On node {', '.join(nodes)}: " if problem.keys and len(nodes) < len(by_node) else ""
-        findings.append(Finding(problem.level, first_place(problem.keys, where), only + problem.message))
+        number = [rank.node for rank in plan.ranks].index(nodes[0])
+        keys = (*(f"LAUNCH_NODE_{number}_ENV_{key}" for key in problem.keys[:1]), *problem.keys)
+        findings.append(Finding(problem.level, first_place(keys, where), only + problem.message))
     return findings
 
 

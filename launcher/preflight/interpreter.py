@@ -73,7 +73,8 @@ class Interpreter:
         # Under another name, so that its container is not taken for the run's. Secrets travel on standard input.
         visitor = replace(plan, name=f"{plan.name}@preflight", container=container, secrets=())
         environ = {name: value for name, value in recovery.environment(plan).items() if name not in plan.unset}
-        call = invocation(visitor, replace(rank, argv=argv, gpus=GpuRequest()), self._placement, self.folder, environ)
+        program = replace(rank, argv=argv, gpus=GpuRequest())
+        call = invocation(visitor, program, self._placement, self.folder, environ, secret_values={})
         request = request | {"environ": plan.secret_env(rank.name, self.secrets) | _NO_GPU | dict(env)}
         request["script_dirs"] = [os.path.dirname(word) for word in plan.command if os.path.isfile(word)]
 

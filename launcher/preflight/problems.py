@@ -15,8 +15,10 @@ _FILES_OF_THE_SERVER = ("ssl-certfile", "ssl-keyfile", "ssl-ca-certs")
 _LONGEST_SOCKET_FOLDER = 107 - len("/00000000-0000-0000-0000-000000000000")  # Linux's limit, and vLLM's names
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 _LONGEST_QUOTE = 400
-# These hold whatever else is set. Another refusal may be there only because we removed an option before it.
+# After a refusal the option is removed, to see what else is wrong. These are then still worth reporting…
 _SELF_CONTAINED = ("max-model-len", "tensor-parallel-size", "quantization")
+# …unless the removal itself may have changed the model or its division.
+_RESHAPING = re.compile(r"hf-.*|rope-.*|config|.*revision|trust-remote-code|.*-parallel-size|nnodes")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def _at(line: CommandLine, flag: str, is_certain: bool, text: str) -> Problem:
 def of_models(line: CommandLine, located: list[Found]) -> Iterator[Problem]:
     for found in located:
         flag, name = found.model.flag, found.model.name
-        which = "" if name in (line.value(flag), line.model) else f"{name}: "
+        which = f"{name}: " if len(line.values(flag)) > 1 else ""
         if found.obstacle:
             yield _at(line, flag, True, f"{which}{found.obstacle}.")
         elif found.state == "unknown":
@@ -78,8 +80,7 @@ def of_config(line: CommandLine, answer: Json, runs_on_cpu: bool) -> Iterator[Pr
     for flag, known in answer["parsers"].items():
         hint = did_you_mean(line.value(flag), known) or f" It has {', '.join(known)}."
         yield _at(line, flag, True, f"vLLM has no such parser.{hint}")
-    first, later = answer["of_config"][:1], answer["of_config"][1:]
-    for refusal in (*answer["of_options"], *first, *(one for one in later if one["flag"] in _SELF_CONTAINED)):
+    for refusal in (*answer["of_options"], *_genuine(answer["of_config"])):
         flag, quote = refusal["flag"], _quote(refusal["text"])
         if refusal["holds_on"] == "none":
             yield unchecked(quote)
@@ -87,6 +88,14 @@ def of_config(line: CommandLine, answer: Json, runs_on_cpu: bool) -> Iterator[Pr
             yield _at(line, flag, True, f"vLLM refuses it: {quote}")
         else:
             yield _at(line, flag, False, f"only a start on the GPU can tell. Without one, vLLM says: {quote}")
+
+
+def _genuine(refusals: list[Json]) -> Iterator[Json]:
+    for number, refusal in enumerate(refusals):
+        if not number or refusal["flag"] in _SELF_CONTAINED:
+            yield refusal
+        if _RESHAPING.fullmatch(refusal["flag"]):
+            return
 
 
 def _quote(text: str) -> str:

@@ -46,7 +46,7 @@ def examine(composition: Composition, findings: Findings) -> fit.Fit | None:
 
 def _deepen(composition: Composition, findings: Findings) -> dict[str, deep_check.Report]:
     by_node = deep_check.reports(composition.plan, composition.variables.secret_values)
-    findings += deep_check.findings_of(by_node, composition.settings.where)
+    findings += deep_check.findings_of(composition.plan, by_node, composition.settings.where)
     if amount := max(report.to_fetch for report in by_node.values()):
         advice = f"`launch fetch {composition.plan.source.name}` does that ahead of the start."
         findings.warn(composition.settings.where("MODEL"), f"{units.gib(amount)} is still to be downloaded. {advice}")

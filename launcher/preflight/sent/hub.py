@@ -81,15 +81,18 @@ def locate(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def ask_hub(model: dict[str, Any]) -> dict[str, Any]:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
     from huggingface_hub.utils import HFValidationError
 
     try:
         listing = HfApi().model_info(model["name"], revision=model["revision"], files_metadata=True, timeout=30)
+        sizes = {file.rfilename: file.size or 0 for file in listing.siblings}
+        weights = weights_among(list(sizes), model["patterns"])
+        # Anyone may list a gated model, so one file is always asked for. Some mirrors list no sizes.
+        for name in (name for name in weights if name == weights[0] or not sizes[name]):
+            sizes[name] = get_hf_file_metadata(hf_hub_url(model["name"], name, revision=model["revision"])).size or 0
     except Exception as error:
         return failure(error, is_refusal=isinstance(error, HFValidationError))
-    sizes = {file.rfilename: file.size or 0 for file in listing.siblings}
-    weights = weights_among(list(sizes), model["patterns"])
     small = [name for name in matching(list(sizes), _SMALL_FILES) if "/" not in name or name.endswith("/config.json")]
     absent = [name for name in small if not (snapshot(model, False) / name).exists()]
     absent += [name for name in weights if not (snapshot(model, True) / name).exists()]

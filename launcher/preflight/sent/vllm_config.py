@@ -125,7 +125,8 @@ def unwrapped(error: BaseException) -> tuple[BaseException, str]:
 
 def mentions(text: str, flag: str) -> int:
     """How far into the text, in any spelling; -1 if nowhere."""
-    found = re.search(rf"\b{flag.replace('-', '[-_ ]')}\b", text, re.IGNORECASE)
+    words = re.sub("^(en|dis)able-", "", flag).split("-")
+    found = re.search(rf"(?<![a-z]){'[-_ ]'.join(map(re.escape, words))}\b", text, re.IGNORECASE)
     return found.start() if found else -1
 
 
@@ -162,7 +163,7 @@ def certainty(error: BaseException, text: str, options: Options) -> str:
 
 
 def culprit(step: Callable[[Options], Any], options: Options, text: str) -> str:
-    """A flag that the text names and without which it changes, else one without which all is well; or none."""
+    """A flag that the text names and without which it changes, else the one whose removal helps most; or none."""
 
     def outcome(without: list[str]) -> str:
         try:
@@ -177,7 +178,15 @@ def culprit(step: Callable[[Options], Any], options: Options, text: str) -> str:
         return found
     if outcome(flags) == text:
         return ""
-    return next((flag for flag in flags if time.monotonic() < deadline and not outcome([flag])), "")
+    changes_it = ""
+    for flag in flags:
+        if time.monotonic() > deadline:
+            break
+        if not (rest := outcome([flag])):
+            return flag
+        if rest != text and flag != "trust-remote-code":  # without that, it only fails sooner
+            changes_it = changes_it or flag
+    return changes_it
 
 
 def persist(step: Callable[[Options], Any], options: Options, refusals: list[dict[str, Any]]) -> Any:

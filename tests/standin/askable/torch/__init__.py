@@ -1,0 +1,1 @@
+"""Only its version.py is read."""

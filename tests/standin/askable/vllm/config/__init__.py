@@ -1,0 +1,1 @@
+"""Its refusals may be those of the CPU platform, whatever they say."""
