@@ -13,11 +13,10 @@ from launcher.config.settings import COMMAND_LINE, Settings
 from launcher.engines.installation import Installation, Location
 from launcher.engines.kinds import ENGINES, Engine
 from launcher.errors import ConfigError, Finding, Findings
-from launcher.host import containers
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
-from launcher.plan import checks, options, overlays, paths, ranks, replicas, services
+from launcher.plan import checks, options, overlays, paths, ranks, replicas, services, support
 from launcher.plan.arguments import Arguments, Given
 from launcher.plan.model import Plan
 from launcher.plan.variables import Variables
@@ -106,7 +105,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         world_size=ranks.world_size(engine, arguments),
     )
     plan = replicas.with_door(settings, arguments, plan)
-    _check_support(settings, plan, variables, installation, is_overlaid)
+    support.check(settings, plan, variables, installation, is_overlaid)
     checks.check_variable_names(settings, variables, arguments, catalogue)
     checks.check_caller(settings, catalogue)
     checks.check_plan(settings, plan, variables, arguments)
@@ -118,21 +117,6 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     if plan.overlay and to_run:
         _stage(settings, plan.overlay, tree, location)
     return Composition(plan, settings, arguments, variables, installation)
-
-
-def _check_support(
-    settings: Settings, plan: Plan, variables: Variables, installation: Installation, is_overlaid: bool
-) -> None:
-    """What this version of the engine, or this way to run it, cannot do."""
-    lacks_nodes = installation.catalogue and "nnodes" not in installation.catalogue["flags"] and not is_overlaid
-    if lacks_nodes and len(plan.ranks) > plan.replicas:
-        message = f"{plan.kind.title} {installation.version} has no --nnodes, so it cannot span nodes. Upgrade it."
-        settings.findings.error(settings.where("LAUNCH_NODES"), message)
-    if plan.container and plan.container.uses_sudo:
-        given = {secret.key for secret in plan.secrets if secret.program in ("", *(rank.name for rank in plan.ranks))}
-        for key in sorted(given - containers.fit_for_env_file(variables.secret_values).keys()):
-            message = f"{key} has a line break, and sudo would drop it on the way. Mount it as a file."
-            settings.findings.error(settings.where(key), message)
 
 
 def _engine(name: str) -> Engine:
