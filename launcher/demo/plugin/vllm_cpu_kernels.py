@@ -1,7 +1,7 @@
 """Plain-PyTorch versions of the CPU kernels that vLLM's PyPI (CUDA) wheel lacks.
 
 With them that wheel serves a small model on a machine without a GPU. Active only
-with VLLM_TARGET_DEVICE=cpu. Tied to vllm 0.33.0; plain causal attention only, and
+with VLLM_TARGET_DEVICE=cpu. Tied to vllm 0.33.0; plain attention only, causal or not, and
 drafts without probabilities (n-gram and the like).
 """
 
@@ -45,6 +45,7 @@ def attention(
     seq_lens: Tensor,
     scale: float,
     block_table: Tensor,
+    causal: bool,
     **_: object,
 ) -> None:
     size, starts = key_cache.shape[2], query_start_loc.tolist()
@@ -54,7 +55,7 @@ def attention(
         keys, values = (
             cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (key_cache, value_cache)
         )
-        mask = torch.ones(b - a, length, dtype=torch.bool).tril(length - (b - a))
+        mask = torch.ones(b - a, length, dtype=torch.bool).tril(length - (b - a)) if causal else None
         output[a:b] = scaled_dot_product_attention(
             query[a:b].transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
