@@ -232,14 +232,15 @@ def serve():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     env = {} if knob("bare_core") else None
     worker = subprocess.Popen([sys.executable, knob("core", __file__), "core"], env=env, **pipes)
-    print(f"core {worker.pid}\nResolved architecture: StandIn\n{knob('says', '')}", flush=True)
+    script = knob("script")  # a real start's log, in the place of ours
+    print(script or f"core {worker.pid}\nResolved architecture: StandIn\n{knob('says', '')}", flush=True)
     if delay := float(knob("delay", 0)):
         with contextlib.suppress(subprocess.TimeoutExpired):
             worker.wait(delay)
             sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
     if failure := knob("fails"):
         sys.exit(failure)
-    print("GPU KV cache size: 12,345 tokens", flush=True)
+    print("" if script else "GPU KV cache size: 12,345 tokens", flush=True)
     if "--headless" in sys.argv:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(worker.wait())
