@@ -19,8 +19,9 @@ class RankHealth:
         return replace(self, failures=self.failures + 1, failure=failure, stuck=0)
 
     def excused(self, failure: str) -> "RankHealth":
-        excuse = "it has no metrics, and is left alone while it uses the CPU"
-        return replace(self, failures=0, failure=f"{failure}; {excuse}", stuck=0)
+        return replace(
+            self, failures=0, failure=f"{failure}; it has no metrics and may be working, so it is left alone", stuck=0
+        )
 
     def bypassed(self) -> "RankHealth":
         """Another rank answered for it: older engines, and models that only pool, let their balancer choose."""

@@ -34,6 +34,11 @@ async def census(context: Context, group: Group) -> list[Identity]:
     return members
 
 
+def are_hidden(context: Context) -> bool:
+    """What a container daemon starts is not among our processes."""
+    return bool(context.plan.container) and not context.cores.living
+
+
 async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, None]:
     """One at each poll while something is wrong, and one when that has passed. Serving ends as this does."""
     cores, since = context.cores, 0.0

@@ -9,7 +9,7 @@ from launcher.engines import metrics, probes
 from launcher.engines.api import Metrics, ProbeFailed, TimedOut
 from launcher.engines.rank_health import RankHealth
 from launcher.storage import Json
-from launcher.supervise import answers, lifetime
+from launcher.supervise import answers, core_watch, lifetime
 from launcher.supervise.activity import Activity
 from launcher.supervise.context import Context
 from launcher.supervise.drafter_stats import DrafterStats
@@ -60,6 +60,10 @@ class EngineHealth:
     def _garbage(self) -> str:
         return next((rank.garbage for rank in self._ranks.values() if rank.garbage), "")
 
+    @property
+    def _lacks_counters(self) -> bool:
+        return not self.metrics.keys() & set(_TOKENS)
+
     async def sample(self) -> Metrics:
         """How the counters have changed since the last sample."""
         now = await lifetime.in_thread(self._api.ranks, min(_BRIEFLY, self._policy.health_timeout))
@@ -103,13 +107,14 @@ class EngineHealth:
             with suppress(TimedOut):
                 self._is_asleep = await self._sleeps(min(_BRIEFLY, self._policy.health_timeout / 4))
         use = (await self._activity() if failures else Activity.of(())).since(before)
+        may_work = use.computes or (self._lacks_counters and core_watch.are_hidden(self._context))
         for label in self._ranks.keys() & set(idle):
             rank, failure = self._ranks[label], failures.get(label)
             has_waited = isinstance(failure, TimedOut)
             if self._is_asleep or self._moved(label, _TOKENS) or (has_waited and use.gives_output):
                 rank = rank.working()  # though it may have been too busy for our probe
             elif failure:
-                rank = rank.excused(str(failure)) if has_waited and use.computes else rank.failed(str(failure))
+                rank = rank.excused(str(failure)) if has_waited and may_work else rank.failed(str(failure))
             elif rank.position is not None and any(map(self._readings[label].get, ("running", "waiting"))):
                 rank = rank.bypassed()
             else:
@@ -119,7 +124,7 @@ class EngineHealth:
 
     async def _activity(self) -> Activity:
         """Only of an engine without metrics. The server is left out where possible, since we keep it busy."""
-        if self.metrics.keys() & set(_TOKENS):
+        if not self._lacks_counters:
             return Activity.of(())
         if not (members := list(self._context.cores.living)):
             family = await lifetime.in_thread(self._engine.family)

@@ -23,8 +23,8 @@ def warnings(context: Context) -> dict[str, str]:
         found["probe"] = "No probe is known for this kind of model. Only /health is checked, which can miss a hang."
     if "running" not in api.metrics(timeout) and not context.plan.router_url:
         found["metrics"] = (
-            "The engine reports no metrics (DISABLE_LOG_STATS?). So its load and drafts are not watched, a hang that "
-            "uses the CPU is not restarted, and a stop waits for the whole LAUNCH_DRAIN_TIMEOUT."
+            "The engine reports no metrics (DISABLE_LOG_STATS?). So its load and drafts are not watched, a hang may "
+            "not be restarted, and a stop waits for the whole LAUNCH_DRAIN_TIMEOUT."
         )
     return found
 

@@ -29,8 +29,7 @@ async def stalls(context: Context, group: Group) -> AsyncIterator[str]:
         size_before, size = size, sum(child.log.size() for child in loading)
         if size != size_before or not loading:
             spoke_at = worked_at = activity.at
-        is_hidden = context.plan.container and not context.cores.living  # a daemon's children are not ours
-        if is_hidden or activity.since(before).loads:
+        if core_watch.are_hidden(context) or activity.since(before).loads:
             worked_at = activity.at
         stall = ""
         if activity.at - worked_at > limit:
