@@ -96,6 +96,18 @@ def test_settings_that_conflict(composed, lines, message):
     ("lines", "message"),
     [
         (["MAX_SEQS=4"], "Did you mean MAX_NUM_SEQS?"),
+        (["SERVER_PORT=8408"], "Did you mean PORT?"),
+        (["MEM_FRACTION=0.7"], "Did you mean GPU_MEMORY_UTILIZATION?"),
+        (["MTP_NUM_TOKENS=3"], "Did you mean SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS?"),
+        (["MAX_CONCURRENT_REQUESTS=8"], "Did you mean MAX_NUM_SEQS?"),
+        (["ADDITIONAL_ARGS=--enforce-eager"], "Did you mean EXTRA_ARGS?"),
+        (["QWEN_CTX_SIZE=8192"], "Did you mean MAX_MODEL_LEN?"),
+        (["NUM_GPUS=2"], "Did you mean TENSOR_PARALLEL_SIZE?"),
+        (["VLLM_GPU_MEM_FRAC=0.5"], "Did you mean GPU_MEMORY_UTILIZATION?"),
+        (["SGLANG_TP=2"], "Did you mean TENSOR_PARALLEL_SIZE?"),
+        (["LAUNCH_ENGINE=sglang", "CTX=4096"], "Did you mean CONTEXT_LENGTH?"),
+        (["FAB_IF=fab0"], "Did you mean NCCL_SOCKET_IFNAME?"),
+        (["THINKING=1", "COLOUR=red"], "Nothing is known to read THINKING, COLOUR"),
         (["HOST=0.0.0.0"], "Set API_KEY"),
         (["VLLM_NO_USAGE_STAT=1"], "Did you mean VLLM_NO_USAGE_STATS?"),
         (["VLLM_DSV41_KV_PAIR=3"], "ignores VLLM_DSV41_KV_PAIR"),
@@ -117,6 +129,7 @@ def test_a_vllm_flag_is_no_variable_under_sglang(composed):
 def test_ordinary_variables_pass(composed):
     names = "HF_HOME OMP_NUM_THREADS NCCL_DEBUG TZ LANG DEBUG TOKENIZERS_PARALLELISM ENV_MODE XDG_CACHE_HOME USER"
     names += " SSL_CERT_FILE HF_TOKEN API_KEY OPENAI_API_KEY HF_HUB_OFFLINE CUDA_HOME LD_LIBRARY_PATH TMPDIR no_proxy"
+    names += " UCX_TLS RAY_ADDRESS TP_SOCKET_IFNAME EXL3_ROUTER MKL_NUM_THREADS TORCHINDUCTOR_CACHE_DIR ENV_SERVER_PORT"
     assert composed(*(f"{name}=1" for name in names.split())).findings == []
 
 

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 
 from launcher.config import secrets
-from launcher.config.settings import Settings
+from launcher.config.settings import Assignment, Settings
 from launcher.engines import dspark
 from launcher.engines.catalogue import Catalogue
 from launcher.errors import Finding
 from launcher.host import ports
-from launcher.plan import options, spellings
+from launcher.plan import meanings, options, spellings
 from launcher.plan.arguments import SECRET_FLAGS, Arguments, near_miss
 from launcher.plan.model import TUNING, Plan
 from launcher.plan.variables import Variables
@@ -19,6 +19,7 @@ PLACEHOLDER = re.compile(
 )
 _LOOK_LIKE_FLAGS = (*SECRET_FLAGS, "SSL_CERT_FILE", "SSL_CERT_DIR")
 _WORTH_A_WARNING = 0.78
+_MOST_NAMED = 20
 _FAMILY_WORDS, _MOST_NAMED_OF_A_FAMILY = 3, 2
 
 
@@ -39,17 +40,48 @@ def _known_keys(catalogue: Catalogue) -> set[str]:
 
 
 def check_variable_names(settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue) -> None:
-    known, title = _known_keys(catalogue), arguments.title
+    known, title, unread = _known_keys(catalogue), arguments.title, []
     for entry in (entry for entry in variables.entries.values() if not entry.key.startswith("ENV_")):
         key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
         if message := _misplaced(key, title, catalogue):
             settings.findings.error(entry.where, f"{message} {force}")
+        elif key.startswith(("VLLM_", "SGLANG_")) and key not in catalogue.variables:
+            _check_by_words(settings, entry, catalogue, only_certain=True)
         elif key.startswith(TUNING) or key in _LOOK_LIKE_FLAGS:
             continue
         elif near := _meant(key, known):
             settings.findings.error(entry.where, f"{key} is not a {title} flag. Did you mean {near}? {force}")
         elif not secrets.is_secret(key) and (near := near_miss(key, known, _WORTH_A_WARNING)):
             settings.findings.warn(entry.where, f"{key} is passed on as a variable. Did you mean {near}? {force}")
+        elif not (
+            secrets.is_secret(key) or meanings.is_read(key, catalogue) or _check_by_words(settings, entry, catalogue)
+        ):
+            unread.append(entry)
+    _check_unknown(settings, unread)
+
+
+def _check_by_words(settings: Settings, entry: Assignment, catalogue: Catalogue, only_certain: bool = False) -> bool:
+    """Warns of a variable that has the words of a setting, and says whether it did."""
+    meant = meanings.meaning(entry.key, catalogue)
+    if not meant or (only_certain and not meant.is_certain) or secrets.is_secret(entry.key):
+        return False
+    advice = f"Did you mean {meant.key}? If it is a variable, write ENV_{entry.key}."
+    settings.findings.warn(entry.where, f"{entry.key} is passed on as a variable. {advice}")
+    return True
+
+
+def _check_unknown(settings: Settings, entries: list[Assignment]) -> None:
+    """A service, a hook or an overlay may read anything, so with one of those nothing can be told."""
+    has_other_readers = any(
+        entry.value.strip()
+        and re.fullmatch(r"SERVICE_\w+_CMD|LAUNCH_(BEFORE_START|ON_EVENT|OVERLAYS|OVERLAY_LOCK)", key)
+        for key, entry in settings.current.items()
+    )
+    used = {name for entry in settings.history for name in entry.reads - {entry.key}}
+    if not has_other_readers and (unread := [entry for entry in entries if entry.key not in used]):
+        names = ", ".join(entry.key for entry in unread[:_MOST_NAMED])
+        message = f"Nothing is known to read {names}. If it is a variable, write ENV_{unread[0].key}."
+        settings.findings.warn(unread[0].where, message)
 
 
 def check_caller(settings: Settings, catalogue: Catalogue) -> None:
@@ -68,7 +100,7 @@ def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
         here = f" (here it is {meant})" if meant else ""
         return f"{key} is from the old bash files, and would do nothing{here}. Convert the file with `launch import`."
     if key in catalogue.removed:
-        return f"{key} is not a {title} flag: it was removed, or is another engine's. Take it out."
+        return f"{key} is not a {title} flag: it was removed, came later, or is another engine's. Take it out."
     if key.startswith("VLLM_") and key not in catalogue.variables and key[5:] in catalogue.keys:
         meant = key[5:]
     return f"{key} would do nothing. Use {meant}." if meant else ""
@@ -134,7 +166,10 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
         if key.endswith("NCCL_IB_GID_INDEX") and not key.startswith("_") and not entry.value:
             findings.warn(entry.where, f"NCCL reads an empty index as 0. To leave it out: LAUNCH_UNSET={key}")
     if plan.policy.gpu_share and not arguments.given(plan.kind.fraction_flag):
-        findings.warn(settings.where("LAUNCH_GPU_SHARE"), f"Without --{plan.kind.fraction_flag}, this takes 0.9.")
+        findings.warn(
+            settings.where("LAUNCH_GPU_SHARE"),
+            f"Without --{plan.kind.fraction_flag}, this takes {plan.memory_fraction:g}.",
+        )
     _check_secret_use(settings, variables)
 
 
