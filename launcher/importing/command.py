@@ -1,0 +1,80 @@
+"""What every reader yields: a command with its variables, and once it proves to be an engine's, a Server."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from launcher.config.envfile import decode_text, read_bytes
+from launcher.importing import deferred
+
+ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    options: tuple[str, ...] = ()  # of `docker run`, those that the launcher does not decide itself
+    ports: tuple[str, ...] = ()  # [[address:]outer:]inner
+    mounts: Mapping[str, str] = field(default_factory=dict)  # inner path: outer path
+    on_host_network: bool = False
+
+    def outside(self, path: str) -> str:
+        """Where a file of the container lies on the host. Empty if it is not mounted."""
+        for inner, outer in sorted(self.mounts.items(), reverse=True):
+            if Path(path).is_relative_to(inner):
+                return str(Path(outer) / Path(path).relative_to(inner))
+        return ""
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    folder: str = "/"
+    name: str = ""  # what --service calls it
+    environment: str = ""  # the folder of the virtual or conda environment that is active
+    prefix: tuple[str, ...] = ()  # a wrapper that has to stay in front, such as `numactl …`
+    image: Image | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)  # LAUNCH_* keys
+    notes: tuple[str, ...] = ()  # on what was left out
+    helpers: frozenset[str] = frozenset()  # variables that a script read itself
+    assigned: Mapping[str, str] = field(default_factory=dict)  # all that it set, so that its secrets are known
+    stdin: str = ""
+    written: Mapping[str, str] = field(default_factory=dict)  # the files that a script would have written by now
+    scripts: tuple[str, ...] = ()  # those that led here
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(self.words[0]) if self.words else ""
+
+    def noting(self, *notes: str) -> "Command":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def setting(self, **settings: str) -> "Command":
+        return replace(self, settings={**self.settings, **settings})
+
+    def locate(self, path: str) -> str:
+        """A file's path on this machine. Empty for one that only the image has."""
+        path = deferred.absolute(self.folder, path)
+        return deferred.here(self.image.outside(path) if self.image else path)
+
+    def read(self, path: str) -> str | None:
+        """A file as the command would find it, or None."""
+        found = self.locate(path)
+        if (name := found or deferred.absolute(self.folder, path)) in self.written:
+            return self.written[name]
+        return decode_text(read_bytes(Path(found)), found) if os.path.isfile(found) else None
+
+
+@dataclass(frozen=True)
+class Server:
+    engine: str
+    program: tuple[str, ...]  # what stands before `serve`
+    arguments: tuple[str, ...] | None  # None where an image makes its own out of variables
+    command: Command
+
+
+def assignments(words: tuple[str, ...] | list[str]) -> dict[str, str]:
+    return {found[1]: found[2] for found in map(ASSIGNMENT.fullmatch, words) if found}

@@ -1,0 +1,165 @@
+"""The tree of a script. Nodes are compared by identity, so that two tests with the same text stay apart."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from launcher.errors import ConfigError
+
+
+class NotShell(ConfigError):
+    pass
+
+
+class Node:
+    pass
+
+
+Word = Sequence[Node]  # of Text, DoubleQuoted, Parameter, Substitution and Arithmetic
+
+
+@dataclass(frozen=True, eq=False)
+class Text(Node):
+    value: str
+    is_quoted: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class DoubleQuoted(Node):
+    parts: Word
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Node):
+    """`${` sign name `[`index`]` operator operand, and after a second `/` or `:` more."""
+
+    name: str
+    sign: str = ""
+    index: Word | None = None
+    operator: str = ""
+    operand: Word = ()
+    more: Word | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Substitution(Node):
+    body: "Block"
+    is_file: bool = False  # `<(…)`
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(Node):
+    """Within a word its value, and as a command its truth."""
+
+    expression: Word
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment(Node):
+    name: str
+    index: Word | None
+    appends: bool
+    value: Word = ()
+    items: Sequence[tuple[Word | None, Word]] | None = None  # of an array, each perhaps with its index
+
+
+@dataclass(frozen=True, eq=False)
+class Redirection(Node):
+    descriptor: str
+    operator: str
+    word: list[Node] = field(default_factory=list)  # a here-document's arrives once its line has been read
+
+
+@dataclass(frozen=True, eq=False)
+class Statement(Node):
+    command: Node
+    line: int
+    redirections: Sequence[Redirection] = ()
+    is_negated: bool = False
+
+
+Block = Sequence[Statement]
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    assignments: Sequence[Assignment]
+    words: Sequence[Word]
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration(Node):
+    """`export`, `local` and their kin, whose assignments are not split into words."""
+
+    keyword: str
+    arguments: Sequence[Assignment | Word]
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Node):
+    name: str
+    body: Statement
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Node):
+    body: Block
+    is_subshell: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Test(Node):
+    """One comparison within `[[ … ]]`."""
+
+    operator: str
+    left: Word
+    right: Word | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Node):
+    operator: str  # &&, || or |
+    left: Statement
+    right: Statement
+
+
+@dataclass(frozen=True, eq=False)
+class If(Node):
+    condition: Block
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Node):
+    patterns: Sequence[Word]
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Case(Node):
+    word: Word
+    branches: Sequence[Branch]
+
+
+@dataclass(frozen=True, eq=False)
+class For(Node):
+    name: str
+    items: Sequence[Word]
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class While(Node):
+    condition: Block
+    body: Block
+    is_until: bool = False
+    step: Block = ()  # the third part of `for ((…))`
+
+
+def walk(tree: object) -> Iterator[Node]:
+    if isinstance(tree, Node):
+        yield tree
+        yield from walk(list(vars(tree).values()))
+    elif isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from walk(branch)
