@@ -29,7 +29,7 @@ def test_an_old_bash_file(machine, newline):
         "LAUNCH_USE": "A",
         "KV_CACHE_MEMORY_BYTES": "6442450944",
         "SPECULATIVE_CONFIG": "",
-        "LAUNCH_CONTAINER_ARGS": "'-v $HOME/c:/c'",
+        "LAUNCH_CONTAINER_ARGS+": "' -v $HOME/c:/c'",
         "LAUNCH_OVERLAYS": "a.py=/usr/lib/python3/dist-packages/vllm/a.py",
         "CUDA_MODULE_LOADING": "LAZY",
         "VLLM_DSPARK_REMOTE_BIND": "127.0.0.1",
@@ -61,7 +61,7 @@ def test_a_command_line(machine):
         "MAX_MODEL_LEN": "4K",
         "ENFORCE_EAGER": "0",
         "COMPILATION_CONFIG__MODE": "3",
-        "EXTRA_ARGS": """'--own '"'"'x y'"'"''""",
+        "EXTRA_ARGS": '''"--own 'x y'"''',
         "A": "1",
     }
 
@@ -81,3 +81,10 @@ def test_show_imported_again_gives_the_same_arguments(machine, name):
         machine.write("configs/again.env", machine.launch("import", source, stdin=stdin).stdout)
         again, first = machine.json("show", "again"), machine.json("show", *options, env=env)
         assert (again["argv"], again["env"]) == (first["argv"], first["env"])
+
+
+def test_the_engine_the_service_and_a_scripts_arguments_are_chosen_on_the_command_line(machine):
+    script = "case $1 in a) mine serve a/one;; b) docker run --name x img $2 --tp 2; docker run --name y img z/z;; esac"
+    result = machine.launch("import", "-", "--engine", "sglang", "--service", "x", "--", "b", "b/two", stdin=script)
+    assert keys(result).items() >= {"LAUNCH_ENGINE": "sglang", "MODEL": "b/two", "LAUNCH_IMAGE": "img"}.items()
+    assert "y: each engine is a config of its own" in result.stderr

@@ -1,9 +1,7 @@
 """`launch import`."""
 
-import re
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,28 +11,28 @@ from launcher.cli.output import say
 
 def import_command(
     file: Annotated[
-        str, typer.Argument(help="An env file, a file with a `vllm serve` command (- for stdin), or YAML.")
+        str,
+        typer.Argument(help="A script, command, env file, Compose file, unit, workload or other YAML; - for stdin."),
     ],
     base: Annotated[Path | None, typer.Option(help="An env file to source first, such as the old site file.")] = None,
     root: AnyRoot = None,
     site: AnySite = None,
+    engine: Annotated[
+        Literal["vllm", "sglang"] | None, typer.Option(help="The engine, where the file does not tell.")
+    ] = None,
+    service: Annotated[str, typer.Option(help="Which one, where the file starts several.", show_default=False)] = "",
+    arguments: Annotated[list[str] | None, typer.Argument(help="For a script, after --.", show_default=False)] = None,
 ) -> None:
-    """Print a plain config for a file in another format. An env file is evaluated by bash, so its commands RUN.
+    """Print a plain config for a set-up in another form, and list what is left out. Nothing is started or written.
 
-    Example: launch import old/exp-12.env --base old/site.env > configs/exp-12.env
+    Example: launch import compose.yaml --service llm > configs/llm.env
     """
     from launcher.config.envfile import decode_text, read_bytes
-    from launcher.plan import importer, shell_import
+    from launcher.importing.forms import import_text
+    from launcher.importing.request import Request
 
-    label = "stdin" if file == "-" else file
-    text = decode_text(read_bytes(Path("/dev/stdin" if file == "-" else file)), label)
-    statements = re.sub(r"(?m)^\s*#.*", "", text)
-    if file.endswith((".yaml", ".yml")) or re.match(r"\s*(---\s*\n\s*)?[a-z][\w-]*:\s", statements):
-        result = importer.from_yaml(text, label)
-    elif file == "-" or importer.looks_like_a_command(statements):
-        result = importer.from_command_line(text)
-    else:
-        result = shell_import.from_shell(Path(file), base)
-    print(result.text(Path(label).name))
-    sys.stdout.flush()
-    say(*(f"not carried over: {line}" for line in result.left_out))
+    path = Path("stdin" if file == "-" else file)
+    text = decode_text(read_bytes(Path("/dev/stdin") if file == "-" else path), str(path))
+    result = import_text(text, Request(path, base, engine or "", service, tuple(arguments or ())))
+    print(result.text(path.name), flush=True)
+    say(*result.account())

@@ -53,11 +53,11 @@ def decode_text(raw: bytes, label: str) -> str:
     return text
 
 
-def statements(text: str, label: str, findings: Findings) -> Iterator[Statement]:
+def statements(text: str, label: str, findings: Findings, most_errors: int = _MOST_ERRORS) -> Iterator[Statement]:
     """python-dotenv finds each statement. Where one ends is decided by bash's quoting, not dotenv's."""
     reader = Reader(io.StringIO(text))
     errors, line, counted = 0, 1, 0
-    while reader.has_next() and errors < _MOST_ERRORS:
+    while reader.has_next() and errors < most_errors:
         start = reader.position.chars
         binding = parse_binding(reader)
         start += len(binding.original.string) - len(binding.original.string.lstrip())

@@ -1,0 +1,195 @@
+"""The result: a config's keys, and an account of everything that is not among them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from launcher import units
+from launcher.config import secrets
+from launcher.engines.catalogue import Catalogue, Flag, key_of
+from launcher.importing import deferred
+from launcher.plan import meanings, spellings
+from launcher.plan.arguments import SECRET_FLAGS, group_options, near_miss
+
+# Wider than the launcher's own rule, since other people's files follow no convention.
+_SECRET_NAME = re.compile(
+    r"(^|_)(\w*KEYS?|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)?|(?<=_)PWD|PAT|AUTH|CREDENTIALS?|WEBHOOK(_URL)?)(_?[0-9]+)?$"
+    r"|(^|_)(SECRET|PASSWORD|API_?KEY|HF_TOKEN)_",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(
+    r"\b(hf_|sk-|nvapi-|ghp_|glpat-)(?=\w*[A-Z0-9])[A-Za-z0-9]{12,}|Bearer |[?&](token|key|sig)="
+    rf"|(KEY|TOKEN|SECRET|PASSWORD)=\S|{secrets.SECRET_OPTION.pattern}"
+    r'|"\w*(key|token|secret|password)":\s*"(?!<)'
+)
+_KEY_OF_A_TABLE = re.compile("(MODEL|PROFILE|PRESET|CONFIG|CACHE)_KEY$")
+_INDISPENSABLE = ("MODEL", "LAUNCH_IMAGE")  # without these, the site's would be taken in silence
+_ADDED_TO_THE_SITES = ("LAUNCH_CONTAINER_ARGS",)
+_OURS = ("_", "LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "ENV_")
+_REPLACEMENTS = {
+    "task": "RUNNER and CONVERT do that now",
+    "disable-log-requests": "requests are no longer logged by default",
+    "enable-reasoning": "REASONING_PARSER alone does that now",
+    "guided-decoding-backend": "use STRUCTURED_OUTPUTS_CONFIG__BACKEND",
+    "speculative-model": "use SPECULATIVE_CONFIG__MODEL",
+    "num-speculative-tokens": "use SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS",
+    "rope-scaling": "use HF_OVERRIDES",
+    "rope-theta": "use HF_OVERRIDES",
+}
+
+
+@dataclass
+class Imported:
+    catalogue: Catalogue
+    keys: dict[str, str] = field(default_factory=dict)
+    builds_on: str = ""
+    left_out: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # on what was carried over, but not as it stood
+    hidden: list[str] = field(default_factory=list)  # the secrets' values
+
+    def is_secret(self, key: str, value: str) -> bool:
+        flag = self.catalogue.keys.get(key, (None,))[0]
+        is_named = _SECRET_NAME.search(key) and not (flag and flag.type != "text") and "__" not in key
+        is_setting = value.lower() in ("0", "1", "true", "false") or key.endswith(("_FILE", "_PATH"))
+        is_setting = is_setting or key in self.catalogue.variables
+        holds_one = secrets.URL_PASSWORD.search(value) or _SECRET_VALUE.search(value)
+        return bool((is_named and (secrets.is_secret(key) or not is_setting)) or holds_one)
+
+    def hide(self, variables: Mapping[str, str]) -> None:
+        """So that nothing made from these is printed, whatever its name."""
+        for name, value in variables.items():
+            if self.is_secret(name, value) and not deferred.unknown_in(value) and not _KEY_OF_A_TABLE.search(name):
+                self.hidden.append(value)
+
+    def set(self, key: str, value: str) -> None:
+        if self._can_carry(key, value):
+            self.keys[key] = value
+        elif key in _INDISPENSABLE:
+            self.keys[key] = "CHANGE_ME"
+
+    def _can_carry(self, key: str, value: str) -> bool:
+        holds_hidden = secrets.redact(value, self.hidden) != value
+        if holds_hidden or ((value or key in SECRET_FLAGS) and self.is_secret(key, value)):
+            self.hide({key: value})
+            verb = "is" if _SECRET_NAME.search(key) else "holds"
+            self.left_out.append(f"{key} {verb} a secret: put it in a file that only you can read, and LAUNCH_USE that")
+        elif source := deferred.unknown_in(value):
+            self.left_out.append(f"{key}: its value comes from {source}. Write the value into the config")
+        elif argument := next(filter(str.isdigit, deferred.unset_in(value)), None):
+            self.left_out.append(f"{key}: it is the script's argument {argument}. Give the arguments after --")
+        else:
+            return True
+        return False
+
+    def append(self, key: str, value: str) -> None:
+        if self._can_carry(key, value):
+            self.keys[key] = f"{self.keys.get(key, '')} {value}".strip()
+
+    def add_variable(self, name: str, value: str) -> None:
+        """One that is certainly meant for the engine's environment."""
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            self.left_out.append(f"the variable {name!r}: a config's keys are letters, digits and _")
+        elif name == "VLLM_API_KEY" or self.is_secret(name, value):
+            self.set("API_KEY" if name == "VLLM_API_KEY" else name, value)
+        else:
+            self.set(name if self.is_plainly_a_variable(name) else f"ENV_{name}", value)
+
+    def is_plainly_a_variable(self, name: str) -> bool:
+        """Whether a config takes it for one without the prefix ENV_."""
+        taken = (*spellings.COMMON, *spellings.OLD, *self.catalogue.removed, "VLLM_PORT", "MODEL", "EXTRA_ARGS")
+        if name.partition("__")[0] in self.catalogue.keys or name in taken or name.startswith(_OURS):
+            return False
+        if name.startswith("VLLM_") and name[5:] in self.catalogue.keys:
+            return name in self.catalogue.variables
+        return meanings.is_read(name, self.catalogue) or not (
+            meanings.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys})
+        )
+
+    def add_arguments(self, words: list[str]) -> None:
+        # A list in YAML often has a flag and its value as one item.
+        words = [
+            re.sub(r"^(--[\w.-]+) +(?=\S)", r"\1=", word) if self.catalogue.option(word.partition(" ")[0]) else word
+            for word in words
+        ]
+        for option, values in group_options(words):
+            spelling, _, member = option.partition(".")
+            flag, negated = self.catalogue.option(spelling) or (None, False)
+            if not option:
+                self._add_stray(values, "before the first flag")
+            elif flag is None:
+                self._add_unknown(option, values)
+            elif member and re.fullmatch(r"[a-z0-9]+([-_.][a-z0-9]+)*", member):
+                self.set(f"{flag.key}__{key_of(member).replace('.', '__')}", " ".join(values))
+            elif member:  # a key cannot keep its capitals or signs
+                self.append("EXTRA_ARGS", deferred.joined([option, *values]))
+            else:
+                self._add_flag(flag, negated, values)
+
+    def _add_unknown(self, option: str, values: list[str]) -> None:
+        key, text = key_of(option), deferred.joined([option, *values])
+        if self.is_secret(key, " ".join(values)) and values:
+            self.set(key, " ".join(values))
+        elif key in self.catalogue.removed:
+            self.left_out.append(f"{deferred.shown(text)}: {self.why_gone(key)}")
+        else:
+            self.append("EXTRA_ARGS", text)
+            near = near_miss(key, {*self.catalogue.keys})
+            advice = f"Did you mean {near}?" if near else "That is right for a fork, or for another version."
+            self.remarks.append(
+                f"{option} is no flag of version {self.catalogue.version}, so it is in EXTRA_ARGS. {advice}"
+            )
+
+    def why_gone(self, key: str) -> str:
+        advice = _REPLACEMENTS.get(key.lower().replace("_", "-"), "for a version that has it, put it in EXTRA_ARGS")
+        return f"version {self.catalogue.version} has no such flag; {advice}"
+
+    def _add_stray(self, values: list[str], place: str) -> None:
+        for value in values:
+            if source := next((f"${name}" for name in deferred.unset_in(value)), deferred.unknown_in(value)):
+                self.left_out.append(f"the arguments in {source}, which is not known here: add them to EXTRA_ARGS")
+            elif "MODEL" not in self.keys and value.strip():
+                self.set("MODEL", value)
+            elif value.strip():
+                self.left_out.append(f"{deferred.quoted(value)} {place}: the engine takes no value there")
+
+    def _add_flag(self, flag: Flag, negated: bool, values: list[str]) -> None:
+        key = "MODEL" if flag.name == "model-path" else flag.key
+        if flag.type == "bool" and values and values[0].lower() in ("true", "false"):
+            negated = units.boolean(values.pop(0)) == negated
+        used = 0 if flag.type == "bool" else 1
+        while flag.many and used < len(values) and not deferred.is_unset(values[used]):
+            used += 1
+        values, strays = values[:used], values[used:]
+        if key in SECRET_FLAGS:
+            self.hidden += [value for value in values if not deferred.unknown_in(value)]
+        if flag.type == "bool":
+            self.set(key, "0" if negated else "1")
+        elif not values and not flag.optional_value:
+            self.left_out.append(f"--{flag.name}: it has no value. Set {key}")
+        elif flag.repeats:
+            self.append(key, deferred.joined(values))
+        else:
+            self.set(key, deferred.joined(values) if flag.many else values[0] if values else "true")
+        self._add_stray(
+            list(filter(deferred.is_unset, strays)) if key in SECRET_FLAGS else strays, f"after --{flag.name}"
+        )
+
+    def text(self, origin: str) -> str:
+        lines = [f"# Imported from {' '.join(origin.splitlines())}."]
+        lines += [f"LAUNCH_USE={self.builds_on}"] if self.builds_on else []
+        for key, value in self.keys.items():
+            # A setting cannot do without its variable. A search path can.
+            value = deferred.with_operation(
+                value, ":?" if key in self.catalogue.keys or key.startswith("LAUNCH_") else "-"
+            )
+            adds = key in _ADDED_TO_THE_SITES
+            lines.append(f"{key}+={deferred.quoted(f' {value}')}" if adds else f"{key}={deferred.quoted(value)}")
+        return "\n".join(lines)
+
+    def account(self) -> list[str]:
+        """For stderr: all that was left out or changed."""
+        needed = {name: key for key, value in self.keys.items() for name in deferred.unset_in(value) if name != key}
+        lines = [f"not carried over: {line}" for line in self.left_out] + [f"note: {line}" for line in self.remarks]
+        lines += [f"note: {key} needs ${name}, which the file does not set." for name, key in needed.items()]
+        values = [value for value in self.hidden if not deferred.is_unset(value)]
+        return [deferred.shown(secrets.redact(line, values)) for line in dict.fromkeys(lines)]

@@ -1,0 +1,71 @@
+"""What the user asked to import, and which of a file's engines that is."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.errors import ConfigError, did_you_mean
+from launcher.importing import deferred, wrappers
+from launcher.importing.command import Command, Server
+from launcher.importing.conversion import convert
+from launcher.importing.imported import Imported
+
+KNOWN_FORMS = (
+    "It reads shell scripts and commands, env files, Compose files, systemd units, Kubernetes workloads, recipes,"
+    " llama-swap configs and the engine's own YAML."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path  # for stdin, a name in the current folder
+    base: Path | None = None
+    engine: str = ""
+    service: str = ""
+    arguments: tuple[str, ...] = ()  # for a script
+
+    @property
+    def origin(self) -> Command:
+        return Command(folder=str(self.path.absolute().parent))
+
+
+def servers_of(commands: list[Command], request: Request) -> list[Server]:
+    found = [(command, wrappers.servers(command, request.engine)) for command in commands]
+    idle = [command.name for command, servers in found if not servers and command.name]
+    notes = [f"{', '.join(idle)}: no engine. Start that yourself, or as SERVICE_<NAME>_CMD"] if idle else []
+    servers = [replace(server, command=server.command.noting(*notes)) for _, servers in found for server in servers]
+    if not servers:
+        raise ConfigError(no_engine(request, [command.name or command.program for command in commands]))
+    return servers
+
+
+def no_engine(request: Request, others: list[str]) -> str:
+    only = f", only {'; '.join(others[:8])}" if others else ""
+    advice = "For an engine or an image under another name, give --engine."
+    return deferred.shown(
+        f"Found no `vllm serve` or SGLang command in {request.path.name}{only}. {advice} {KNOWN_FORMS}"
+    )
+
+
+def chosen(servers: list[Server], request: Request) -> Imported:
+    """The one that --service names, or the only one."""
+    named: dict[str, Imported] = {}
+    certain = [server for server in servers if server.arguments is not None or request.service]
+    for server in certain or servers:
+        result = convert(server)
+        if all(result.keys != other.keys for other in named.values()) or server.command.name not in ("", *named):
+            name = server.command.name or os.path.basename(
+                result.keys.get("SERVED_MODEL_NAME") or result.keys.get("MODEL", "engine")
+            )
+            named[f"{name}-{len(named) + 1}" if name in named else deferred.shown(name)] = result
+    choices = ", ".join(named)
+    matching = [name for name in named if request.service in (name, *name.split("/"))]
+    if request.service and len(matching) != 1 and request.service not in named:
+        hint = did_you_mean(request.service, named)
+        raise ConfigError(f"{request.path.name} has no one engine called {request.service}.{hint} It has: {choices}.")
+    if len(named) > 1 and not request.service:
+        raise ConfigError(f"{request.path.name} starts several engines. Choose one with --service: {choices}.")
+    result = named.pop(request.service if request.service in named else (matching or list(named))[0])
+    if named:
+        result.left_out.append(f"{', '.join(named)}: each engine is a config of its own. Import it with --service")
+    return result

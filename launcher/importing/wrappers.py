@@ -1,0 +1,182 @@
+"""From a command to the engines that it would start: through sudo and its kin, shells, scripts and containers."""
+
+import itertools
+import os
+import re
+from dataclasses import replace
+
+from launcher.engines.catalogue import Catalogue
+from launcher.engines.kinds import ENGINES
+from launcher.errors import ConfigError
+from launcher.importing import containers, deferred, scripts
+from launcher.importing.command import ASSIGNMENT, Command, Server, assignments
+from launcher.importing.shell.programs import conda_environment
+
+_MODULES = {"vllm.entrypoints.openai.api_server": "vllm", "vllm.entrypoints.api_server": "vllm"}
+_MODULES |= {"sglang.launch_server": "sglang"}
+_PYTHON = re.compile(r"python[\d.]*")
+_SHELLS = ("sh", "bash", "dash", "zsh", "ash")
+_ONLY_MENTION = ("pkill", "pgrep", "grep", "killall", "logger", "pip", "pip3", "curl", "man")
+_TAKE_SHELL_TEXT = ("tmux", "ssh", "su", "runuser", "sbatch", "flock", "sg", "pm2", "script")
+_REPLACED_BY_THE_SUPERVISOR = ("sudo", "nohup", "exec", "env", "setsid", "time", "stdbuf", "tini", "dumb-init")
+_PART_OF_THE_COMMAND = ("apptainer", "singularity", "numactl", "uvx")
+_MOST_NESTED = 8
+
+
+def servers(command: Command, engine: str = "") -> list[Server]:
+    """`engine` is what the user says it is, for a command or an image whose name does not tell."""
+    words = command.words
+    if not words or words[0].startswith("-") or command.program in _ONLY_MENTION or len(command.scripts) > _MOST_NESTED:
+        return []
+    for at in range(len(words)):
+        inner = replace(command, words=words[at:])
+        if found := server_at(inner.words, engine):
+            name, program, arguments = found
+            is_real = not {"--help", "-h"} & {*arguments}
+            return [_server(name, program, arguments, _behind(words[:at], command))] if is_real else []
+        if containers.is_run(inner):
+            return _in_container(_behind(words[:at], inner), engine)
+        if script := _script(inner, is_operand=bool(at) and command.program in _TAKE_SHELL_TEXT):
+            return _in_script(_behind(words[:at], inner), *script, engine)
+        if not at and not _may_wrap(command):
+            break
+    return []
+
+
+def _in_script(command: Command, text: str, path: str, arguments: tuple[str, ...], engine: str) -> list[Server]:
+    try:
+        return scripts.follow(command, text, path, arguments, lambda started: servers(started, engine))
+    except ConfigError:
+        if any(name in text for name in ENGINES):
+            raise
+        return []  # it is only listed, so what is wrong with it does not matter
+
+
+def _may_wrap(command: Command) -> bool:
+    """As opposed to a program such as chmod, for which a script is only a file."""
+    wrappers = "uv conda mamba micromamba poetry pixi pipenv timeout nice ionice taskset chrt srun screen gosu doas"
+    wrappers += " unbuffer systemd-run nsys start-stop-daemon daemonize setpriv prlimit nvidia_entrypoint.sh"
+    known = (*wrappers.split(), *_TAKE_SHELL_TEXT, *_REPLACED_BY_THE_SUPERVISOR, *_PART_OF_THE_COMMAND)
+    return command.program in known or any(word in _MODULES or word in ENGINES for word in command.words[1:])
+
+
+def server_at(words: tuple[str, ...], engine: str = "") -> tuple[str, tuple[str, ...], tuple[str, ...]] | None:
+    """The engine, its program and its arguments, if the words begin with a server."""
+    name = os.path.basename(words[0])
+    if _PYTHON.fullmatch(name) or deferred.is_unset(name):
+        at = next((at for at, word in enumerate(words) if at and not re.fullmatch(r"-[uBEIOPs]+", word)), 0)
+        match words[at:]:
+            case ["-m", module, *rest] if module in _MODULES:
+                return _MODULES[module], _beside(words[0], _MODULES[module]), tuple(rest)
+            case ["-m", "vllm" | "vllm.entrypoints.cli.main" | "vllm.scripts", "serve", *rest]:
+                return "vllm", _beside(words[0], "vllm"), tuple(rest)
+            case [script, *rest] if script.endswith("vllm/entrypoints/openai/api_server.py"):
+                return "vllm", _beside(words[0], "vllm"), tuple(rest)
+            case [script, "serve", *rest] if "/" in script or script.endswith(".py"):
+                return engine or ("sglang" if "sglang" in script else "vllm"), words[: at + 1], tuple(rest)
+    named = next((known for known in ENGINES if known in name), engine)
+    if words[1:2] == ("serve",) and (named or (words[2:] and ("/" in words[0] or deferred.is_unset(name)))):
+        return named or "vllm", words[:1], words[2:]
+    return None
+
+
+def _beside(python: str, engine: str) -> tuple[str, ...]:
+    """The launcher runs `COMMAND serve`. The system's Python has its commands elsewhere."""
+    folder = os.path.dirname(python)
+    return (engine if folder in ("", "/usr/bin", "/bin") else f"{folder}/{engine}",)
+
+
+def _server(engine: str, program: tuple[str, ...], arguments: tuple[str, ...], command: Command) -> Server:
+    first, *rest = program
+    if "/" in first and not command.image:
+        first = deferred.absolute(command.folder, first)
+    elif command.environment and "/" not in first:
+        first = f"{command.environment}/bin/{first}"
+    return Server(engine, (*command.prefix, first, *rest), arguments, command)
+
+
+def _behind(prefix: tuple[str, ...], command: Command) -> Command:
+    """The command as its wrappers leave it."""
+    command = replace(command, variables={**command.variables, **assignments(prefix)})
+    words = [word for word in prefix if not ASSIGNMENT.fullmatch(word)]
+    for at, name in enumerate(map(os.path.basename, words)):
+        rest = words[at + 1 :]
+        value = dict(itertools.pairwise(rest)).get
+        if name in _PART_OF_THE_COMMAND:
+            return replace(command, prefix=tuple(words[at:]))
+        if name == "taskset" and (cpus := value("-c") or value("--cpu-list")):
+            command = command.setting(LAUNCH_CPUS=cpus)
+        elif name in ("conda", "mamba", "micromamba"):
+            notes, wanted = list[str](), value("-n") or value("--name") or value("-p") or value("--prefix") or "base"
+            command = replace(command, environment=conda_environment(command, wanted, notes)).noting(*notes)
+        elif name in ("uv", "poetry", "pipenv"):
+            project = deferred.absolute(command.folder, value("--project") or value("--directory") or ".")
+            if os.path.isdir(command.locate(f"{project}/.venv")):
+                command = replace(command, environment=f"{project}/.venv")
+            else:
+                command = command.noting(f"`{name} run`: set LAUNCH_ENGINE_CMD to the command in its environment")
+        elif name == "ssh":
+            command = command.noting("`ssh`: run the launcher on that host, or name the host in LAUNCH_NODES")
+        elif name in _REPLACED_BY_THE_SUPERVISOR[:2] or (not at and name not in _REPLACED_BY_THE_SUPERVISOR):
+            command = command.noting(f"`{name}`: the launcher starts the engine itself, as you, and keeps it running")
+    return command
+
+
+def _script(command: Command, is_operand: bool) -> tuple[str, str, tuple[str, ...]] | None:
+    """The text, path and arguments of the script that the command is."""
+    first, *rest = command.words
+    if is_operand and " " in first.strip():
+        return first, "", ()
+    if command.program in _SHELLS:
+        letters = ""
+        while rest and rest[0].startswith(("-", "+")):
+            option = rest.pop(0)
+            letters += "" if option.startswith("--") else option
+            rest = rest[1:] if re.fullmatch(r"[-+][a-z]*o", option) else rest
+        if "c" in letters and rest:
+            return rest[0], "", tuple(rest[2:])
+        if "s" in letters or not rest:
+            return command.stdin, "", tuple(rest)
+        first, *rest = rest
+    elif "/" not in first and not first.endswith(".sh"):
+        return None
+    path = deferred.absolute(command.folder, first)
+    if path in command.scripts or not (command.words[0] != first or _is_script(command, path)):
+        return None
+    return None if (text := command.read(path)) is None else (text, path, tuple(rest))
+
+
+def _is_script(command: Command, path: str) -> bool:
+    if path.endswith(".sh") or command.locate(path) in command.written:
+        return True
+    found = command.locate(path)
+    if found.startswith(("/usr/bin/", "/bin/")) or not os.path.isfile(found) or not os.access(found, os.R_OK):
+        return False
+    with open(found, "rb") as file:  # pip begins a Python program with /bin/sh and three quotes where a path is long
+        return bool(re.match(rb"#!.*\b(ba|da|z)?sh\b(?!\n''')", file.read(100)))
+
+
+def _in_container(command: Command, engine: str) -> list[Server]:
+    inside, has_entrypoint = containers.enter(command)
+    if found := servers(inside, engine):
+        return found
+    if not inside.image or has_entrypoint:
+        return []
+    words = inside.words[1:] if inside.words[:1] == ("serve",) else inside.words
+    named = engine or containers.engine_of(inside.image.name) or _engine_by_flags(words)
+    if not words:
+        return [Server(named, (named,), None, inside)] if named else []
+    begins_with_model = ("/" in words[0] or deferred.is_unset(words[0]) or "-openai" in inside.image.name) and not (
+        words[0].endswith((".sh", ".py")) or "/bin/" in words[0] or inside.program in (*_SHELLS, "sleep", "tail")
+    )
+    return [Server(named, (named,), words, inside)] if named and (words[0][:1] == "-" or begins_with_model) else []
+
+
+def _engine_by_flags(words: tuple[str, ...]) -> str:
+    """For an image with a name of its own: the engine that knows most of the flags, one of them unmistakable."""
+    flags = [re.split("[= ]", word)[0] for word in words if word.startswith("--")]
+    for engine in ENGINES:
+        known = [flag for flag in flags if Catalogue(engine).option(flag)]
+        if 3 * len(known) > 2 * len(flags) and any(flag.count("-") > 3 for flag in known):
+            return engine
+    return ""
