@@ -25,7 +25,7 @@ def serving(machine):
 
 def loading(machine, *command, name="slow"):
     process = machine.begin(*command, env={"HF_TOKEN": "hunter2-hub"})
-    machine.reaches("starting", name, phase="configuring")
+    until(lambda: [machine.status(name).get(key) for key in ("state", "phase")] == ["starting", "configuring"], 60)
     return process
 
 

@@ -20,7 +20,6 @@ _PANELS = {
 }
 _FILES = {"list": "list_", "import": "import_"}  # any other command is in the file of its name
 COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names.split()}
-COMMANDS = {n: p for n, p in COMMANDS.items() if os.path.exists(f"{os.path.dirname(__file__)}/{_FILES.get(n, n)}.py")}
 _COMPLETING = "_LAUNCH_COMPLETE"
 _VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name", "--replicas")
 _HELP = ["--help", "-h"]

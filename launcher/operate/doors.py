@@ -30,10 +30,10 @@ def reconcile(world: World, names: set[str], credentials: Callable[[Intent], Cre
 
 
 def tell_of_holds(world: World) -> None:
-    """While a hold, a sweep or a lasting failure keeps the engines down, no request should wait for one."""
+    """While a hold, a sweep or a lasting failure keeps the engines down, no request should wait. It reads holds itself."""
     for port, intent in doors_wanted(world).items():
         has_failed = all(world.run(run_id).fate is Fate.FAILED for run_id in intent.runs)
-        door.refuse(port, has_failed or intent.name in world.held or world.is_paused(intent))
+        door.refuse(port, has_failed or world.is_paused(intent))
 
 
 def _open_or_close(world: World, port: int, credentials: Callable[[Intent], Credentials]) -> None:

@@ -25,14 +25,17 @@ def moment(option: str, text: str) -> float:
 
 
 def listed(name: str | None, state: str | None, since: str | None, until: str | None, limit: int) -> Iterator[Status]:
-    """Newest first, and no more of the folder is read than that takes."""
+    """The live ones first, whatever the clock has done, then the newest. No more is read than that takes."""
     after = moment("--since", since) if since else 0
     before = moment("--until", until) if until else math.inf
 
     def began(status: Status) -> float:
         return datetime.fromisoformat(status.started_at).timestamp()
 
-    stored = ((run, Status.from_json(status)) for run, status in runs.newest_first())
-    recent = itertools.takewhile(lambda found: began(found[1]) >= after, stored)
-    now = (status if status.has_ended else live_status_of(run) for run, status in recent if name in (None, status.name))
-    return itertools.islice((s for s in now if state in (None, s.state) and began(s) <= before), limit or None)
+    def is_wanted(status: Status) -> bool:
+        return name in (None, status.name) and state in (None, status.state) and after <= began(status) <= before
+
+    live = runs.unfinished()[::-1]
+    past = (Status.from_json(status) for run, status in runs.newest_first() if run not in live)
+    recent = itertools.takewhile(lambda status: began(status) >= after, past)
+    return itertools.islice(filter(is_wanted, itertools.chain(map(live_status_of, live), recent)), limit or None)

@@ -9,7 +9,6 @@ from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
 from launcher.operate.world import World
 from launcher.plan import recovery, replicas
-from launcher.plan.model import CALLER
 from launcher.records import diff
 from launcher.records.runs import Run
 
@@ -30,8 +29,13 @@ def prepare(
     kept = displacement.readable(map(Run, world.kept(wanted)))
     if any(run.plan.essence() != replicas.replica(plan, 0).essence() for run in kept if not _is_surplus(run, wanted)):
         prove(request, reconciler.say, deep)
+    for old in displaced:
+        reconciler.keep_credentials(old)
     for entry in world.way_back(wanted):
-        _keep_credentials(reconciler, entry, displaced)
+        try:
+            recovery.secret_values(entry.plan, reconciler.credentials_of(entry)[0])
+        except LaunchError as error:
+            reconciler.say(f"warning: {entry.name} could not come back if this start fails: {error}")
     for old in displaced:
         if going := [run_id for run_id in world.going_on(old.runs) if run_id and run_id not in wanted.runs]:
             for line in describe(list(map(Run, going)), request):
@@ -54,19 +58,6 @@ def prove(request: Request, say: Callable[[str], None], deep: bool) -> None:
         for finding in findings:
             say(str(finding))
     fetch(request.plan, request.secrets, say)
-
-
-def _keep_credentials(reconciler: Reconciler, entry: Intent, displaced: list[Intent]) -> None:
-    """Taken while the runs live. A secret from a shell may by now be only in the newcomer that displaced them."""
-    try:
-        secrets, environ = reconciler.credentials_of(entry)
-        for old in displaced:
-            lost = [s.key for s in entry.run.setup.secrets if s.origin == CALLER and not secrets.get(s.key)]
-            if lost and entry in old.fallback:
-                secrets |= {key: value for key, value in reconciler.credentials_of(old)[0].items() if key in lost}
-        reconciler.credentials[entry.run_id] = recovery.secret_values(entry.run.setup, secrets), environ
-    except LaunchError as error:
-        reconciler.say(f"warning: {entry.name} could not come back if this start fails: {error}")
 
 
 def describe(going: list[Run], request: Request) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from launcher.config.settings import COMMAND_LINE
 from launcher.errors import Findings, LaunchError
 from launcher.notify.alarms import Kind
 from launcher.operate import adoption, changes, displacement, doors, intent
@@ -18,6 +19,7 @@ from launcher.operate.request import Request
 from launcher.operate.start import start_replica
 from launcher.operate.waiting import Progress, ignore
 from launcher.operate.world import World
+from launcher.plan.model import CALLER
 from launcher.records import holds
 from launcher.records.runs import Run
 
@@ -94,6 +96,17 @@ class Reconciler:
         live = (run for run in map(Run, filter(None, wanted.runs)) if not run.read_status().has_ended)
         return adoption.still_in_use(next(live, wanted.run), needs_secrets=False)
 
+    def keep_credentials(self, wanted: Intent) -> None:
+        """Of it and its way back, while their runs live. A secret from a shell may by now be in the newcomer alone."""
+        with suppress(LaunchError):
+            newcomers, _ = self.credentials[wanted.run_id] = self.credentials_of(wanted)
+            for entry in (entry for entry in wanted.fallback if entry.wanted):
+                secrets, environ = self.credentials_of(entry)
+                lost = [
+                    s.key for s in entry.plan.secrets if s.origin in (CALLER, COMMAND_LINE) and not secrets.get(s.key)
+                ]
+                self.credentials[entry.run_id] = secrets | {key: newcomers.get(key, "") for key in lost}, environ
+
     def _start(self, step: Start, wanted: Intent) -> None:
         def is_due(world: World) -> bool:
             return world.intents.get(step.name) == wanted and step in due(world, [step.name])
@@ -115,6 +128,7 @@ class Reconciler:
             world = self.settle([name])
             if not (current := world.intents.get(name)) or current.id != intent_id or not world.way_back(current):
                 return False
+            self.keep_credentials(current)
             (back := changes.turned_back(world, current, why)).write()
         if pages:
             _page_rollback(current, back, self.credentials)

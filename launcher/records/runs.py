@@ -60,13 +60,13 @@ class Run:
     def plan(self) -> "Plan":
         from launcher.plan.model import Plan
 
-        return storage.decode(Plan, self.record["plan"])
+        return storage.decode(Plan, self.read_record().plan)
 
     @cached_property
     def placement(self) -> "Placement":
         from launcher.plan.placement import Placement
 
-        return storage.decode(Placement, self.record["placement"])
+        return storage.decode(Placement, self.read_record().placement)
 
     def log(self, program: str) -> Path:
         return self.dir / f"{program}.log"

@@ -69,10 +69,9 @@ class Node:
         for finding in check_machine(self._arms, running):
             self._say(str(finding))
         for wanted in _in_use(world):
-            for returning in world.way_back(wanted) or [wanted]:
-                secrets, environ = self._reconciler.credentials_of(returning)
-                Request.again(returning.run, "restore", secrets, environ, returning.plan)  # or it could not come back
-                self._reconciler.credentials[returning.run_id] = secrets, environ
+            self._reconciler.keep_credentials(wanted)
+            for returning in world.way_back(wanted) or [wanted]:  # raises for one that could not come back
+                Request.again(returning.run, "restore", *self._reconciler.credentials_of(returning), returning.plan)
         if running:
             for request in self._arms:
                 preparation.prove(request, self._say, self._deep)
