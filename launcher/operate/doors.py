@@ -30,7 +30,7 @@ def reconcile(world: World, names: set[str], credentials: Callable[[Intent], Cre
 
 
 def tell_of_holds(world: World) -> None:
-    """While a hold, a sweep or a lasting failure keeps the engines down, no request should wait. It reads holds itself."""
+    """No request should wait for an engine that a sweep or a failure keeps down. A door reads holds itself."""
     for port, intent in doors_wanted(world).items():
         has_failed = all(world.run(run_id).fate is Fate.FAILED for run_id in intent.runs)
         door.refuse(port, has_failed or world.is_paused(intent))
