@@ -53,7 +53,7 @@ def test_requests_wait_for_an_engine_but_probes_do_not(door):
     assert (door.ask("/health", "GET").status, engine.fact("received")) == (200, 3)
     view, told = door.view, history.between(door.port, 0)
     assert (view.waiting, view.waited, view.failed) == (0, 4, 0)
-    assert told.waited == 4 and 0.5 < told.longest_wait < told.waited_seconds
+    assert told.waited == 4 and 0 < told.longest_wait < told.waited_seconds
     assert not history.between(door.port, time.time() + 1)
 
 

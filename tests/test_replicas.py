@@ -46,6 +46,11 @@ def test_the_number_of_replicas_changes_none_of_them(whole):
     assert others == [first, first]
 
 
+def test_a_replica_keeps_its_supervisors_secrets(whole):
+    plan = whole(TWO, "LAUNCH_NOTIFY=json://127.0.0.1:1", "API_KEY=hunter2-key")
+    assert replica(plan, 1).secrets == plan.secrets and len(plan.secrets) == 2
+
+
 def test_named_gpus_are_divided_in_order_or_shared(whole):
     plan = whole(TWO, "TENSOR_PARALLEL_SIZE=2", "LAUNCH_GPUS=4-7", "SERVICE_D_CMD=/bin/true", "SERVICE_D_GPUS=1,0")
     shares = [[program.gpus.named for program in replica(plan, index).programs] for index in (0, 1)]

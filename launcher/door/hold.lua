@@ -1,7 +1,7 @@
 -- Holds a request while no engine is up. HAProxy by itself would answer 503 at once.
 
 local POLL_MS = 50 -- and longer in a crowd, which would keep HAProxy busy
-local GONE_AFTER = 1.5 -- when a client leaves, its action is dropped without a word, and stops reporting
+local GONE_AFTER = 1.5 -- HAProxy may drop an action without a word, and it then stops reporting
 local SMALL_BODY, LARGE_BODY_PLACES = 128 * 1024, 6 -- a large one fills a buffer at each stage of its way
 
 local MESSAGES = {
@@ -35,6 +35,11 @@ local function places_for(txn)
   return is_large and math.min(LARGE_BODY_PLACES, txn:get_var("proc.places")) or 1
 end
 
+local function has_left(txn)
+  local id = txn.sf:req_hdr("x-launch-request")
+  return txn.sc:in_table(id, "replay") == "1" and txn.sc:table_conn_cur(id, "replay") == "0"
+end
+
 local function hold(txn)
   local began = now()
   local waiter = { seen = began, places = places_for(txn) }
@@ -49,7 +54,7 @@ local function hold(txn)
     local time = now()
     waited_seconds, longest_wait = waited_seconds + time - waiter.seen, math.max(longest_wait, time - began)
     waiter.seen = time
-    if txn:get_var("proc.refusing") == 1 then
+    if txn:get_var("proc.refusing") == 1 or has_left(txn) then
       refusal = "down"
     elseif (time - began) * 1000 >= txn:get_var("proc.wait") then
       refusal = "late"

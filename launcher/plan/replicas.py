@@ -16,7 +16,7 @@ from launcher.host import ports
 from launcher.host.gpu_choice import GpuRequest
 from launcher.plan import options, paths, side_ports
 from launcher.plan.arguments import Arguments
-from launcher.plan.model import ENGINE, Door, Plan, Program
+from launcher.plan.model import ENGINE, SUPERVISOR, Door, Plan, Program
 
 MOST = 64
 _LONGEST_WAIT = 86400
@@ -163,7 +163,7 @@ def replica(plan: Plan, index: int) -> Plan:
         after = tuple(known[name] for name in program.after if name in known)
         return replace(program, name=names[program.name], gpus=gpus, after=after)
 
-    argv, owners = ranks[0].argv, names | {"": ""}
+    argv, owners = ranks[0].argv, names | {"": "", SUPERVISOR: SUPERVISOR}
     sets = tuple(text for text in plan.source.sets if not text.startswith("LAUNCH_REPLICAS="))
     return replace(
         plan,
