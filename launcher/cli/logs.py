@@ -5,12 +5,11 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import common
 from launcher.cli.common import AnyRoot, AnySite, Running
 from launcher.cli.follower import Follower as Follower
-from launcher.cli.runs import Moment, moment
+from launcher.cli.runs import Moment
 from launcher.errors import ConfigError
-from launcher.operate import overview
+from launcher.operate import history, overview
 from launcher.records.runs import Run
 
 _POLL = 0.1
@@ -38,7 +37,7 @@ def logs(
 
     Example: launch logs -f --process proxy --since 10m
     """
-    after = common.parsed("--since", since, moment) if since else 0
+    after = history.moment("--since", since) if since else 0
     last = (None if since else 200) if lines is None else lines or None
     chosen = _runs(name, replica)[: 1 if process == "door" else None]
     followers = {
@@ -63,7 +62,7 @@ def _runs(name: str | None, replica: int | None) -> list[Run]:
     record = run.read_record()
     found = [run]
     if record.door_port and name != run.id:
-        found = [other for other in overview.current() if other.read_record().name == record.name] or found
+        found = overview.runs_of(record.name) or found
     numbers = [run.read_record().replica for run in found]
     if replica not in (None, *numbers):
         raise ConfigError(f"{record.name} has no replica {replica}. It has: {', '.join(map(str, sorted({*numbers})))}.")

@@ -24,7 +24,7 @@ def notify(name: Name, sets: Sets = None, site: Site = None, root: Root = None, 
     from launcher.notify.targets import parse
     from launcher.oncall import rows
 
-    running = next(iter(rows.gather(alias or name)[0]), None)
+    running = next((row for row in rows.gather(alias or name)[0] if row["state"] != "stopped"), None)
     composition = common.for_reading(_source(running, name, root, site, sets, alias))
     called = running["name"] if running else alias or composition.plan.name
     if not (urls := composition.variables.secret_values.get(NOTIFY, "").strip()):
@@ -32,12 +32,14 @@ def notify(name: Name, sets: Sets = None, site: Site = None, root: Root = None, 
             f"{name} does not set {NOTIFY}. Give it Apprise URLs, such as slack://TOKEN_A/TOKEN_B/TOKEN_C."
         )
     message = messages.write(Kind.TEST, called, f"A test by {user_name()}. Nothing is wrong.", "launch status")
-    store.forget_failures(called)
+    is_its_own = not sets  # other URLs say nothing of the run's
+    if is_its_own:
+        store.forget_failures(called)
     problems = []
     for target in parse(urls):
         problems.append(problem := target.send(message))
         print(f"failed: {problem}" if problem else f"sent: {target}", flush=True)
-        if running:
+        if running and is_its_own:
             store.note_delivery(called, target.number, problem)
     if running and running["changed_files"]:
         say(f"note: these are the files' URLs. {called} keeps those it started with until `launch restart --reload`.")

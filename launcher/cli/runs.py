@@ -1,34 +1,24 @@
 """`launch runs`."""
 
-import itertools
 import time
-from contextlib import suppress
-from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from launcher import units
-from launcher.cli import common
 from launcher.cli.common import AnyRoot, AnySite, AsJson
 from launcher.cli.output import listed, print_json, say, shortened, table
-from launcher.errors import ConfigError, LaunchError
+from launcher.errors import ConfigError
 from launcher.oncall.events import in_words
+from launcher.operate import history
 from launcher.operate.overview import live_status
 from launcher.records import runs
-from launcher.records.runs import ENDED, Run
+from launcher.records.runs import Run
 from launcher.records.status import State
 from launcher.storage import Json
 
 _LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason")
 Moment = Annotated[str | None, typer.Option(help="A date or time (2026-12-24, 2026-12-24T18:00), or an age (12h, 7d).")]
-
-
-def moment(text: str) -> float:
-    try:
-        return datetime.fromisoformat(text).timestamp()
-    except ValueError:
-        return time.time() - units.seconds(text)
 
 
 def runs_command(
@@ -50,37 +40,19 @@ def runs_command(
 
     Example: launch runs --state failed --since 7d
     """
-    after = common.parsed("--since", since, moment) if since else 0
-    before = common.parsed("--until", until, moment) if until else float("inf")
     if prune:
         from launcher.operate.prune import prune as delete
 
         if run_id or name or state or since:
             raise ConfigError("--prune takes only --keep and --until.")
-        return print(f"Deleted {delete(keep, older_than=max(0, time.time() - before))} runs.")
+        age = time.time() - history.moment("--until", until) if until else 0
+        return print(f"Deleted {delete(keep, older_than=max(0, age))} runs.")
     if run_id:
         run = runs.find(run_id)
         whole = run.whole() | live_status(run)
         return print_json(whole) if as_json else print(_story(run, whole))
-
-    def began(status: Json) -> float:
-        return datetime.fromisoformat(status["started_at"]).timestamp()
-
-    # Live runs come first, whatever the clock has done since they began.
-    live = {run: status for run in reversed(runs.unfinished()) if (status := _readable(run))}
-    ended = itertools.takewhile(
-        lambda found: began(found[1]) >= after, (f for f in runs.newest_first() if f[0] not in live)
-    )
-    recent = itertools.chain(live.items(), ended)
-    current = (
-        status if status["state"] in ENDED else live_status(run)
-        for run, status in recent
-        if name in (None, status["name"])
-    )
-    wanted = (status for status in current if state in (None, status["state"]) and after <= began(status) <= before)
-    found: list[Json] = [
-        {key: status.get(key) for key in _LISTED} for status in itertools.islice(wanted, limit or None)
-    ]
+    statuses = (status.to_json() for status in history.listed(name, state, since, until, limit))
+    found: list[Json] = [{key: status.get(key) for key in _LISTED} for status in statuses]
     rows = (
         (r["run_id"], r["name"], r["state"], units.clock(r["started_at"]), r["restarts"], shortened(r["reason"]))
         for r in found
@@ -90,12 +62,6 @@ def runs_command(
     else:
         print(table(("RUN", "NAME", "STATE", "STARTED", "RESTARTS", "REASON"), rows) if found else "No runs.")
     return say(*(["There may be more: --limit 0 lists all."] if found and len(found) == limit else []))
-
-
-def _readable(run: Run) -> Json | None:
-    with suppress(OSError, LaunchError):
-        return run.read_status().to_json()
-    return None
 
 
 def _story(run: Run, whole: Json) -> str:

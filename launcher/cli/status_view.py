@@ -35,7 +35,7 @@ def show(name: str | None, form: str, hosts: Sequence[str] = ()) -> int:
 def _view(name: str | None, form: str, hosts: Sequence[str]) -> tuple[list[Json], list[str], str]:
     if not hosts:
         rows, notes = gather(name)
-        return rows, notes, prometheus(rows) if form == "prometheus" else text(rows, notes)
+        return rows, notes, prometheus(rows) if form == "prometheus" else text(rows, notes, name)
     from launcher.oncall import fleet, metrics
 
     answers = fleet.ask_all(list(hosts), name)
@@ -47,9 +47,9 @@ def _view(name: str | None, form: str, hosts: Sequence[str]) -> tuple[list[Json]
     return rows, notes, "\n".join([status_text.of_hosts(answers), *notes])
 
 
-def text(rows: list[Json], notes: list[str]) -> str:
+def text(rows: list[Json], notes: list[str], name: str | None = None) -> str:
     lines = [line for row in rows for line in status_text.of_row(row)] + notes
-    return "\n".join(lines if rows or any("not running" in note for note in notes) else ["Nothing is running.", *lines])
+    return "\n".join(lines if rows or name else ["Nothing is running.", *lines])
 
 
 def prometheus(rows: list[Json]) -> str:

@@ -84,7 +84,8 @@ def _summary(incident: Incident) -> str:
         }
     else:
         facts["Trouble"] = "none is recorded"
-    facts["Run"] = f"{run.id}, started by {_span(record.user)} ({record.verb})"
+    replica = f" (replica {record.replica})" * (run.setup.replicas > 1)
+    facts["Run"] = f"{run.id}{replica}, started by {_span(record.user)} ({record.verb})"
     engine = f"{record.engine.get('name', '')} {record.engine.get('version', '')}"
     facts["Engine"] = (
         f"{_span(engine)} with {_span(run.plan.model)} at {_span(record.door_url or run.read_status().url)}"

@@ -17,7 +17,7 @@ UNREACHABLE = "unreachable"
 _MOST_HOSTS = 256  # each takes three descriptors, of the usual 1,024
 _HOST = re.compile(r"[\w\[][\w.@:%+/\[\]-]*")
 _BEGINS = "launch-status"  # sets the answer apart from whatever a login script prints
-_NOT_FOUND = 127
+_TIMED_OUT, _NOT_FOUND = 124, 127
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ def ask_all(hosts: list[str], name: str | None = None, timeout: float = TIMEOUT)
         result = commands.run([*ssh, *options, "--", host, remote], timeout=timeout)
         if (rows := _rows_in(result.stdout)) is not None:
             return Answer(host, rows, result.stderr.partition(f"{_BEGINS}\n")[2].splitlines())
+        if result.returncode == _TIMED_OUT:
+            return Answer(host, problem=f"no answer within {timeout:g} s")
         advice = ". Put `launch` on its PATH, or export LAUNCH_NODE_PYTHON" * (result.returncode == _NOT_FOUND)
         return Answer(host, problem=commands.complaint(result).replace(_BEGINS, "it gave no status") + advice)
 

@@ -50,7 +50,7 @@ def gather(wanted: str | None) -> Incident:
     found = outages.episodes(changes, asked.plan.policy.stable_after)
     if wanted not in (None, name):
         found = [episode for episode in found if any(change.run_id == asked.id for change in episode.troubles)]
-    now = _live(runs.find(name))
+    now = overview.live_status_of(runs.find(name))
     if not found:
         return Incident(asked, now, None, (asked,), last_good=_last_good(asked, related))
     *earlier, episode = found
@@ -61,10 +61,6 @@ def gather(wanted: str | None) -> Incident:
         run, now, episode, tuple(involved), tuple(downtime), _evidence(episode.first_failure),
         _last_good(run, related), tuple(earlier),
     )  # fmt: skip
-
-
-def _live(run: Run) -> Status:
-    return Status.from_json(overview.live_status(run))
 
 
 def _related(asked: Run) -> list[Run]:
@@ -96,7 +92,7 @@ def _changes(run: Run) -> list[Change]:
     for at, (change, following) in enumerate(itertools.pairwise(changes)):
         if change.state == "stopping" and following.state == "failed":  # the failure came before the clearing up
             changes[at] = replace(change, is_trouble=True)
-    status = _live(run)
+    status = overview.live_status_of(run)
     if not run.read_status().has_ended and not status.supervisor:  # nobody was left to write it down
         last_sign = max([(run.dir / "status.json").stat().st_mtime, *(change.at for change in changes)])
         changes.append(Change(last_sign, run.id, status.state, status.reason, True, status.is_serving, replica))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from launcher.errors import LaunchError, NotRunning
 from launcher.host import leases
 from launcher.notify import store
-from launcher.operate import overview
+from launcher.operate import intent, overview
 from launcher.records import holds, provenance
 from launcher.records.runs import SERVING, Run
 from launcher.storage import Json
@@ -17,6 +17,8 @@ def gather(name: str | None) -> tuple[list[Json], list[str]]:
     try:
         rows = [overview.describe(run) for run in ([overview.find(name)] if name else overview.current())]
         notes += [f"hold: {hold}" for hold in holds.stored() if hold.stands and (not name or hold.name in (name, ""))]
+        named = {row["name"] for row in rows}
+        notes += [f"warning: {why}" for other, why in intent.damage().items() if not name and other not in named]
         undelivered = store.failures()
         rows = [_completed(row, undelivered.pop(row["name"], "")) for row in rows]
         notes += [f"warning: {other}: {why}" for other, why in undelivered.items() if name in (None, other)]
@@ -24,12 +26,21 @@ def gather(name: str | None) -> tuple[list[Json], list[str]]:
         notes.append(str(absence))
     except PermissionError as error:
         notes.append(f"{error.filename} is private to another user.")
-    ours = {entry["run_id"] for row in rows for entry in (row, *replicas(row))}
+    ours = {group for row in rows for group in _lease_groups(row)}
     for lease in leases.live():
         held = [f"port {port}" for port in lease.ports] + [f"{len(lease.gpus)} GPU(s)"] * bool(lease.gpus)
         if held and lease.group not in ours and name in (None, lease.name):
             notes.append(f"lease: {lease} holds {', '.join(held)}")
-    return rows, notes
+    return rows, notes + [f"warning: the lease {path} cannot be read." for path in leases.damaged() if not name]
+
+
+def _lease_groups(row: Json) -> list[str]:
+    groups = [entry["run_id"] for entry in (row, *replicas(row))]
+    if row.get("door"):
+        from launcher.door.control import lease_id
+
+        groups.append(lease_id(Run(row["run_id"]).read_record().door_port))
+    return groups
 
 
 def _completed(row: Json, undelivered: str) -> Json:

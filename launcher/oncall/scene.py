@@ -30,7 +30,7 @@ def requests(incident: Incident) -> str:
 
         start, end = incident.span
         seen = history.between(port, start - 1, end + 1)
-        waited = f"{seen.waited} waited, for up to {units.span(seen.longest_wait)}"
+        waited = f"{seen.waited} waited, for up to {seen.longest_wait:.1f}s" if seen.waited else "none waited"
         return f"{seen.failed} at the door; {waited}"
     if not incident.downtime:
         return "not counted without a door"
