@@ -169,3 +169,45 @@ def test_the_live_run_is_listed_first_after_the_clock_went_back(machine):
     machine.launch("a")
     assert [run["state"] for run in machine.json("runs")] == ["ready", "stopped", "stopped"]
     assert machine.json("runs", "a")["state"] == "ready"
+
+
+def test_with_the_wrong_state_folder_status_names_the_right_one(machine):
+    machine.config()
+    machine.launch("a")
+    assert (
+        str(machine.state) in machine.launch("status", code=3, env={"LAUNCH_STATE": f"{machine.folder}/other"}).stdout
+    )
+
+
+@pytest.mark.skipif(not shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin"), reason="needs HAProxy")
+def test_replicas_are_told_apart_in_pages_logs_and_the_incident(machine, pager):
+    machine.config(
+        "a", f"PORT={free_port()}", "LAUNCH_REPLICAS=2", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_STABLE_AFTER=1"
+    )
+    machine.launch("a")
+    assert "lease:" not in machine.launch("status").stdout
+    os.kill(machine.status()["replicas"][1]["processes"][0]["pid"], signal.SIGKILL)
+    until(lambda: len(pager.heard) == 2)
+    host = os.uname().nodename
+    assert [page["title"] for page in pager.heard] == [
+        f"a (replica 1) on {host} {what}" for what in ("crashed", "has recovered")
+    ]
+    account = machine.launch("incident").stdout
+    for expected in ("(replica 1)", "**Downtime:** none", "**Failed requests:** 0 at the door"):
+        assert expected in account
+    logs = machine.launch("logs").stdout
+    assert [logs.count(f"replica {number} | --- started") for number in (0, 1)] == [1, 2]
+
+
+def test_a_supervisor_found_dead_and_a_rollback_are_paged(machine, pager):
+    machine.config("a", f"PORT={free_port()}", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_STABLE_AFTER=3")
+    machine.launch("a")
+    os.kill(machine.pid("supervisor"), signal.SIGKILL)
+    machine.launch("ensure", "a")
+    until(lambda: len(pager.heard) == 2)
+    machine.launch("a", "--replace", "--set", "FAKE_FAILS=ValueError: too long", code=1)
+    until(lambda: len(pager.heard) == 3)
+    assert pager.told() == ["lost its supervisor", "has recovered", "was rolled back"]
+    account = machine.launch("incident").stdout
+    assert "ValueError: too long" in account.partition("## First cause")[2].partition("##")[0]
+    assert "variables: FAKE_FAILS" in account

@@ -134,9 +134,7 @@ def test_every_host_is_a_row_whatever_it_answers(hosts, capsys):
 
 
 def test_hosts_that_hang_are_given_up_on(hosts):
-    assert {answer.problem[-24:] for answer in fleet.ask_all(["slow1", "slow2"], timeout=0.3)} == {
-        "did not end within 0.3 s"
-    }
+    assert {answer.problem for answer in fleet.ask_all(["slow1", "slow2"], timeout=0.3)} == {"no answer within 0.3 s"}
 
 
 def test_a_name_stays_text_and_a_missing_launcher_is_said(hosts, monkeypatch):

@@ -16,6 +16,12 @@ def test_an_install_outside_the_checkout_does_the_main_job(machine, installed, u
     started = machine.launch("D-kv6-async-pack", "--set", f"PORT={free_port()}", **options)
     assert "launcher/shipped, site demo" in started.stderr
     assert "extra `bench`" in machine.launch("sweep", "demo", code=2, **options).stderr
+    assert "LaunchDown" in machine.launch("export", "alerts", **options).stdout
+    assert "none is recorded" in machine.launch("incident", **options).stdout
+    paged = ("vllm", "--set", "LAUNCH_NOTIFY=json://127.0.0.1:1")
+    for command in ("check", "notify"):
+        refused = machine.launch(command, *paged, code=2, **options)
+        assert "extra `notify`" in refused.stdout + refused.stderr
     machine.launch("stop", **options)
     machine.launch("init", "mine", **options)
     assert (machine.folder / "mine/profiles/pack.env").read_text() == (REPO / "profiles/pack.env").read_text()
