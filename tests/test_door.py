@@ -13,10 +13,12 @@ import pytest
 from door_parts import OpenDoor, certificate, connect, needs_haproxy, read, send
 from harness import free_port, is_alive, until
 
-from launcher.door import control, history
-from launcher.door.configuration import REPLAYABLE_BYTES
+from launcher.door import control, history, sockets
+from launcher.door.configuration import REPLAYABLE_BYTES, Setup
+from launcher.door.keeper import Keeper
 from launcher.errors import Busy, ConfigError
 from launcher.host import leases, ports
+from launcher.host.processes import MARKER
 from launcher.records.holds import Hold
 
 pytestmark = needs_haproxy
@@ -241,6 +243,19 @@ def test_haproxy_and_its_keeper_each_outlive_the_other(door, machine):
         path.unlink()
         path.write_text("")
     psutil.Process(third.keeper_pid).suspend()
+
+
+def test_a_keeper_that_may_not_copy_the_socket_still_takes_over(door, monkeypatch):
+    first, _ = door.open(), door.engine()
+    stream = door.send(stream=True, max_tokens=50)
+    os.kill(first.keeper_pid, signal.SIGKILL)
+    until(lambda: not is_alive(first.keeper_pid))
+    monkeypatch.setattr(sockets, "borrow", lambda *_: None)
+    monkeypatch.setenv(MARKER, control.lease_id(door.port))
+    reply, keeper = stream.getresponse(), Keeper(door.port)
+    keeper.open(Setup(door.plan.door, "127.0.0.1", key_digest="new"), "a", is_revival=False)
+    assert (door.ask().status, door.ask("/invocations").status, b"[DONE]" in reply.read()) == (200, 401, True)
+    del keeper
 
 
 def test_a_door_that_cannot_open_leaves_nothing(door):
