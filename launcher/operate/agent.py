@@ -121,18 +121,21 @@ def _tombstone(part: Run) -> Path:
     return storage.state_dir() / "cancelled" / part.id
 
 
+def _refuse_cancelled(part: Run) -> None:
+    if _tombstone(part).exists():
+        _tombstone(part).unlink()
+        raise LaunchError("it was stopped before it began")
+
+
 def run(request: Json) -> None:
     """Start the part unless it has been, then report its status and log until it ends."""
     part = Run(request["part_id"])
-    with intent.lock():
-        if _tombstone(part).exists():
-            _tombstone(part).unlink()
-            raise LaunchError("it was stopped before it began")
-        if request["is_new"] and not part.exists:
-            _start(part, request)
-        elif not part.exists:
-            raise NotRunning("the node no longer knows this run")
-        adoption.adopt(part, needs_secrets=False)
+    _refuse_cancelled(part)
+    if request["is_new"] and not part.exists:
+        _start(part, request)
+    elif not part.exists:
+        raise NotRunning("the node no longer knows this run")
+    adoption.adopt(part, needs_secrets=False)
     signal.signal(signal.SIGTERM, lambda *_: adoption.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
     hidden = [*request["secrets"].values(), *secrets.in_environment(os.environ)]
@@ -167,17 +170,20 @@ def _is_hung_up() -> bool:
 def _start(part: Run, request: Json) -> None:
     plan = storage.decode(Plan, request["plan"])
     machine.check(plan).raise_errors()
-    leftovers = [old for old in _leftovers(plan, request) if adoption.adopt(old, needs_secrets=False)]
-    for old in leftovers:
-        adoption.tell(old, "stop", now=True, why="left over")
-        if supervisor := old.read_status().supervisor:
-            adoption.wait_for_exit(supervisor, patience=60)
-    for lease_id in set(_lingering(plan, request)) - {request["lease_id"]}:
-        leases.release(lease_id)
     facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")}
     facts |= {"verb": "part", "engine": _engine(plan)}
     wanted = Request(plan, request["secrets"], {**os.environ, **plan.inherited}, facts)
-    spawn(start.create(wanted, part, []), wanted.secrets, wanted.environ)
+    leftovers = _leftovers(plan, request)
+    _refuse_cancelled(part)  # after the listing: a part that has been stopped may have a successor among them
+    for old in leftovers:
+        if adoption.adopt(old, needs_secrets=False):
+            adoption.tell(old, "stop", now=True, why="left over")
+            waiting.until_ended(old)
+    with intent.lock():
+        _refuse_cancelled(part)
+        for lease_id in set(_lingering(plan, request)) - {request["lease_id"]}:
+            leases.release(lease_id)
+        spawn(start.create(wanted, part, []), wanted.secrets, wanted.environ)
 
 
 def stop(request: Json) -> None:
@@ -185,8 +191,8 @@ def stop(request: Json) -> None:
     with intent.lock():
         if not part.exists:
             storage.write_text(_tombstone(part), "")
-        is_live = part.exists and adoption.adopt(part, needs_secrets=False)
-    if is_live:
+            return
+    if adoption.adopt(part, needs_secrets=False):
         adoption.tell(part, "stop", request["now"])
         waiting.until_ended(part)
 

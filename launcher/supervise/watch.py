@@ -14,7 +14,6 @@ from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.engine_health import EngineHealth
 from launcher.supervise.group import Group
-from launcher.supervise.holding import hold_on as hold_on
 from launcher.supervise.remote_child import RemoteChild
 from launcher.supervise.revivals import Revivals
 from launcher.supervise.states import Event

@@ -1,0 +1,59 @@
+"""Nodes behind the stand-in ssh."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+from fake_nodes import FakeNodes
+from harness import free_port, is_alive, until
+
+RUN = "a-nodes"
+
+
+@pytest.fixture
+def nodes(machine):
+    return FakeNodes(machine)
+
+
+def test_the_reply_that_tells_of_a_dead_engine_is_cut_short(machine, nodes):
+    machine.config()
+    machine.launch(RUN)
+    engine, worker = machine.pid(name=RUN), machine.pid("rank1", RUN)
+    was_cut = nodes.cut_reply("node0", saying='"failing": true')
+    os.kill(engine, signal.SIGKILL)
+    machine.reaches("ready", RUN, restarts=1)
+    assert was_cut()
+    assert not is_alive(worker)
+    events = machine.json("runs", RUN)["events"]
+    assert [event["cause"] for event in events if event.get("state") == "restarting"] == ["killed"]
+
+
+def test_a_broken_link_spares_the_engine_and_a_cut_check_may_pass(machine, nodes):
+    machine.config()
+    nodes.cut_reply("node1", saying='"build"')
+    assert "node node1 is unreachable: the connection broke" in machine.launch(RUN, code=75).stderr
+    machine.launch(RUN)
+    engine = machine.pid(name=RUN)
+    nodes.disconnect("node0")
+    assert "node node0 is unreachable" in machine.reaches("degraded", RUN)["reason"]
+    nodes.connect("node0")
+    machine.reaches("ready", RUN, restarts=0)
+    assert machine.pid(name=RUN) == engine
+
+
+@pytest.mark.parametrize("nodes_forget", [False, True])
+def test_one_ensure_is_enough_after_all_nodes_went_down_in_a_first_start(machine, nodes, nodes_forget):
+    machine.config("a", f"PORT={free_port()}")
+    machine.knobs(delay=99)
+    machine.launch(RUN, "--no-wait")
+    (saved,) = machine.state.glob("runs/*/status.json")
+    until(lambda: [bool(entry["pid"]) for entry in json.loads(saved.read_text())["processes"]] == [True, True])
+    machine.power_cut()
+    machine.knobs()
+    if nodes_forget:
+        shutil.rmtree(machine.state / "node")
+    machine.launch("ensure", RUN)
+    assert machine.post(name=RUN, max_tokens=1).status_code == 200
+    assert json.loads(saved.read_text())["cause"] == "lost"
