@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import STANDIN, Machine, free_port, until
+from test_containers import boxed, podman  # noqa: F401 - a fixture
 
 GROUP = grp.getgrnam("users").gr_gid
 OWNER = {"user": "daemon", "group": "daemon", "extra_groups": [GROUP]}
@@ -100,3 +101,13 @@ def test_a_full_disk(machine):
     finally:
         machine.power_cut()
         subprocess.run(["umount", machine.state], check=True)
+
+
+def test_a_replicas_start_spares_the_container_of_its_sibling(machine, podman):  # noqa: F811
+    podman.make_image("stock")
+    boxed(machine, "LAUNCH_REPLICAS=2")
+    machine.launch("a")
+    first, second = podman("ps", "--quiet").split()
+    podman("kill", first)
+    until(lambda: machine.status()["restarts"] == 1 and machine.status()["state"] == "ready")
+    assert second in podman("ps", "--quiet").split()
