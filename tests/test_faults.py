@@ -1,27 +1,67 @@
+import itertools
 import sys
 from collections import Counter
 
 import faults
 import pytest
-from harness import free_port
+from harness import Machine, free_port, until
+from scene import staged
 
 from launcher.host import nodes
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """A machine whose scene makes the last checks, since a killed command may leave half a run's folder."""
+    return Machine(tmp_path)
 
 
 @pytest.mark.parametrize("number", faults.SIGNALS, ids=lambda number: number.name)
 @pytest.mark.parametrize("victim", faults.VICTIMS)
 @pytest.mark.parametrize("state", faults.STATES)
-def test_each_fault_in_each_state(machine, state, victim, number):
-    faults.bring_to(machine, state)
-    faults.strike(machine, victim, number)
-    faults.recover(machine, state)
-    assert machine.status()["state"] == "stopped"
+def test_each_signal_in_each_state(bare, state, victim, number):
+    with staged(bare) as scene:
+        faults.signalled(scene, state, {victim: number})
+
+
+@pytest.mark.real
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", faults.OPERATIONS)
+def test_a_command_killed_before_each_of_its_side_effects(tmp_path, kind):
+    """It needs nothing real, but takes too long for the quick suite."""
+    for fatal in itertools.count(1):
+        with staged(Machine(tmp_path / str(fatal))) as scene:
+            command = faults.killed(scene, kind, fatal)
+        if not command.was_killed:
+            break
+    assert fatal > 3
+
+
+@pytest.mark.parametrize(("first", "second"), list(zip(itertools.cycle(faults.NEWCOMERS), faults.CROSSINGS)))
+def test_crossed_operations(bare, first, second):
+    with staged(bare) as scene:
+        faults.crossed(scene, first, second, kills_first=first.startswith("bad"))
+
+
+@pytest.mark.parametrize(("file", "damage"), list(zip(faults.FILES, itertools.cycle(faults.DAMAGES))))
+def test_a_damaged_file_of_a_run_whose_supervisor_is_dead(bare, file, damage):
+    with staged(bare) as scene:
+        faults.damaged(scene, file, damage, kills_supervisor=True)
+
+
+@pytest.mark.parametrize(("word", "complaint"), [("bad", "two engines had one port"), ("stray", "left processes")])
+def test_the_scene_notices_an_engine_too_many(bare, word, complaint):
+    with pytest.raises(AssertionError, match=complaint), staged(bare) as scene:
+        scene.config("a", "prod")
+        scene.launch("a")
+        scene.gate("stray").touch()
+        bare.begin("serve", command=[bare.root / "engine"], env={"FAKE_PORT": str(scene.port), "FAKE_WORD": word})
+        until(lambda: scene.loading(word))
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_fault_cycles(machine, seed):
-    faults.random_cycle(machine, seed)
-    assert machine.status()["state"] == "stopped"
+def test_random_fault_cycles(bare, seed):
+    assert "is served" in faults.random_cycle(bare, seed)
 
 
 @pytest.mark.parametrize("names", [1, 20])

@@ -60,8 +60,11 @@ def table() -> list[Stat]:
     return list(filter(None, (stat(int(name)) for name in os.listdir("/proc") if name.isdigit())))
 
 
-def _born_after(start: int) -> list[Stat]:
-    """Older processes are read only once. A pid that is used again gets another inode in /proc."""
+def table_since(start: int) -> list[Stat]:
+    """The processes with this start time or a later. Older ones are read only once.
+
+    A pid that is used again gets another inode in /proc.
+    """
     listed = {(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
     older, younger = listed & _older.get(start, set()), []
     for pid, inode in listed - older:
@@ -125,7 +128,7 @@ def family(
     process as subreaper, belong too; None takes in every orphan that bears no other marker.
     `born_after` is a start time that no member precedes.
     """
-    own, everything = os.getpid(), _born_after(born_after)
+    own, everything = os.getpid(), table_since(born_after)
     members = {identity.pid for identity in known if identity.stat()}
     for entry in everything:
         if entry.pid in members or entry.ended:
