@@ -1,5 +1,6 @@
 """The functions and classes of version 0.1 that have moved or been replaced. Nothing in the launcher uses these."""
 
+import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -11,7 +12,12 @@ from launcher import api, storage
 from launcher.cli.foreground import Foreground
 from launcher.cli.outcome import Terminal
 from launcher.cli.output import say
-from launcher.errors import Findings, LaunchError
+from launcher.config.expansion import split_words
+from launcher.errors import ConfigError, Findings, LaunchError
+from launcher.importing import documents, forms, wrappers
+from launcher.importing.conversion import begin as begin_import
+from launcher.importing.imported import Imported
+from launcher.importing.request import Request as ImportRequest
 from launcher.operate import adoption, completion, ensure, intent, rollback, start, stop, up, waiting
 from launcher.operate import restart as restarting
 from launcher.operate.reconcile import Reconciler
@@ -201,6 +207,52 @@ class _Interruption:
                 _stop(self._run, now=is_second)
 
 
+def _command_words(text: str) -> list[list[str]]:
+    text = re.sub(r"\\[ \t]*\n", " ", text)
+    commands = []
+    for line in re.findall(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)#.*|[^\n])+""", text):
+        try:
+            bare = re.sub(r"""('[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)(?:#|\d?>|&|\|).*""", r"\1", line)
+            commands.append(split_words(bare))
+        except ValueError:
+            raise ConfigError("The command line has a quote or a bracket that is never closed.") from None
+    return [words for words in commands if words]
+
+
+def _find_server(words: list[str]) -> tuple[str, int, int] | None:
+    for at in range(len(words)):
+        if "=" not in words[at] and (found := wrappers.server_at(tuple(words[at:]), "vllm")):
+            arguments_at = len(words) - len(found[2])
+            return found[0], at if words[arguments_at - 1] == "serve" else arguments_at - 1, arguments_at
+    return None
+
+
+def _looks_like_a_command(text: str) -> bool:
+    try:
+        lines = _command_words(text)
+    except ConfigError:
+        return False
+    found = (
+        _find_server(words)
+        for words in lines
+        if words[0] not in ("echo", "export") and not ("=" in words[0] and words[1:2] == ["serve"])
+    )
+    return any(found)
+
+
+def _from_command_line(text: str) -> Imported:
+    return forms.import_text(text, ImportRequest(Path("stdin")))
+
+
+def _from_yaml(text: str, label: str) -> Imported:
+    documents.add_flags(result := begin_import("vllm"), documents.load(text, label)[0], label)
+    return result
+
+
+def _from_shell(path: Path, base: Path | None) -> Imported:
+    return forms.import_text(forms.read(path), ImportRequest(path, base))
+
+
 def _commands(names: str) -> dict[str, Any]:
     return {name: f"cli.{name}" for name in names.split()}
 
@@ -237,6 +289,11 @@ MOVED: dict[str, dict[str, Any]] = {
         "rollback": _rollback, "stop_arms": "sweep.production", "restore_after_sweep": _restore_after_sweep,
         "ensure": _ensure,
     },
+    "launcher.plan.importer": {
+        "Imported": "importing.imported", "command_words": _command_words, "find_server": _find_server,
+        "looks_like_a_command": _looks_like_a_command, "from_command_line": _from_command_line, "from_yaml": _from_yaml,
+    },
+    "launcher.plan.shell_import": {"from_shell": _from_shell},
     "launcher.supervise.watch": {"hold_on": "supervise.holding"},
     "launcher.sweep.tables": _from("sweep.formats", "markdown as_csv"),
     "launcher.sweep.production": {"Production": _Production},
