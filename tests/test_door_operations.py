@@ -59,14 +59,21 @@ def test_with_room_the_successor_serves_while_the_old_engine_drains(machine):
 def test_a_hold_turns_waiting_into_a_quick_503_and_a_dead_door_comes_back(machine):
     configure(machine, "a")
     machine.launch("a")
-    status = machine.status()
-    keeper = next(process for process in machine.processes() if "launcher.door.main" in process.cmdline())
-    keeper.kill()
-    os.kill(status["door"]["pid"], signal.SIGKILL)
-    until(lambda: machine.status()["door"]["pid"] not in (None, status["door"]["pid"]))
-    assert (machine.word(), machine.pid()) == ("token", engine_pid(status["replicas"][0]))
+    engine = machine.pid()
+
+    def kill_the_door():
+        haproxy = machine.status()["door"]["pid"]
+        next(process for process in machine.processes() if "launcher.door.main" in process.cmdline()).kill()
+        os.kill(haproxy, signal.SIGKILL)
+        until(lambda: machine.status()["door"]["pid"] not in (None, haproxy))
+
+    kill_the_door()
+    assert (machine.word(), machine.pid()) == ("token", engine)
+    assert "lease:" not in machine.launch("status").stdout
     machine.launch("hold")
-    os.kill(machine.pid(), signal.SIGKILL)
+    os.kill(engine, signal.SIGKILL)
+    assert machine.post(max_tokens=1).status_code == 503
+    kill_the_door()
     assert machine.post(max_tokens=1).status_code == 503
     machine.launch("release")
     assert machine.word() == "token"

@@ -143,8 +143,10 @@ class Keeper:
             storage.write_json(self.folder / "door.json", self.saved, durable=False)
 
     def steer(self, server: Server, insist: bool = False) -> None:
-        if insist or self.saved.servers.get(server.name) != server:
+        known = self.saved.servers.get(server.name)
+        if server.is_admitted != bool(known and known.is_admitted):
             say(f"{'admitted' if server.is_admitted else 'withdrew'} {server.run_id}, port {server.port}")
+        if insist or known != server:
             self.saved.servers[server.name] = server
             self._on_each(lambda haproxy: haproxy.steer(server))
             self.refuse()

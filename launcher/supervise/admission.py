@@ -20,6 +20,7 @@ from launcher.supervise.context import Context
 
 _REPEAT = 0.5  # a keeper that has died is found, and a new one is told, by saying the same again
 _POLL = 0.02
+_HURRIED = 2.0  # a keeper that is stuck must not hold up a restart
 _NOTICED_WITHIN = 0.5  # the door sees an engine die before its supervisor does
 
 
@@ -33,9 +34,7 @@ class Admission:
         self._context, record = context, context.record
         self._port = record.door_port
         self._has_passed = self._status.is_serving  # its start gates
-        self._since = (
-            time.time() - units.age(record.started_at) if self._status.state is State.STARTING else time.time()
-        )
+        self._since = time.time() - (units.age(record.started_at) if self._status.state is State.STARTING else 0)
         self._server: Server | None = None
         self._told: Server | None = None
         self._changed, self._turn = asyncio.Event(), asyncio.Lock()
@@ -52,7 +51,7 @@ class Admission:
         while True:
             self._changed.clear()
             is_heard = True
-            if self._has_passed:
+            if self._status.state is not State.STOPPING and not self._status.has_ended:
                 with suppress(OSError):  # a node's name that cannot be looked up just now
                     is_heard = await self._tell() is not None
             with suppress(TimeoutError):
@@ -80,11 +79,9 @@ class Admission:
             return
         if self._has_passed:
             self._has_passed, self._since = False, time.time() - _NOTICED_WITHIN
-        if not (self._told or self._status.ready_at):
-            return
         context, deadline = self._context, time.monotonic() + self._context.policy.drain_timeout
-        with suppress(OSError):
-            while (left := await self._tell()) and drain:
+        with suppress(OSError):  # also a time-out
+            while (left := await asyncio.wait_for(self._tell(), None if drain else _HURRIED)) and drain:
                 if time.monotonic() > deadline:
                     context.note("drain timed out", requests=left)
                     break
