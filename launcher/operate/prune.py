@@ -16,8 +16,8 @@ _GRACE = 3600  # a launch under way has staged its overlay, but has no record ye
 
 def prune(keep: int, older_than: float = 0) -> int:
     """Spares the newest `keep`, what is live or should be, and each name's last good run. Returns the number gone."""
+    everything = list(runs.newest_first())
     with intent.lock():
-        everything = list(runs.newest_first())
         last_good = {status["name"]: run for run, status in reversed(everything) if status.get("ready_at")}
         spared = {*runs.unfinished(), *last_good.values(), *(run for run, _ in everything[:keep])}
         spared |= {Run(run_id) for hold in holds.stored() for run_id in hold.restore}
@@ -29,9 +29,9 @@ def prune(keep: int, older_than: float = 0) -> int:
         doomed = {
             run for run, status in everything if run not in spared and units.age(status["started_at"]) >= older_than
         }
-        for run in doomed:
-            shutil.rmtree(run.dir)
-        _prune_stores([(run, status) for run, status in everything if run not in doomed])
+    for run in doomed:
+        shutil.rmtree(run.dir)
+    _prune_stores(list(runs.newest_first()))
     return len(doomed)
 
 

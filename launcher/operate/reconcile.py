@@ -157,7 +157,9 @@ def _page_rollback(failed: Intent, back: Intent, credentials: dict[str, Credenti
 
 def main() -> None:
     """`python -m launcher.operate.reconcile NAME`, with the supervisor's credentials on stdin."""
-    handed_on = json.load(sys.stdin).get("fallback") or {}
+    handed_on = {}
+    with suppress(ValueError):  # the supervisor was killed before it wrote them
+        handed_on = json.load(sys.stdin).get("fallback") or {}
     reconciler = Reconciler(credentials={run_id: (pair[0], pair[1]) for run_id, pair in handed_on.items()})
     with suppress(LaunchError, OSError):  # the next `ensure` meets the same, and has somebody to tell
         reconciler.run(sys.argv[1:])
