@@ -105,6 +105,7 @@ STATS = "Engine 000: Avg prompt throughput: 0.1 tokens/s, Avg generation through
         ('INFO:     127.0.0.1:5 - "POST /v1/completions?launch-probe HTTP/1.1" 200 OK', True),
         ('INFO:     127.0.0.1:5 - "POST /v1/completions?launch-probe HTTP/1.1" 500 Internal Server Error', False),
         ('INFO:     127.0.0.1:5 - "POST /v1/completions HTTP/1.1" 200 OK', False),
+        ('INFO:     127.0.0.1:5 - "GET /is_sleeping HTTP/1.1" 404 Not Found', True),
         (STATS.format("0.1", 0) + "Waiting: 0 reqs", True),
         (STATS.format("0.0", 3) + "Waiting: 0 reqs", False),
         (STATS.format("40.1", 0) + "Waiting: 0 reqs", False),

@@ -4,6 +4,7 @@ import re
 
 _ROUTINE = re.compile(
     r'"GET /(?:metrics|health|ping|version|is_paused|is_sleeping|v1/models)/? HTTP/[\d.]+" 200\b'
+    r'|"GET /is_(?:paused|sleeping) HTTP/[\d.]+" 404\b'  # they exist only in development mode
     r'|"(?:GET|POST) \S*\?launch-probe HTTP/[\d.]+" 200\b'
     # A probe's one token shows in vLLM's next statistics.
     r"|Avg prompt throughput: \d\.\d tokens/s, Avg generation throughput: 0\.\d tokens/s, Running: 0 reqs, Waiting: 0 "

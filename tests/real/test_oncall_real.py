@@ -24,7 +24,7 @@ def test_a_killed_core_is_one_page_and_one_recovery_and_the_incident_names_the_s
         until(lambda: len(pager.heard) == 2, timeout=900)
         account = demo.launch("incident").stdout
         demo.launch("stop", "--now")
-    print(pager.heard, account)
+    assert [process.cmdline() for process in demo.processes()] == []
     assert pager.told() == ["crashed", "has recovered"]
     assert "signal 9" in pager.heard[0]["message"]
     assert "signal 9" in account.partition("## First cause")[2].partition("##")[0]
@@ -54,7 +54,6 @@ def test_the_fleet_view_over_two_sshd_one_of_them_with_the_release(machine, node
     ]
     nodes["node0"].process.send_signal(signal.SIGSTOP)  # it accepts connections, and says nothing
     table = machine.launch("status", env=env, code=1).stdout
-    print(table)
     assert re.search(r"node0 +- +unreachable .*\nnode1 +on-node1 +ready +yes", table)
     nodes["node0"].stop()
     metrics = machine.launch("status", "--prometheus", env=env).stdout
