@@ -6,7 +6,7 @@ import signal
 import tarfile
 
 import pytest
-from harness import free_port, is_alive, until
+from harness import REPO, free_port, is_alive, until
 from pager import Pager
 
 SECRET = "hunter2-it's"
@@ -69,6 +69,7 @@ def test_a_lasting_degradation_pages_and_a_pager_that_refuses_shows_in_status(ma
     pager.status = 500
     machine.knobs(status=500)
     assert "error=500" in until(lambda: machine.status()["warnings"].get("notify"))
+    assert 'launch_serving{name="a"} 0' in machine.launch("status", "--prometheus").stdout
     assert "failed: URL 1" in machine.launch("notify", "a", code=1).stdout
     assert "pages do not arrive" in machine.launch("status", code=1).stdout
     pager.status = 200
@@ -211,3 +212,19 @@ def test_a_supervisor_found_dead_and_a_rollback_are_paged(machine, pager):
     account = machine.launch("incident").stdout
     assert "ValueError: too long" in account.partition("## First cause")[2].partition("##")[0]
     assert "variables: FAKE_FAILS" in account
+
+
+def test_after_a_power_cut_the_downtime_is_a_lower_bound(machine):
+    machine.config()
+    machine.launch("a")
+    machine.power_cut()
+    account = machine.launch("incident").stdout
+    assert ("**Downtime:** at least" in account, "`launch ensure a`" in account) == (True, True)
+    machine.launch("ensure", "a")
+    assert "**Downtime:** at least" in machine.launch("incident").stdout
+
+
+def test_the_incident_of_a_run_that_the_release_recorded(machine, tmp_path):
+    state = shutil.copytree(REPO / "tests/fixtures/state", tmp_path / "old")
+    for run in state.glob("runs/*"):
+        assert run.name in machine.launch("incident", run.name, env={"LAUNCH_STATE": str(state)}).stdout

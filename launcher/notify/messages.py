@@ -10,7 +10,7 @@ from launcher.notify.alarms import Kind
 _LONGEST_CAUSE = 600  # PagerDuty takes 1,024 characters in all
 _LEVELS = {Kind.CRASH: "failure", Kind.DOWN: "failure", Kind.RECOVERED: "success", Kind.TEST: "info"}
 _OUTLOOKS = {
-    Kind.CRASH: "It restarts by itself. Further crashes send nothing until it has recovered or is down.",
+    Kind.CRASH: "It restarts by itself, unless it is held. The next page says that it has recovered or is down.",
     Kind.DOWN: "Its supervisor has given up.",
 }
 

@@ -71,15 +71,11 @@ def _summary(incident: Incident) -> str:
     record = run.read_record()
     facts = {"Now": f"{now.state}{f', {_span(now.reason)}' if now.reason else ''} (run {now.run_id})"}
     if episode:
-        lost = sum(end - start for start, end in incident.downtime)
         ending = f"{_clock(episode.end.at)}, {episode.end.state}" if episode.end else "not yet"
-        is_estimate = any(involved.read_status().is_lost for involved in incident.involved)
         facts |= {
             "Began": _clock(episode.start),
             "Ended": ending,
-            "Downtime": f"{'at least ' * is_estimate}{_duration(lost)}{'' if episode.end else ' so far'}"
-            if lost
-            else "none",
+            "Downtime": _downtime(incident, episode),
             "Failed requests": scene.requests(incident),
         }
     else:
@@ -91,6 +87,16 @@ def _summary(incident: Incident) -> str:
         f"{_span(engine)} with {_span(run.plan.model)} at {_span(record.door_url or run.read_status().url)}"
     )
     return "\n".join(f"- **{title}:** {text}" for title, text in facts.items())
+
+
+def _downtime(incident: Incident, episode: Episode) -> str:
+    if not incident.downtime:
+        return "none"
+    length = _duration(sum(end - start for start, end in incident.downtime)) + " so far" * (not episode.end)
+    is_unwatched = not (incident.now.supervisor or incident.now.ended_at)
+    if is_unwatched or any(run.read_status().is_lost for run in incident.involved):
+        return f"at least {length}; no supervisor was left to note when it began"
+    return length
 
 
 def _timeline(incident: Incident) -> list[str]:

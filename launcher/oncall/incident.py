@@ -94,8 +94,7 @@ def _changes(run: Run) -> list[Change]:
             changes[at] = replace(change, is_trouble=True)
     status = overview.live_status_of(run)
     if not run.read_status().has_ended and not status.supervisor:  # nobody was left to write it down
-        last_sign = max([(run.dir / "status.json").stat().st_mtime, *(change.at for change in changes)])
-        changes.append(Change(last_sign, run.id, status.state, status.reason, True, status.is_serving, replica))
+        changes.append(Change(time.time(), run.id, status.state, status.reason, True, status.is_serving, replica))
     return changes
 
 

@@ -46,7 +46,8 @@ def _lease_groups(row: Json) -> list[str]:
 def _completed(row: Json, undelivered: str) -> Json:
     changed = []
     with suppress(OSError, LaunchError):  # a damaged record has a warning of its own
-        changed = provenance.changed_layers(Run(row["run_id"]).record)
+        if (run := Run(row["run_id"])).read_record().layers:
+            changed = provenance.changed_layers(run.record)
     warnings = dict(row.get("warnings") or {})
     if undelivered:
         warnings["notify"] = f"{undelivered}. To test them: launch notify {row['name']}"
