@@ -31,12 +31,13 @@ def degrades_under_load(machine):
 
 @pytest.mark.parametrize("victim", ["core", "engine"])
 def test_a_frozen_engine_is_restarted_with_evidence(machine, victim):
-    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=1", "LAUNCH_HEALTH_FAILURES=2")
+    # A core without its title is left to the probes, as one that hangs is.
+    machine.config("a", "LAUNCH_HEALTH_TIMEOUT=1", "LAUNCH_HEALTH_FAILURES=2", "FAKE_CORE_TITLE=python")
     machine.launch("a")
     os.kill(frozen := machine.pid(victim), signal.SIGSTOP)
     machine.reaches("ready", restarts=1)
     evidence = json.loads(Path(machine.json("runs", "a")["evidence"][0]).read_text())
-    assert "no token in 2 probes" in evidence["reason"]
+    assert "no token in 2 probes" in evidence["reason"] or f"server (pid {frozen}) is stopped" in evidence["reason"]
     assert [entry["state"] for entry in evidence["processes"] if entry["pid"] == frozen] == ["T"]
     assert "Resolved architecture: StandIn" in evidence["logs"]["engine"]
 

@@ -12,7 +12,7 @@ from launcher.supervise.context import Context
 from launcher.supervise.group import Group
 
 POLL = 1.0
-STOPPED_FOR = 5.0  # a profiler or a checkpoint stops a process only for a moment
+STOPPED_FOR = 8.0  # a profiler or a checkpoint stops a process only for a moment
 _OUTLIVED_AFTER = 15.0  # an engine that scales down, or tolerates a lost rank, goes on without a core
 
 
