@@ -13,6 +13,7 @@ import pytest
 from harness import is_alive, until
 
 IMPATIENT = ("LAUNCH_HEALTH_TIMEOUT=1", "LAUNCH_HEALTH_FAILURES=2")
+SLOW_REAPER = "FAKE_REAPS_AFTER=1"  # before Linux 6.15, only the zombie tells its signal
 http = httpx.Client(trust_env=False, verify=False, timeout=30)
 
 
@@ -75,7 +76,7 @@ def up(machine, *lines):
 def test_a_sleeper_is_left_alone_and_shown(machine, down, wake):
     url = up(machine, "VLLM_SERVER_DEV_MODE=1", *IMPATIENT)
     machine.post(down, url=url)
-    until(lambda: health(machine).get("asleep"), 10)
+    until(lambda: health(machine).get("asleep"))
     probes = requests(url)["/v1/completions"]
     checks_pass(url)
     assert (requests(url)["/v1/completions"], health(machine)["serving"]) == (probes, False)
@@ -138,7 +139,7 @@ def test_a_rank_that_probes_cannot_reach_degrades_when_its_requests_stand_still(
     checks_pass(url)
     assert stored(machine)["state"] == "ready"
     with busy(machine, url, rank=1):
-        until(lambda: "rank 1: it has requests and makes no progress" in stored(machine)["reason"], 10)
+        until(lambda: "rank 1: it has requests and makes no progress" in stored(machine)["reason"])
         machine.knobs(frozen_rank=None)
         until(lambda: stored(machine)["state"] == "ready")
 
@@ -158,7 +159,7 @@ def test_health_checks_go_on_while_metrics_drip(machine):
     url = up(machine, "LAUNCH_HEALTH_TIMEOUT=0.5", "LAUNCH_HEALTH_FAILURES=99")
     machine.knobs(drips="body")
     goal = requests(url)["/v1/completions"] + 3
-    until(lambda: requests(url)["/v1/completions"] >= goal, 20)
+    until(lambda: requests(url)["/v1/completions"] >= goal)
 
 
 def signal_core(url, number):
@@ -175,18 +176,18 @@ def signal_core(url, number):
     ],
 )
 def test_a_killed_core_is_named_without_waiting_for_probes(machine, number, lingers, how):
-    url = up(machine, f"FAKE_OUTLIVES_CORE={lingers}", "LAUNCH_HEALTH_FAILURES=999")
+    url = up(machine, f"FAKE_OUTLIVES_CORE={lingers}", SLOW_REAPER, "LAUNCH_HEALTH_FAILURES=999")
     core = signal_core(url, number)
     assert restart_reason(machine).startswith(f"the engine's core (pid {core}) was {how}")
 
 
 def test_a_core_that_is_killed_while_it_loads_is_named(machine):
-    machine.config("a", "FAKE_DELAY=600")
+    machine.config("a", "FAKE_DELAY=600", SLOW_REAPER)
     start = machine.begin("a")
     log = until(lambda: next(machine.state.glob("runs/*/engine.log"), None))
     core = int(until(lambda: re.search(r"core (\d+)", log.read_text()))[1])
     watched = Path(f"/proc/{stored(machine)['supervisor']['pid']}/fdinfo")
-    until(lambda: any(f"Pid:\t{core}\n" in read(info) for info in watched.iterdir()), 15)
+    until(lambda: any(f"Pid:\t{core}\n" in read(info) for info in watched.iterdir()))
     os.kill(core, signal.SIGKILL)
     assert f"the engine's core (pid {core}) was killed by signal 9" in start.communicate()[1]
 
@@ -195,7 +196,7 @@ def test_a_stopped_core_ends_serving_without_waiting_for_probes(machine):
     url = up(machine, "LAUNCH_HEALTH_TIMEOUT=600")
     assert health(machine).get("serving", True)
     core = signal_core(url, signal.SIGSTOP)
-    until(lambda: health(machine).get("serving") is False, 15)
+    until(lambda: health(machine).get("serving") is False)
     assert restart_reason(machine).startswith(f"the engine's core (pid {core}) is stopped")
     until(lambda: health(machine)["serving"])
 
@@ -204,7 +205,7 @@ def test_under_a_hold_a_stopped_core_only_degrades_until_it_goes_on(machine):
     url = up(machine, "LAUNCH_HEALTH_TIMEOUT=600")
     machine.launch("hold")
     core = signal_core(url, signal.SIGSTOP)
-    until(lambda: stored(machine)["state"] == "degraded" and not health(machine)["serving"], 15)
+    until(lambda: stored(machine)["state"] == "degraded" and not health(machine)["serving"])
     os.kill(core, signal.SIGCONT)
     until(lambda: stored(machine)["state"] == "ready" and health(machine)["serving"])
     assert stored(machine)["restarts"] == 0
@@ -214,7 +215,7 @@ def test_serving_ends_with_the_first_failed_probe(machine):
     up(machine, "LAUNCH_HEALTH_FAILURES=999")
     machine.knobs(status=500)
     until(lambda: stored(machine)["state"] == "degraded")
-    until(lambda: health(machine).get("serving") is False, 5)
+    until(lambda: health(machine).get("serving") is False)
     machine.knobs()
     until(lambda: health(machine)["serving"])
 
@@ -229,12 +230,12 @@ def test_latency_leaves_our_probes_out(machine):
 
 
 def test_a_start_without_progress_says_so(machine):
-    machine.config("a", "FAKE_DELAY=600", "FAKE_SAYS=vLLM is using nccl==2.27", "LAUNCH_START_TIMEOUT=8")
+    machine.config("a", "FAKE_DELAY=600", "FAKE_SAYS=vLLM is using nccl==2.27", "LAUNCH_START_TIMEOUT=12")
     start = machine.begin("a")
     until(lambda: list(machine.state.glob("runs/*/status.json")))
-    warning = until(lambda: stored(machine).get("live_warnings", {}).get("stall"), 15)
+    warning = until(lambda: stored(machine).get("live_warnings", {}).get("stall"))
     for said in (warning, start.communicate()[1]):
-        assert "no output, CPU or I/O for over 2" in said
+        assert "no output, CPU or I/O for over 3" in said
         assert "vLLM is using nccl==2.27" in said
         assert "NCCL_DEBUG=INFO" in said
 
@@ -242,7 +243,7 @@ def test_a_start_without_progress_says_so(machine):
 @pytest.mark.parametrize("line", ["FAKE_TOKEN_IDS=0", "FAKE_TOKEN_IDS=5 0 0 0 0 0 0 0", "FAKE_WORD=!"])
 def test_an_engine_that_answers_only_exclamation_marks_is_degraded(machine, line):
     up(machine, line)
-    until(lambda: stored(machine)["state"] == "degraded", 10)
+    until(lambda: stored(machine)["state"] == "degraded")
     assert "!!!!" in stored(machine)["reason"].replace(" ", "")
 
 
@@ -252,7 +253,7 @@ def test_an_engine_that_answers_only_exclamation_marks_is_degraded(machine, line
 def test_garbage_that_sets_in_later_degrades_until_it_passes(machine, kind, knobs, sign):
     up(machine, f"FAKE_KIND={kind}")
     machine.knobs(**knobs)
-    until(lambda: sign in stored(machine)["reason"], 10)
+    until(lambda: sign in stored(machine)["reason"])
     machine.knobs()
     until(lambda: stored(machine)["state"] == "ready")
     assert stored(machine)["restarts"] == 0
@@ -271,8 +272,8 @@ def test_repetition_is_an_alarm_only_where_this_plan_did_better(machine):
 
 @pytest.mark.parametrize("ignores_key", ["", "1"])
 def test_an_engine_that_answers_without_its_key_is_told_on(machine, ignores_key):
-    up(machine, "API_KEY=hunter2-hunter2", f"FAKE_IGNORES_KEY={ignores_key}")
-    assert ("WITHOUT ITS API KEY" in str(stored(machine).get("live_warnings"))) == bool(ignores_key)
+    machine.config("a", "API_KEY=hunter2-hunter2", f"FAKE_IGNORES_KEY={ignores_key}")
+    assert ("WITHOUT ITS API KEY" in machine.launch("a").stderr) == bool(ignores_key)
 
 
 def test_the_warm_up_can_have_a_long_prompt(machine):

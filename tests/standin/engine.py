@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import json
 import os
+import select
 import signal
 import socket
 import ssl
@@ -227,6 +228,17 @@ class Server(ThreadingHTTPServer):
             self.requests[path] += 1
 
 
+def ends(worker, timeout=None):
+    """Whether it has ended within this time. Its output closes as it does."""
+    poll = select.poll()
+    poll.register(worker.stdout, select.POLLHUP)
+    if not poll.poll(timeout and timeout * 1000):
+        return False
+    time.sleep(float(knob("reaps_after", 0)))
+    worker.wait()
+    return True
+
+
 def serve():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as vLLM does while it starts
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
@@ -234,10 +246,8 @@ def serve():
     worker = subprocess.Popen([sys.executable, knob("core", __file__), "core"], env=env, **pipes)
     script = knob("script")  # a real start's log, in the place of ours
     print(script or f"core {worker.pid}\nResolved architecture: StandIn\n{knob('says', '')}", flush=True)
-    if delay := float(knob("delay", 0)):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(delay)
-            sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
+    if ends(worker, float(knob("delay", 0))):
+        sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
     if failure := knob("fails"):
         sys.exit(failure)
     print("" if script else "GPU KV cache size: 12,345 tokens", flush=True)
@@ -259,7 +269,7 @@ def serve():
 
     signal.signal(signal.SIGTERM, shut_down)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    worker.wait()
+    ends(worker)
     time.sleep(float(knob("outlives_core", 0)))
     os._exit(0)  # vLLM also exits 0 when its core dies
 
