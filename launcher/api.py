@@ -89,7 +89,7 @@ def _assignments(set: Sets, replicas: int | None = None) -> list[str]:
         return "" if value is None else json.dumps(value) if isinstance(value, (bool, dict, list)) else str(value)
 
     given = [f"{key}={text(value)}" for key, value in set.items()] if isinstance(set, Mapping) else list(set or ())
-    return given if replicas is None else [*given, f"LAUNCH_REPLICAS={replicas}"]
+    return sources.with_replicas(given, replicas)
 
 
 def _reconciler(say: Say, progress: Progress, is_unattended: bool = False) -> "Reconciler":

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from launcher.cli import common
-from launcher.cli.common import AsJson, Gpus, Names, Root, Sets, Site
+from launcher.cli.common import AsJson, Gpus, Names, Replicas, Root, Sets, Site
 from launcher.cli.output import print_json, say
 from launcher.config import names
 from launcher.errors import ConfigError, Findings
@@ -43,6 +43,7 @@ def check(
     deep: Annotated[
         bool, typer.Option("--deep/--no-deep", help="Have the engine build its whole configuration, on each node.")
     ] = False,
+    replicas: Replicas = None,
 ) -> None:
     """Check set-ups against the installed engine's own parser, and report everything that is wrong.
 
@@ -50,7 +51,7 @@ def check(
     """
     from launcher.preflight import setups
 
-    findings = {}
+    findings, sets = {}, common.with_replicas(sets, replicas)
     for name in wanted or names.configs(names.find_root(root)):
         if deep:
             announce_deep_check(name)

@@ -12,6 +12,7 @@ from launcher.operate import intent
 from launcher.operate.sources import for_reading as for_reading
 from launcher.operate.sources import source as source
 from launcher.operate.sources import where_from as where_from
+from launcher.operate.sources import with_replicas as with_replicas
 
 T = TypeVar("T")
 

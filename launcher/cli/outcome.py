@@ -1,12 +1,15 @@
 """An operation in front of the user: its notes, its progress, and how it went."""
 
+import functools
 import signal
 import time
+from contextlib import suppress
 from types import TracebackType
 from typing import TypedDict
 
 from launcher import api, units
 from launcher.cli.output import Progress, coloured, say
+from launcher.errors import LaunchError
 from launcher.records.runs import Run
 from launcher.records.status import State, Status
 
@@ -42,7 +45,7 @@ class Terminal:
         say(text)
 
     def progress(self, status: Status) -> None:
-        self._progress(status.to_json())
+        self._progress(status.to_json() | {"name": _label(Run(status.run_id), status.name)})
 
     def announce(self, run: api.RunInfo) -> None:
         """The time is the whole command's: checks, waits and the old run's stop count too."""
@@ -54,6 +57,14 @@ class Terminal:
         say(*([run.reason] if is_up and run.reason else []), *(f"warning: {text}" for text in run.warnings.values()))
         if run.is_new and is_up and (door := _at_the_door(run)):
             say(door)
+
+
+@functools.cache
+def _label(run: Run, name: str) -> str:
+    with suppress(LaunchError, OSError):
+        if run.setup.replicas > 1:
+            return f"{name}, replica {run.read_record().replica}"
+    return name
 
 
 def _at_the_door(run: api.RunInfo) -> str:

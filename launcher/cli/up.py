@@ -53,7 +53,7 @@ def up(
         from launcher.cli.preview import dry_run as preview
         from launcher.plan.compose import compose
 
-        sets = [*(sets or ()), *([] if replicas is None else [f"LAUNCH_REPLICAS={replicas}"])]
+        sets = common.with_replicas(sets, replicas)
         composition = compose(common.source(name, root, site, sets, gpus, alias), alias)
         say(f"{composition.plan.name}: {common.where_from(composition)}")
         raise typer.Exit(preview(composition, replace, as_json))

@@ -63,10 +63,12 @@ def prove(request: Request, say: Callable[[str], None], deep: bool) -> None:
 def describe(going: list[Run], request: Request) -> list[str]:
     """Which runs of one name will be stopped, and the settings that will change."""
     old = going[0]
-    lines = [f"This stops {old.plan.name} (run {', '.join(run.id for run in going)})."]
+    verb = "takes over from" if old.plan.door and request.plan.door else "stops"
+    lines = [f"This {verb} {old.plan.name} (run {', '.join(run.id for run in going)})."]
     before = diff.plan_facts(old.setup, old.read_record().settings or {})
     after = diff.plan_facts(request.plan, request.facts.get("settings") or {})
-    changed = diff.compare({"settings": before["settings"]}, after)
+    differences = diff.compare({"settings": before["settings"]}, after)
+    changed = [change for change in differences if change.name != "LAUNCH_REPLICAS"]  # a run outlives their number
     for change in changed[:_MOST_CHANGES_TOLD]:
         was, becomes = ("(absent)" if value is None else value[:80] for value in (change.a, change.b))
         lines.append(f"  {change.name}: {was} -> {becomes}")

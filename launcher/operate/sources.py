@@ -23,6 +23,10 @@ def source(
     return names.Source(name, str(folder), names.find_site(folder, site), overrides(sets, gpus))
 
 
+def with_replicas(sets: list[str] | None, replicas: int | None) -> list[str]:
+    return [*(sets or ()), *([] if replicas is None else [f"LAUNCH_REPLICAS={replicas}"])]
+
+
 def overrides(sets: list[str] | None, gpus: str | None) -> tuple[str, ...]:
     return (*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ()))
 
