@@ -213,7 +213,7 @@ def test_fetch_gets_a_gated_drafter_where_the_engine_will_look(bench):
     lines = ["SPECULATIVE_CONFIG__MODEL=acme/gated", f"DOWNLOAD_DIR={bench.machine.folder}/weights"]
     with pytest.raises(ConfigError, match="needs HF_TOKEN"):
         bench.fetch(*lines)
-    bench.fetch(*lines, "HF_TOKEN=hf_letmein")
+    bench.fetch(*lines, "HF_TOKEN=hf_letmein", "LORA_MODULES=sql=/made/by/a/hook")
     assert bench.fetched(bench.machine.folder / "weights") == sorted(SHARDS)
     assert "config.json" in bench.fetched()
 

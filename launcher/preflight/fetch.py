@@ -39,6 +39,8 @@ def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> list[str] | No
         except LaunchError as error:  # our own failure, which says nothing of the model
             say(f"warning: the engine's Hugging Face client could not be asked ({error}).")
             return None
+        # An adapter's or drafter's folder is the deep check's affair, which can be skipped: a hook may yet make it.
+        located = [found for found in located if not (found.model.flag and found.model.name.startswith("/"))]
         for found in located:
             _raise_unless_available(found)
         for found in located:

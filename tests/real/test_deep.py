@@ -1,6 +1,8 @@
 """The deep check and fetching on real vLLM. Each check imports it once, so mistakes come several at a time."""
 
 import pytest
+from harness import STANDIN
+from test_containers import podman  # noqa: F401
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -61,3 +63,20 @@ def test_a_reload_with_too_long_a_context_leaves_the_engine_serving(demo):
     assert "profiles/p.env:1: MAX_MODEL_LEN=99999" in demo.launch("restart", "vllm-p", "--reload", code=2).stderr
     assert (demo.pid(name="vllm-p"), demo.story("vllm-p")) == (before, ["starting", "ready"])
     assert demo.post(name="vllm-p", prompt="Hello", max_tokens=2).status_code == 200
+
+
+def test_in_an_image_it_sees_the_images_files_and_fetches_into_the_hosts_cache(machine, podman):  # noqa: F811
+    podman.make_image("unused")
+    shared = machine.write("shared/hub.json", '{"acme/tiny": {"config.json": 9, "a.safetensors": 9}}')
+    machine.write("whole.py", "def build(args, context):\n    raise ValueError('The patch was here.')\n")
+    machine.config(
+        "a", "LAUNCH_USE=box", "LAUNCH_ENGINE_CMD=/usr/bin/python3 /opt/engine.py", "MODEL=acme/tiny",
+        f"LAUNCH_CONTAINER_ARGS+=' -v {STANDIN}/askable:/askable:ro -v {shared.parent}:/shared'", "PYTHONPATH=/askable",
+        "FAKE_HUB=/shared/hub.json", "FAKE_BUILDS=/shared/builds", f"HF_HUB_CACHE={machine.folder}/cache",
+        "LAUNCH_OVERLAYS=whole.py=vllm/config/whole.py",
+    )  # fmt: skip
+    machine.launch("fetch", "a")
+    assert len(list(machine.folder.glob("cache/*/snapshots/*/*"))) == 2
+    errors = machine.launch("check", "a", "--deep", "--set", f"SSL_CERTFILE={shared}", code=2).stderr
+    assert "It has to be in the image" in errors and "The patch was here" in errors
+    assert podman("ps", "--all", "--quiet") == ""

@@ -172,7 +172,7 @@ def culprit(step: Callable[[Options], Any], options: Options, text: str) -> str:
             return unwrapped(error)[1]
         return ""
 
-    flags, deadline = [option["name"] for option in options], time.monotonic() + _TRACING_SECONDS
+    flags, deadline = [str(option["name"]) for option in options], time.monotonic() + _TRACING_SECONDS
     named = sorted((flag for flag in flags if mentions(text, flag) >= 0), key=lambda flag: mentions(text, flag))
     if found := next((flag for flag in named if outcome([flag]) != text), ""):
         return found
