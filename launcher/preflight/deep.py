@@ -82,8 +82,9 @@ def _examine(plan: Plan, secrets: dict[str, str], say: Say) -> Report:
             if plan.engine == "vllm":
                 found += problems.of_sockets(around["sockets"])
             if plan.engine == "vllm" and (model := _readable_model(line, located)):
-                answer = _built(interpreter, installation, line, model, around["paths"])
-                found += problems.of_config(line, answer, _runs_on_cpu(plan, report.gpu))
+                is_cpu = _runs_on_cpu(plan, report.gpu)
+                answer = _built(interpreter, installation, line, model, around["paths"], is_cpu)
+                found += problems.of_config(line, answer, is_cpu)
                 report = replace(report, **answer["sizes"])
     except (LaunchError, OSError) as error:
         found.append(problems.unchecked(error))
@@ -115,7 +116,9 @@ def _readable_model(line: CommandLine, located: list[models.Found]) -> str:
     return next((one.path for one in needed if not one.model.flag and one.state == "here"), line.model)
 
 
-def _built(interpreter: Interpreter, installation: Installation, line: CommandLine, model: str, files: Json) -> Json:
+def _built(
+    interpreter: Interpreter, installation: Installation, line: CommandLine, model: str, files: Json, is_cpu: bool
+) -> Json:
     """vLLM's answer. Only one that refuses nothing for certain is kept, so that a mended mistake is never held."""
     plan, rank = interpreter.plan, interpreter.plan.ranks[0]
     inputs: list[object] = [
@@ -127,7 +130,7 @@ def _built(interpreter: Interpreter, installation: Installation, line: CommandLi
         plan.unset,
         plan.folder,
     ]
-    inputs += [plan.overlay and plan.overlay.tree, plan.container and plan.container.args, model, files]
+    inputs += [plan.overlay and plan.overlay.tree, plan.container and plan.container.args, model, files, is_cpu]
     kept = storage.state_dir() / "engines" / f"deep-{storage.digest(inputs)[:20]}.json"
     with suppress(OSError, LaunchError, KeyError):
         return dict(storage.read_json(kept)["answer"])
@@ -135,9 +138,8 @@ def _built(interpreter: Interpreter, installation: Installation, line: CommandLi
         raise LaunchError(f"with {units.gib(available)} of memory available, it might crowd out what is running")
     # What vLLM learns of a model on the CPU must not get into the cache that it reads on the GPU.
     cache = "/tmp/launch-deep" if plan.container else str(storage.make_dir(storage.state_dir() / "engines" / "vllm"))
-    is_cpu = _runs_on_cpu(plan, _gpu_for(plan))
     options = [{"name": one.name, "words": list(map(interpreter.filled, one.words))} for one in line.options]
-    request = {"model": model, "options": options}
+    request = {"model": model, "options": options, "runs_on_cpu": is_cpu}
     answer = interpreter.run("vllm_config", request, {} if is_cpu else {"VLLM_CACHE_ROOT": cache})
     refusals = [*answer["of_options"], *answer["of_config"]]
     if not answer["parsers"] and all(refusal["holds_on"] == "cpu" and not is_cpu for refusal in refusals):

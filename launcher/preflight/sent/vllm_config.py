@@ -24,7 +24,8 @@ Options = list[dict[str, Any]]
 _MOST_REFUSALS, _TRACING_SECONDS = 6, 30
 # The code that judges options against each other and the model. Elsewhere the CPU platform may be the cause.
 _ON_ANY_DEVICE = re.compile(
-    r"entrypoints/|renderers/|transformers_utils/|utils/|engine/arg_utils|model_executor/models/registry"
+    r"entrypoints/|renderers/|transformers_utils/|utils/|engine/arg_utils"
+    r"|model_executor/(models/registry|model_loader/weight_utils)"
     r"|config/(model|scheduler|cache|parallel|lora|speculative|load|__init__)\.py"
 )
 _OF_THE_DEVICE = re.compile(r"platform|triton|\b(cpu|cuda|gpus?|rocm|device|inspected)\b", re.IGNORECASE)
@@ -45,6 +46,13 @@ def stand_back() -> None:
 
     platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
     platforms._current_platform = None
+
+
+def waive_cpu_limits() -> None:
+    """For a set-up that is meant for GPUs. From 0.35 these limits refuse any configuration in a CUDA build."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)
 
 
 def parse(parser: argparse.ArgumentParser, model: str, options: Options) -> argparse.Namespace:
@@ -208,6 +216,8 @@ def main() -> None:
     request = read_request()
     stand_back()
     parser, model, options = serve_parsers()[0], request["model"], request["options"]
+    if not request["runs_on_cpu"]:
+        waive_cpu_limits()
     answer: dict[str, Any] = {"of_options": [], "of_config": [], "parsers": {}, "sizes": {}}
     if args := persist(lambda some: validate(parse(parser, model, some)), options, answer["of_options"]):
         from vllm.plugins import load_general_plugins

@@ -40,6 +40,7 @@ def _offer(name, **members):
 _offer("entrypoints.cli.serve", ServeSubcommand=ServeSubcommand)
 _offer("utils.argparse_utils", FlexibleArgumentParser=argparse.ArgumentParser)
 _offer("platforms", resolve_current_platform_cls_qualname=lambda: "CpuPlatform")
+_offer("platforms.cpu", CpuPlatform=type("CpuPlatform", (), {}))
 _offer("envs", environment_variables=["VLLM_TARGET_DEVICE", "VLLM_RPC_BASE_PATH", "VLLM_API_KEY"])
 _offer("plugins", load_general_plugins=lambda: None)
 _offer("usage.usage_lib", UsageContext=SimpleNamespace(OPENAI_API_SERVER=None))
