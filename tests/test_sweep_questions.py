@@ -30,7 +30,8 @@ def test_a_capacity_sweep_stops_once_its_verdict_is_clear(machine):
     assert machine.json("sweep", "s", "--resume", code=0)["cells"] == report["cells"]
 
     page = machine.launch("report", "--html", "-").stdout
-    assert "<h1>a meets the objective with 10 concurrent clients. a-p is better than a: capacity is +50.0%" in page
+    assert "<h1>a-p is better than a: capacity is +50.0%" in page
+    assert "a meets the objective with 10 concurrent clients." in page
     for fact in ("tiny", "vLLM", os.uname().nodename, "random prompts", "FAKE_SPEED", "Median time to first token"):
         assert fact in page
     assert 'alt="Load against the objective p95_ttft_ms&lt;=105"' in page
@@ -41,8 +42,10 @@ def test_a_capacity_sweep_stops_once_its_verdict_is_clear(machine):
 
 
 def test_requests_that_fail_under_load_bound_the_capacity(machine):
-    on_vllm_bench(machine, *SEARCH, "FAKE_MOST_CLIENTS=6", arms="a")
-    assert [row["concurrency"] for row in machine.json("sweep", "s", code=0)["capacity"]] == [6]
+    on_vllm_bench(machine, *SEARCH, "FAKE_MOST_CLIENTS=6", "FAKE_LOGPROB=-2", "SWEEP_QUALITY_MARGIN=off", arms="a")
+    report = machine.json("sweep", "s", code=0)
+    assert [row["concurrency"] for row in report["capacity"]] == [6]
+    assert report["quality"][0]["verdict"] == "not measured"
 
 
 def test_goodput_over_rates_and_output_lengths(machine):

@@ -13,13 +13,16 @@ _CLASSES = {verdict: verdict for verdict in VERDICT_COLOURS} | {
     "passed": "better",
     "costs": "worse",
     "failed": "worse",
-    "no effect": "same",
+    "trades quality": "worse",
+    "has no effect": "same",
 }
 _LONG_TEXT = 32  # characters, past which a cell may wrap
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 68rem; margin: 2rem auto;
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 72rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: break-word }
-h1 { font-size: 1.3rem; font-weight: 600; line-height: 1.4; margin-bottom: .4rem } h1 + p { color: #57606a; margin: 0 }
+h1 { font-size: 1.35rem; font-weight: 600; line-height: 1.35; margin-bottom: .5rem }
+p { margin: .4rem 0 } p.small { color: #57606a; font-size: .9em }
+.tables { display: flex; flex-wrap: wrap; gap: 0 3rem } .tables section { max-width: 100% }
 h2 { font-size: 1.05rem; margin: 1.6rem 0 .3rem }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #d8dee4;
@@ -44,18 +47,21 @@ def _table(table: Table) -> str:
 
     header = "".join(f"<th>{escape(text)}</th>" for text in table.header)
     rows = "".join(f"<tr>{''.join(map(cell, row))}</tr>\n" for row in table.rows)
-    return f'<h2>{escape(table.title)}</h2>\n<div class="table"><table><tr>{header}</tr>\n{rows}</table></div>'
+    body = f'<div class="table"><table><tr>{header}</tr>\n{rows}</table></div>'
+    return f"<section><h2>{escape(table.title)}</h2>\n{body}</section>"
 
 
 def page(report: Report) -> str:
+    first, *further = summary.answer_sentences(report)
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width">',
             f"<title>Sweep {escape(report.sweep['name'])}</title><style>{_STYLE}</style>",
-            f"<h1>{escape(summary.answer(report))}</h1><p>{escape(tables.headline(report))}</p>",
+            f"<h1>{escape(first)}</h1><p>{escape(' '.join(further))}</p>",
+            f'<p class="small">{escape(tables.headline(report))}</p><div class="tables">',
             *map(_table, tables.findings(report)),
-            '<div class="plots">',
+            '</div><div class="plots">',
             *(_plot(title, image) for title, image in plots(report)),
             "</div>",
             *map(_table, tables.details(report)),

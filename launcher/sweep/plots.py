@@ -1,6 +1,7 @@
 """A report's plots. Each draws on the axes that it is given, and draws nothing where it has nothing to show."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -20,7 +21,8 @@ from launcher.sweep.statistics import Comparison, point_fields
 
 VERDICT_COLOURS = {"better": "#1a7f37", "worse": "#cf222e", "same": "#0969da", "unclear": "#6e7781"}
 _GREY, _MARKERS = "#57606a", "osD^vP"
-_MOST_ROWS, _MOST_IN_A_LEGEND = 40, 16
+_MOST_ROWS, _MOST_IN_A_LEGEND, _MOST_NUMBERED = 40, 16, 4
+_LEGEND_WIDTH = 86  # characters
 
 
 def _rows_to_plot(report: Report) -> list[Comparison]:
@@ -75,8 +77,9 @@ def _latency(metric: str, axes: Axes, report: Report) -> None:
     for curve, style in _curves(report, metric, "output_throughput"):
         points = {load: (means["output_throughput"], means[metric]) for load, means in curve.items()}
         axes.plot(*zip(*points.values(), strict=True), **style)
-        for load, point in points.items():
-            axes.annotate(f"{load:g}", point, xytext=(5, -9), textcoords="offset points", fontsize=8)
+        numbered = list(points) if len(points) <= _MOST_NUMBERED else [min(points), max(points)]
+        for load in numbered:
+            axes.annotate(f"{load:g}", points[load], xytext=(5, -9), textcoords="offset points", fontsize=8)
     axes.margins(0.1)
     axes.set(xlabel=f"output tokens a second (the numbers are {_load_axis(report)[1]})", ylabel="ms")
 
@@ -128,7 +131,9 @@ def plots(report: Report) -> Iterator[tuple[str, bytes]]:
             if not axes.lines:
                 continue
             axes.spines[["top", "right"]].set_visible(False)
-            if 0 < len(axes.get_legend_handles_labels()[0]) <= _MOST_IN_A_LEGEND:
-                axes.legend(frameon=False, fontsize=8)
+            if 0 < len(labels := axes.get_legend_handles_labels()[1]) <= _MOST_IN_A_LEGEND:
+                columns = max(1, _LEGEND_WIDTH // (max(map(len, labels)) + 7))
+                figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+                figure.set_figheight(height + 0.17 * math.ceil(len(labels) / columns))
             figure.savefig(image, format="svg")
         yield title, image.getvalue()

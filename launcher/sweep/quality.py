@@ -11,6 +11,7 @@ from launcher.config.secrets import redact
 from launcher.engines.api import client
 from launcher.records.runs import Run
 from launcher.storage import Json
+from launcher.sweep.spec import QUALITY_MARGIN
 
 _PASSAGES = Path(__file__).with_name("passages.txt")  # short ones: the engine holds a row of logits for each token
 _WORST_LOSS = 50.0  # of one token, and so of one whose probability is zero or not a number
@@ -70,6 +71,12 @@ def _losses(reply: httpx.Response) -> list[float]:
         return [-value if value is not None and value > -_WORST_LOSS else _WORST_LOSS for value in logprobs]
     except (ValueError, LookupError, TypeError, AttributeError):
         return []
+
+
+def margin_of(facts: Json) -> float:
+    """Infinite where the check is off."""
+    margin = facts.get("quality_margin", QUALITY_MARGIN)
+    return math.inf if margin is None else float(margin)
 
 
 def readings(facts: Json) -> dict[str, Reading]:

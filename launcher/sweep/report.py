@@ -15,7 +15,7 @@ from launcher.sweep.history import Drift
 from launcher.sweep.measure import GREEDY_PROMPTS
 from launcher.sweep.method import Method
 from launcher.sweep.quality import Quality
-from launcher.sweep.spec import QUALITY_MARGIN, dataset_in
+from launcher.sweep.spec import dataset_in
 from launcher.sweep.statistics import Comparison, point_fields, point_of
 from launcher.sweep.store import Sweep
 
@@ -44,7 +44,7 @@ class Report:
         facts, cells = sweep.read(), sweep.cells()
         explored = _explored(metric, facts, cells) if metric and metric != facts["metric"] else ""
         method = replace(Method.of(facts), metric=explored or facts["metric"])
-        margin, readings = facts.get("quality_margin", QUALITY_MARGIN), quality.readings(facts)
+        margin, readings = quality.margin_of(facts), quality.readings(facts)
         qualities = tuple(quality.judge(facts["arms"], readings, margin))
         failed = {row.arm for row in qualities if row.verdict == "failed"}
         rows = [_without_a_win(row) if row.arm in failed else row for row in method.compare(cells)]
@@ -66,10 +66,6 @@ class Report:
     @property
     def control(self) -> str:
         return str(self.sweep["arms"][0])
-
-    @property
-    def quality_margin(self) -> float:
-        return float(self.sweep.get("quality_margin", QUALITY_MARGIN))
 
     @property
     def method(self) -> Method:

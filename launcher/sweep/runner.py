@@ -155,7 +155,8 @@ class Runner:
         facts = self._sweep.read()
         if label not in facts["outputs"]:
             self._sweep.update(outputs=facts["outputs"] | {label: measure.greedy_outputs(api, self._timeout())})
-        if label not in (readings := facts.get("quality", {})):
+        if self._spec.quality_margin is not None and label not in (readings := facts.get("quality", {})):
+            self._progress(f"{label}: measuring perplexity")
             reading = quality.read(run, self._arms.requests[label].secrets, self._timeout())
             self._check_deadline()
             self._sweep.update(quality=readings | {label: reading})

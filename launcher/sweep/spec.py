@@ -65,7 +65,7 @@ class Spec:
     request_rates: tuple[float, ...] = ()
     objective: tuple[Bound, ...] = ()
     dataset: Dataset | None = None
-    quality_margin: float = QUALITY_MARGIN
+    quality_margin: float | None = QUALITY_MARGIN  # None: no check
     drift: float = DRIFT
     warnings: tuple[Finding, ...] = ()
 
@@ -172,7 +172,7 @@ def _read(settings: Settings, path: Path) -> Spec:
         request_rates=rates,
         objective=settings.parse("SWEEP_OBJECTIVE", objective.parse, ()),
         dataset=dataset,
-        quality_margin=settings.parse("SWEEP_QUALITY_MARGIN", values.fraction, QUALITY_MARGIN),
+        quality_margin=settings.parse("SWEEP_QUALITY_MARGIN", values.fraction_or_off, QUALITY_MARGIN),
         drift=settings.parse("SWEEP_DRIFT", values.fraction, DRIFT),
     )
 

@@ -3,6 +3,7 @@
 from statistics import median_low
 
 from launcher.storage import Json
+from launcher.sweep.quality import margin_of
 from launcher.sweep.report import Report, measured_input
 from launcher.sweep.statistics import Comparison
 
@@ -21,7 +22,7 @@ _LATENCIES = {
     "e2el": "time per request",
 }
 _ARMS_IN_AN_ANSWER = 4
-PROFILE_VERDICTS = {"worse": "pays", "better": "costs", "same": "no effect", "unclear": "unclear"}
+_PROFILE_VERDICTS = {"worse": "pays", "better": "costs", "same": "has no effect", "unclear": "is unclear"}
 
 
 def title_of(metric: str) -> str:
@@ -36,12 +37,17 @@ def inverse(change: float) -> float:
 
 
 def answer(report: Report) -> str:
+    return " ".join(answer_sentences(report))
+
+
+def answer_sentences(report: Report) -> list[str]:
+    """The most important first."""
     rows = sorted(report.overall, key=lambda row: (row.verdict != "better", row.verdict == "unclear"))
-    sentences = [*regressions(report)[:1], *_capacity(report)]
-    sentences += [_about(report, row) for row in rows[:_ARMS_IN_AN_ANSWER]]
+    sentences = [*regressions(report)[:1], *(_about(report, row) for row in rows[:_ARMS_IN_AN_ANSWER])]
     if len(rows) > _ARMS_IN_AN_ANSWER:
         sentences.append(f"The tables have the other {len(rows) - _ARMS_IN_AN_ANSWER}.")
-    if not rows and not sentences:
+    sentences += _capacity(report)
+    if not sentences:
         values = [means[report.metric] for means in report.means().values() if report.metric in means]
         found = f"has {title_of(report.metric)} {span(values, '.4g')}" if values else "has no valid result"
         sentences.append(f"{report.control} {found}.")
@@ -51,33 +57,38 @@ def answer(report: Report) -> str:
         sentences.insert(
             0, f"Exploratory: the sweep was planned on {report.sweep['metric']}, so confirm this in another."
         )
-    return " ".join(sentences)
+    return sentences
 
 
 def _about(report: Report, row: Comparison) -> str:
     metric, control = title_of(row.metric), report.control
     quality = next((entry for entry in report.quality if entry.arm == row.arm), None)
     if row.fails_quality and quality:
-        speed = "" if row.change is None else f", whatever its {metric} ({row.change:+.1%})"
-        return f"{row.arm} fails the quality check and cannot win{speed}: its perplexity is {quality.change:+.1%}."
+        speed = "" if row.change is None else f", whatever its {metric} ({row.change:+z.1%})"
+        return f"{row.arm} fails the quality check and cannot win{speed}: its perplexity is {quality.change:+z.1%}."
     if row.change is None:
         return f"{row.arm} has no valid round to compare with {control}."
     if profile := report.sweep.get("without", {}).get(row.arm):
-        saying = {"same": "makes no difference", "unclear": "has no clear effect"} | {
-            verdict: PROFILE_VERDICTS[verdict] for verdict in ("worse", "better")
-        }
-        harm = f", but {harm}" if (harm := profile_harm(report, row.arm)) else ""
-        return f"{profile} {saying[row.verdict]}: {metric} is {inverse(row.change):+.1%} with it{harm}."
+        harm = f", and {harm}" if (harm := profile_harm(report, row.arm)) else ""
+        effect = f"{metric} is {inverse(row.change):+z.1%} with it"
+        return f"The profile {profile} {profile_verdict(report, row)}: {effect}{harm}."
     saying = {"same": "is the same as", "unclear": "is not clearly different from"}
-    interval = "" if row.low is None else f" (95% interval {row.low:+.1%} to {row.high:+.1%})"
+    interval = "" if row.low is None else f" (95% interval {row.low:+z.1%} to {row.high:+z.1%})"
     relation = saying.get(row.verdict, f"is {row.verdict} than")
-    return f"{row.arm} {relation} {control}: {metric} is {row.change:+.1%}{interval}."
+    return f"{row.arm} {relation} {control}: {metric} is {row.change:+z.1%}{interval}."
+
+
+def profile_verdict(report: Report, row: Comparison) -> str:
+    """From the verdict of the arm that lacks it."""
+    return (
+        "trades quality" if row.verdict == "worse" and profile_harm(report, row.arm) else _PROFILE_VERDICTS[row.verdict]
+    )
 
 
 def profile_harm(report: Report, arm: str) -> str:
     """The control is the one that has the profile, so here it is the control that can fail the quality check."""
     rise = next((inverse(row.change) for row in report.quality if row.arm == arm and row.change), 0)
-    return f"it raises perplexity by {rise:.1%}" if rise > report.quality_margin else ""
+    return f"it raises perplexity by {rise:.1%}" if rise > margin_of(report.sweep) else ""
 
 
 def capacities(report: Report) -> dict[tuple[str, int, int | None], list[int]]:
@@ -112,7 +123,7 @@ def regressions(report: Report) -> list[str]:
         elif row not in report.spoiled and (drift := report.drift):
             nights = "the last good night" if drift.nights == 1 else f"the mean of {drift.nights} good nights, up to"
             since = f"{nights} {drift.last_good} (the limit is {drift.limit:.1%})"
-        found.append(f"Regression: {what} is {row.change:+.1%} against {since}.")
+        found.append(f"Regression: {what} is {row.change:+z.1%} against {since}.")
     return found
 
 

@@ -10,6 +10,7 @@ from launcher.records import diff
 from launcher.records.diff import Difference
 from launcher.storage import Json
 from launcher.sweep import summary
+from launcher.sweep.quality import margin_of
 from launcher.sweep.report import Report, measured_input
 from launcher.sweep.statistics import LEAST_ROUNDS, METRICS, Comparison, point_fields
 
@@ -46,11 +47,11 @@ def headline(report: Report) -> str:
 
 
 def _percent(change: float | None) -> str:
-    return "" if change is None else f"{change:+.1%}"
+    return "" if change is None else f"{change:+z.1%}"
 
 
 def _judgement(row: Comparison) -> list[str]:
-    interval = "" if row.low is None else f"{row.low:+.1%} to {row.high:+.1%}"
+    interval = "" if row.low is None else f"{row.low:+z.1%} to {row.high:+z.1%}"
     return [_percent(row.change), interval, str(row.rounds), row.verdict, _note(row)]
 
 
@@ -77,9 +78,9 @@ def _profiles(report: Report) -> Table:
     rows = []
     for row in judged:
         change, high, low = (value and summary.inverse(value) for value in (row.change, row.low, row.high))
-        interval = "" if low is None else f"{low:+.1%} to {high:+.1%}"
+        interval = "" if low is None else f"{low:+z.1%} to {high:+z.1%}"
         share = f"{gains[row.arm] / sum(gains.values()):.0%}" if row.arm in gains else ""
-        verdict = summary.PROFILE_VERDICTS[row.verdict]
+        verdict = summary.profile_verdict(report, row)
         rows.append(
             [lacking[row.arm], _percent(change), interval, share, verdict, summary.profile_harm(report, row.arm)]
         )
@@ -105,7 +106,8 @@ def _quality(report: Report) -> Table:
         [row.arm, f"{row.perplexity:.5g}" if row.perplexity else "", _percent(row.change), row.verdict, row.reason]
         for row in report.quality
     ]
-    title = f"Quality, with a margin of {report.quality_margin * 100:g}%"
+    margin = margin_of(report.sweep)
+    title = f"Quality, with a margin of {margin * 100:g}%" if math.isfinite(margin) else "Quality"
     return Table(title, ["arm", "perplexity", "change", "check", ""], rows)
 
 

@@ -66,6 +66,10 @@ def metric(text: str) -> str:
     return text
 
 
+def fraction_or_off(text: str) -> float | None:
+    return None if text.lower() == "off" else fraction(text)
+
+
 def fraction(text: str) -> float:
     if not (match := re.fullmatch(r"(\d{1,2}(?:\.\d+)?) ?%|(0(?:\.\d+)?|\.\d+)", text)):
         raise ValueError("expected a percentage such as 2%, or a fraction such as 0.02")
