@@ -28,8 +28,9 @@ class Upkeep:
         pause, left = _SLOWEST_POLL, 0
         while True:
             time.sleep(pause)
-            is_flood = sum(log.size() for log in self._logs) - left > self._context.policy.log_max * _FLOOD
-            left = sum(self.tend_logs().values())
+            if grown := sum(log.size() for log in self._logs) - left:
+                left = sum(self.tend_logs().values())
+            is_flood = grown > self._context.policy.log_max * _FLOOD
             pause = _QUICKEST_POLL if is_flood else min(_SLOWEST_POLL, pause * 1.5)
 
     async def mend_forever(self) -> None:

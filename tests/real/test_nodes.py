@@ -1,6 +1,5 @@
 """Over a real sshd, with the stand-in engine."""
 
-import json
 import os
 import signal
 
@@ -80,8 +79,6 @@ def test_what_differs_on_a_node_is_told_before_the_start_and_recorded(machine, n
 def test_ensure_brings_all_ranks_back_after_a_reboot(machine, nodes):
     machine.config("a", f"PORT={free_port()}")
     machine.launch(RUN)
-    (saved,) = machine.state.glob("runs/*/status.json")
-    until(lambda: json.loads(saved.read_text())["state"] == "ready")  # the file follows the socket by a moment
     machine.power_cut()
     machine.launch("ensure", RUN)
     assert machine.post(name=RUN, max_tokens=1).status_code == 200
