@@ -41,11 +41,11 @@ class Scene:
     def config(self, name, word, *lines, port=None):
         own = (
             f"LAUNCH_ENGINE_CMD={self._engine}",
-            f"FAKE_WORD={word}",
+            f"ENV_FAKE_WORD={word}",
             "LAUNCH_GPUS=none",
             "LAUNCH_HEALTH_INTERVAL=1h",
         )
-        self.machine.config(name, *own, *(f"{key}={port or self.port}" for key in ("PORT", "FAKE_PORT")), *lines)
+        self.machine.config(name, *own, *(f"{key}={port or self.port}" for key in ("PORT", "ENV_FAKE_PORT")), *lines)
 
     def begin(self, *arguments, fatal=0):
         self.story.append(command := Command(self.machine, *arguments, fatal=fatal))
@@ -144,10 +144,11 @@ class Scene:
         """For a failure."""
         lines = [f"{step}\n{getattr(step, 'output', '')}".strip() for step in self.story]
         lines += [f"process {entry.pid} {entry.state} {marker}" for entry, marker in self.processes().items()]
+        lines += [f"run {status['run_id']} of {status['name']} is {status['state']}" for status in self.statuses()]
         for folder in sorted(self.machine.state.glob("runs/*")):
             for path in filter(lambda path: path.exists(), (folder / "events.jsonl", folder / "supervisor.log")):
                 lines.append(f"{folder.name}/{path.name}:\n{path.read_text()}")
-        lines += [f"{path.name}: {path.read_text()}" for path in self.machine.state.glob("intents/*")]
+        lines += [" ".join(path.read_text().split()) for path in self.machine.state.glob("intents/[!.]*")]
         return "\n".join(lines)
 
 
