@@ -44,7 +44,7 @@ def test_env_files(tmp_path, text, expected):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("WEBUI_PORT=3000", "WEBUI_PORT: nothing reads it. It probably meant PORT"),
+        ("WEBUI_PORT=${WEBUI_PORT:-3000}", "WEBUI_PORT: nothing reads it. It probably meant PORT"),
         ("NUM_GPUS=2", "It probably meant TENSOR_PARALLEL_SIZE"),
         ("MODEL_NAME=chat", "MODEL_NAME: it probably meant MODEL, which MODEL_PATH sets"),
         ("MEM_UTIL=lots", "its value does not fit"),
@@ -91,7 +91,7 @@ services:
     environment: {HF_TOKEN: "${TOKEN}", NCCL_P2P_DISABLE: 1}
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["2", "3"], capabilities: [gpu]}]}}}
     command: >
-      --model ${MODEL:-${FALLBACK:-m}} --api-key ${TOKEN}
+      --model ${MODEL:-${FALLBACK:-m}} --api-key ${TOKEN} \\
       --hf-overrides '{"a": 1}' --revision 1.10
   embed:
     <<: *common
@@ -203,7 +203,7 @@ models:
         (LLAMA_SWAP, {"LAUNCH_ENGINE_CMD": "/e/bin/vllm", "PORT": "5800", "SERVED_MODEL_NAME": "big", "MAX_MODEL_LEN": "4096", "CUDA_VISIBLE_DEVICES": "1"}, "ttl small healthCheckTimeout"),
         ("model: m\nruntime: vllm\ndefaults: {tensor_parallel: 2}", {"TENSOR_PARALLEL_SIZE": "2"}, "runtime"),
         ("services: {a: {build: ., command: [--model, m, --max-model-len 9]}}", {"LAUNCH_IMAGE": "CHANGE_ME", "LAUNCH_ENGINE_CMD": "vllm", "MAX_MODEL_LEN": "9"}, "build"),
-        ("model-path: m\nmem-fraction-static: 0.8\napi-key: x", {"LAUNCH_ENGINE": "sglang", "MEM_FRACTION_STATIC": "0.8"}, "API_KEY"),
+        ("```yaml\nmodel-path: m\nmem-fraction-static: 0.8\napi-key: x\n```", {"LAUNCH_ENGINE": "sglang", "MEM_FRACTION_STATIC": "0.8"}, "API_KEY"),
     ],
     ids=["unit", "workload", "recipe", "llama-swap", "defaults", "build", "sglang"],
 )  # fmt: skip
@@ -226,7 +226,7 @@ def test_a_form_is_told_from_its_content(tmp_path, text, expected, listed, newli
         ("a: [hunter2\nb: 1", r"file:2: not YAML: [^\n]*\Z"),
         ("a: &a [x, x]\nb: &b [*b, *a]", "limit of"),
         ("Some notes on the weather.", "Found no"),
-        ("", "Found no"),
+        ("\n", "is empty"),
     ],
 )
 def test_another_form_is_refused_by_name(tmp_path, text, message):

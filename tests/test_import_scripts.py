@@ -125,6 +125,7 @@ def test_a_careful_start_script(tmp_path):
         ("cat > run.sh <<EOF\nvllm serve \\$1\nEOF\nchmod +x run.sh\n./run.sh m", {}),
         ("cat > c.yaml <<EOF\nseed: 1\nport: 2\nEOF\nvllm serve m --config c.yaml --port 3", {"SEED": "1", "PORT": "3"}),
         ("sudo tee /etc/v.service <<EOF\n[Service]\nExecStart=vllm serve m\nEOF\nsystemctl start v", {}),
+        ("if lsof -i :1; then P=2; else P=1; fi\nvllm\u00a0serve m --port $P", {"PORT": "1"}),
         ("while true; do vllm serve m; sleep 5; done", {}),
         ("export MODEL=m PORT=9\nvllm serve $MODEL --port $PORT", {"PORT": "9"}),
         ("export VLLM_PORT=9\nvllm serve m --port $VLLM_PORT", {"PORT": "9"}),
@@ -167,6 +168,10 @@ def test_variables_stay_expandable_and_plainly_quoted(tmp_path):
         "PYTHONPATH=/p:${PYTHONPATH-}",
         "PATH=/c:$PATH",
     ]
+
+
+def test_what_a_script_unsets_stays_unset(tmp_path):
+    assert "LAUNCH_UNSET=http_proxy" in imported(tmp_path, "unset http_proxy X\nvllm serve m").text.splitlines()
 
 
 @pytest.fixture
@@ -243,6 +248,7 @@ def test_an_env_files_substitutions_are_evaluated_but_change_nothing(tmp_path, b
         ("docker run ghcr.io/x/tgi --model-id m", "give --engine"),
         ("vllm serve a --port 1 &\nvllm serve b --port 2", "--service: a, b"),
         ("echo ok\nvllm serve 'm", "file:2: .*never closed"),
+        ("vllm serve m \u2013port 1", "typographic"),
         ("f() { f; }\nf\nvllm serve m", "without end"),
         ("X=x\nwhile :; do X=$X$X; done\nvllm serve m", "128 KiB"),
         ("while :; do while :; do :; done; done\nvllm serve m", "limit of"),

@@ -32,6 +32,7 @@ class Image:
 class Command:
     words: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    removed: tuple[str, ...] = ()  # variables that it is not to inherit
     folder: str = "/"
     name: str = ""  # what --service calls it
     environment: str = ""  # the folder of the virtual or conda environment that is active

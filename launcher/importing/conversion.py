@@ -12,6 +12,7 @@ from launcher.importing.command import Command, Image, Server
 from launcher.importing.imported import Imported
 from launcher.plan import meanings
 from launcher.plan.model import TUNING
+from launcher.plan.variables import contributes
 
 _GPU_LISTS = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _INTERNAL_PORTS = ("VLLM_PORT", "SGLANG_PORT")
@@ -99,6 +100,8 @@ def _add_variables(result: Imported, server: Server) -> None:
                 )
     if command.image and (gpus := _gpus(command)):
         result.set("LAUNCH_GPUS", gpus)
+    if removed := [name for name in command.removed if contributes(name) and name not in command.variables]:
+        result.set("LAUNCH_UNSET", " ".join(dict.fromkeys(removed)))
     if filled_in:
         result.left_out.append(f"{', '.join(filled_in)}: only there to fill in the command, which now has the value")
 

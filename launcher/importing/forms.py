@@ -36,6 +36,7 @@ _REFUSED = {
     r"(?m)^\[Container\]$": "a Quadlet. Import the unit that `systemctl cat` prints for it",
     r"\A\s*\[\[?[\w.:\"-]+\]\]?\s*\n": "an INI or TOML file. Import the command in it",
 }
+_NO_BREAK_SPACE = "\u00a0"  # comes with text that is copied from a page
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*"|(- +)?["']?[\w.-]+["']? *:(\s|$))""")
 
 
@@ -44,17 +45,27 @@ def read(path: Path) -> str:
 
 
 def import_text(text: str, request: Request) -> Imported:
+    if not text.strip():
+        raise ConfigError(f"{request.path.name} is empty.")
     try:
-        result = _import(text, request)
+        result = _import(_unfenced(text).replace(_NO_BREAK_SPACE, " "), request)
     except ValueError as error:
         raise ConfigError(f"{request.path.name}: {error}.") from None
-    if (engine := result.keys.get("LAUNCH_ENGINE", "vllm")) != (request.engine or engine):
+    if _NO_BREAK_SPACE in text:
+        result.remarks.append("No-break spaces (U+00A0) were taken as plain ones.")
+    if (engine := result.keys.get("LAUNCH_ENGINE", "vllm").lower()) != (request.engine or engine):
         raise ConfigError(f"{request.path.name} starts {engine}, so --engine {request.engine} cannot apply.")
     if unread := [key for key in result.keys if _is_unread(key, result)]:
         result.remarks.append(
             f"Nothing is known to read {', '.join(unread)}. Kept as variables: remove what is not one."
         )
     return result
+
+
+def _unfenced(text: str) -> str:
+    """Of Markdown, only its code."""
+    blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```", text)
+    return "\n".join(blocks) if blocks and not text.startswith("#!") else text
 
 
 def _is_unread(key: str, result: Imported) -> bool:
@@ -72,7 +83,7 @@ def _import(text: str, request: Request) -> Imported:
     label, statements = request.path.name, re.sub(r"(?m)^[ \t]*#.*", "", text)
     if (
         re.search(r"(?m)^\[Service\]\s*$", text)
-        and re.match(r"(\s*;.*)*\s*\[", statements)
+        and re.match(r"(\s*;.*\n)*\s*\[", statements)
         and "[Container]" not in text
     ):
         return chosen(
@@ -134,8 +145,6 @@ def _from_defaults(recipe: Any, request: Request) -> Imported:
 
 def _as_typed(text: str) -> str:
     """Without what comes along when a command is copied from a page or a terminal."""
-    if blocks := re.findall(r"(?ms)^```\w*\n(.*?)^```", text) if not text.startswith("#!") else []:
-        text = "\n".join(blocks)
     text = re.sub(r"(?m)\\[ \t]+$", r"\\", re.sub(r"(?m)^\$ ", "", text))
     return re.sub(r"(?<=[ =])<[A-Za-z][\w -]*\w>(?=\s|$)", r"'\g<0>'", text)
 

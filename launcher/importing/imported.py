@@ -24,6 +24,7 @@ _SECRET_VALUE = re.compile(
 )
 _KEY_OF_A_TABLE = re.compile("(MODEL|PROFILE|PRESET|CONFIG|CACHE)_KEY$")
 _INDISPENSABLE = ("MODEL", "LAUNCH_IMAGE")  # without these, the site's would be taken in silence
+_REQUIRED = (*_INDISPENSABLE, "LAUNCH_ENGINE_CMD")
 _ADDED_TO_THE_SITES = ("LAUNCH_CONTAINER_ARGS",)
 _OURS = ("_", "LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "ENV_")
 _REPLACEMENTS = {
@@ -106,11 +107,9 @@ class Imported:
         )
 
     def add_arguments(self, words: list[str]) -> None:
-        # A list in YAML often has a flag and its value as one item.
-        words = [
-            re.sub(r"^(--[\w.-]+) +(?=\S)", r"\1=", word) if self.catalogue.option(word.partition(" ")[0]) else word
-            for word in words
-        ]
+        words = list(map(self._as_meant, words))
+        if odd := next((word[0] for word in words if re.match("[\u2013\u2014\u2018\u201c]", word)), None):
+            raise ValueError(f"an argument begins with a typographic {odd} (U+{ord(odd):04X}); retype it")
         for option, values in group_options(words):
             spelling, _, member = option.partition(".")
             flag, negated = self.catalogue.option(spelling) or (None, False)
@@ -124,6 +123,13 @@ class Imported:
                 self.append("EXTRA_ARGS", deferred.joined([option, *values]))
             else:
                 self._add_flag(flag, negated, values)
+
+    def _as_meant(self, word: str) -> str:
+        """In YAML, a flag and its value are often one item, and a folded backslash leaves a blank before a flag."""
+        found = re.fullmatch(r" *(--[\w-]+)(?:(?: +|=)(.*))?", word, re.DOTALL)
+        if not found or not self.catalogue.option(found[1]):
+            return word
+        return found[1] if found[2] is None else f"{found[1]}={found[2]}"
 
     def _add_unknown(self, option: str, values: list[str]) -> None:
         key, text = key_of(option), deferred.joined([option, *values])
@@ -178,10 +184,8 @@ class Imported:
         lines = [f"# Imported from {' '.join(origin.splitlines())}."]
         lines += [f"LAUNCH_USE={self.builds_on}"] if self.builds_on else []
         for key, value in self.keys.items():
-            # A setting cannot do without its variable. A search path can.
-            value = deferred.with_operation(
-                value, ":?" if key in self.catalogue.keys or key.startswith("LAUNCH_") else "-"
-            )
+            # A setting cannot do without its variable. A list or a search path can.
+            value = deferred.with_operation(value, ":?" if key in self.catalogue.keys or key in _REQUIRED else "-")
             adds = key in _ADDED_TO_THE_SITES
             lines.append(f"{key}+={deferred.quoted(f' {value}')}" if adds else f"{key}={deferred.quoted(value)}")
         return "\n".join(lines)

@@ -2,25 +2,20 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
 
 from launcher import units
 from launcher.config.expansion import split_words
 from launcher.engines.catalogue import Catalogue
 from launcher.engines.kinds import ENGINES
-from launcher.errors import ConfigError
 from launcher.host.gpu_choice import GpuRequest
-from launcher.importing import deferred, wrappers
+from launcher.importing import deferred, matching, wrappers
 from launcher.importing.imported import Imported
-from launcher.plan import flag_values, meanings, options, spellings
-from launcher.plan.arguments import near_miss
+from launcher.plan import flag_values, meanings, spellings
 
-_PASSED_AS_THEY_ARE = ("_", "FLAG_", "ENV_", "SWEEP_VARY_", "LAUNCH_NODE_")
 _LISTS = ("EXTRA_ARGS", "LAUNCH_CONTAINER_ARGS")  # several keys may add to one, and a secret spoils only its own item
 _DEPTH = "SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS"
 _METHOD = "SPECULATIVE_CONFIG__METHOD"
-_FEWEST_WITH_A_PREFIX = 3
 _VARIABLE_OPTION = re.compile(r"""(?:^|\s)(?:-e|--env)[ =](\w+)=([^\s'"$]*)(?!\S)""")
 
 
@@ -46,71 +41,14 @@ def add_keys(
     if any(name in (*spellings.OLD_VARIABLE_LISTS, *spellings.OLD_RENAMED, "LABEL") for name in changed):
         result.builds_on = "A"
     names = [name for name in changed if name != "PROD_KV_BYTES" or not changed.get("KV_BYTES_OVERRIDE")]
-    meant = {name: _meaning(name, changed, result.catalogue) for name in names}
-    claims: dict[str, str] = {}
-    for name in sorted(names, key=lambda name: _claim(name, changed[name], meant[name])):
-        if (found := meant[name]) and found.is_certain and changed[name]:
-            claims.setdefault(found.key, name)
-    for name, found in meant.items():
-        if found and name not in helpers and _is_settled(found, changed[name], claims, meant, result.catalogue):
-            meant[name] = meanings.Meaning(found.key, True)
-            claims.setdefault(found.key, name)
+    meant, claims = matching.match({name: changed[name] for name in names}, helpers, result.catalogue)
     for name in sorted(names, key=lambda name: name.startswith("EXP_")):  # an experiment's own values win
         try:
             if not _add_old(result, name, changed[name], everything):
                 _add(result, name, changed[name], meant[name], claims, name in helpers)
         except ValueError as error:
-            raise ConfigError(f"{name}: {error}.") from None
+            raise ValueError(f"{name}: {error}") from None
     _complete_speculation(result, claims.get(_DEPTH, _DEPTH), everything)
-
-
-def _claim(name: str, value: str, found: meanings.Meaning | None) -> tuple[bool, ...]:
-    """Of two keys for one setting, the lower wins: our own spelling, and then what is no mere name or folder."""
-    return (not found or found.key != name, name.endswith("_NAME") and "/" not in value, name.endswith("_DIR"))
-
-
-def _is_settled(
-    found: meanings.Meaning,
-    value: str,
-    claims: dict[str, str],
-    meant: dict[str, meanings.Meaning | None],
-    catalogue: Catalogue,
-) -> bool:
-    """Whether the value or the rest of the file confirms a guess, as for the only key that could name the model."""
-    if found.key == "EXTRA_ARGS":
-        return value.startswith("--") and bool(catalogue.option(re.split(r"[\s=.]", value)[0]))
-    is_alone = found.key not in claims and list(meant.values()).count(found) == 1
-    names_an_engine = found.key == "LAUNCH_IMAGE" and any(engine in value for engine in ENGINES)
-    return is_alone and (names_an_engine or (found.key == "MODEL" and "/" in value))
-
-
-def _meaning(name: str, values: Mapping[str, str], catalogue: Catalogue) -> meanings.Meaning | None:
-    is_ours = name in options.KEYS or name.startswith(_PASSED_AS_THEY_ARE) or name in ("MODEL", "EXTRA_ARGS")
-    is_service = name.startswith("SERVICE_") and "_".join((*name.split("_")[:2], "CMD")) in values
-    if is_ours or is_service or (name.partition("__")[0] in catalogue.keys and name != "MODEL_PATH"):
-        return meanings.Meaning(name, True)
-    if name in ("VLLM_PORT", "SGLANG_PORT"):  # the engines' internal ports, which people take for the API's
-        return None if "PORT" in values else meanings.Meaning("PORT", True)
-    if name in catalogue.variables:
-        return None
-    found = meanings.meaning(name, catalogue)
-    prefix, _, rest = name.partition("_")
-    if meanings.is_read(name, catalogue):
-        return found if found and found.is_certain and prefix in ("VLLM", "SGLANG", "NVIDIA", "CUDA") else None
-    # A project puts its own name before its keys, as in QWEN_MODEL and QWEN_PORT.
-    if not (found and found.is_certain) and _project_prefix(values, catalogue) == prefix:
-        return meanings.meaning(rest, catalogue) or found
-    near = None if found else near_miss(name.upper(), {*catalogue.keys})
-    return meanings.Meaning(near, False) if near else found
-
-
-def _project_prefix(values: Mapping[str, str], catalogue: Catalogue) -> str:
-    def is_certain(name: str) -> bool:
-        return bool((found := meanings.meaning(name, catalogue)) and found.is_certain)
-
-    split = (name.partition("_") for name in list(values)[:200] if not is_certain(name))
-    counts = Counter(prefix for prefix, _, rest in split if is_certain(rest))
-    return next((prefix for prefix, count in counts.most_common(1) if count >= _FEWEST_WITH_A_PREFIX), "")
 
 
 def _add_old(result: Imported, name: str, value: str, everything: Mapping[str, str]) -> bool:

@@ -91,8 +91,8 @@ def not_run(commands: list[Command]) -> list[str]:
         advice = next((text for text, names in _ADVICE.items() if words[-1] in names.split()), _OTHERWISE)
         if words[0].startswith("--"):
             words, advice = (
-                [words[0].partition("=")[0]],
-                "a line before it lacks its backslash, so the shell drops it too",
+                [word.partition("=")[0] for word in command.words if word.startswith("--")],
+                "a comment or a missing backslash ends the command before that, in a shell too",
             )
         if not deferred.unknown_in(words[0]):
             groups.setdefault(advice, {})[f"`{' '.join(words)}`"] = None

@@ -96,6 +96,7 @@ def _builtin(shell: "Shell", words: list[str]) -> int:
             scope.arguments = scope.arguments[int(rest[0]) if rest else 1 :]
         case ["unset", *names]:
             _restore(shell, dict.fromkeys(names))
+            scope.removed += tuple(names)
         case ["conda" | "mamba" | "micromamba", "activate", name] | ["source", "activate", name]:
             scope.environment = programs.conda_environment(shell.command(), name, scope.trace.notes)
         case ["source" | ".", path, *rest]:

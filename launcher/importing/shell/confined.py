@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import os
 import resource
@@ -17,7 +18,7 @@ from launcher.config.envfile import MAX_FILE_BYTES
 TIMEOUT = 10
 # Every other system call fails, so there is no writing, renaming, signalling, connecting or leaving the process group.
 _ALLOWED = """
-read readv pread64 write writev lseek close close_range dup dup2 dup3 pipe pipe2 fcntl fadvise64 getdents getdents64
+read readv pread64 write writev lseek close close_range dup dup2 dup3 pipe pipe2 fadvise64 getdents getdents64
 stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink readlinkat getcwd chdir fchdir
 brk mmap munmap mremap mprotect madvise futex rseq set_tid_address set_robust_list arch_prctl getrandom umask
 execve clone clone3 fork vfork wait4 waitid exit exit_group rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack
@@ -27,16 +28,18 @@ sysinfo times time gettimeofday clock_gettime clock_getres sched_getaffinity sch
 bind getsockname setsockopt getsockopt sendto sendmsg recvfrom recvmsg
 """
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
-_ALLOW, _REFUSE, _EQUAL, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EACCES, 4, 7  # from seccomp.h
+_ALLOW, _REFUSE, _AT_MOST, _EQUAL, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EACCES, 3, 4, 7  # from seccomp.h
 _CAPABILITY_VERSION = 0x20080522
 # Calls that pass only with certain arguments, each as (position, comparison, operand, operand).
-_RESTRICTED = {
-    "open": [(1, _MASKED_EQUAL, _WRITING, 0)],
-    "openat": [(2, _MASKED_EQUAL, _WRITING, 0)],
-    "prlimit64": [(2, _EQUAL, 0, 0)],
+_RESTRICTED = [
+    ("open", [(1, _MASKED_EQUAL, _WRITING, 0)]),
+    ("openat", [(2, _MASKED_EQUAL, _WRITING, 0)]),
+    ("prlimit64", [(2, _EQUAL, 0, 0)]),
+    ("fcntl", [(1, _AT_MOST, fcntl.F_SETFL, 0)]),
+    ("fcntl", [(1, _EQUAL, fcntl.F_DUPFD_CLOEXEC, 0)]),
     # `hostname -I` and `ip addr` ask the kernel this way. Without capabilities, asking is all that it is good for.
-    "socket": [(0, _EQUAL, socket.AF_NETLINK, 0), (2, _EQUAL, socket.NETLINK_ROUTE, 0)],
-}
+    ("socket", [(0, _EQUAL, socket.AF_NETLINK, 0), (2, _EQUAL, socket.NETLINK_ROUTE, 0)]),
+]
 
 
 class _Comparison(ctypes.Structure):
@@ -48,8 +51,8 @@ def _filter() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     rules = ctypes.c_void_p(library.seccomp_init(_REFUSE))
-    for name in (*_ALLOWED.split(), *_RESTRICTED):
-        tests = [_Comparison(*test) for test in _RESTRICTED.get(name, ())]
+    for name, conditions in (*((name, []) for name in _ALLOWED.split()), *_RESTRICTED):
+        tests = [_Comparison(*condition) for condition in conditions]
         number = library.seccomp_syscall_resolve_name(name.encode())
         # A rule that cannot be added, such as for a call that this processor lacks, leaves that call refused.
         library.seccomp_rule_add_array(rules, _ALLOW, number, len(tests), (_Comparison * len(tests))(*tests))

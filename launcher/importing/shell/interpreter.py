@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from launcher.config.envfile import MAX_FILE_BYTES
 from launcher.errors import ConfigError
 from launcher.importing import deferred
 from launcher.importing.command import Command
@@ -44,7 +45,8 @@ class Shell:
         scope = self.scope
         return replace(
             self.origin, words=tuple(words), variables=scope.environ(), folder=scope.folder,
-            environment=scope.environment, stdin=self.stdin.getvalue(), written=dict(scope.trace.written),
+            environment=scope.environment, removed=(*self.origin.removed, *scope.removed),
+            stdin=self.stdin.getvalue(), written=dict(scope.trace.written),
         )  # fmt: skip
 
     def follow(self, text: str, file: str, first_line: int = 1) -> None:
@@ -62,6 +64,8 @@ class Shell:
         for statement in statements:
             self.scope.trace.step()
             self.scope.line = statement.line
+            if self.stdout.tell() > MAX_FILE_BYTES:
+                raise ValueError("it prints more than the limit of 1 MiB")
             status = self._redirected(statement)
             self.scope.status = int(not status) if statement.is_negated else status
         return self.scope.status if statements else 0

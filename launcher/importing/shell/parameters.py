@@ -68,8 +68,8 @@ def _choose(words: "Words", node: Parameter, name: str, values: list[str], is_li
     if not is_missing:
         return values
     if action == "=":
-        words.scope.assign(name, words.text(node.operand))
-        return [words.scope.get(name)]
+        words.scope.assign(name, value := words.text(node.operand))
+        return [value]
     if action == "?" and words.scope.trace.is_env_file:
         raise Ended(f"{words.scope.where}: {name} is not set")
     return [_from_outside(name)] if action == "?" else None

@@ -16,11 +16,12 @@ _TEXT_TOOLS = re.compile(
     "awk|basename|bc|cut|dirname|envsubst|expr|grep|head|id|jq|paste|readlink|realpath|sed|seq|sort|tail|tr|uniq|wc"
 )
 _ENGINE_OR_CONTAINER = re.compile(r"docker(-compose)?|podman|nerdctl|apptainer|singularity|(vllm|sglang)(\..+)?")
+_SEARCHES = ("grep", "pgrep", "pidof", "lsof", "fuser")
 _CONDA_ROOTS = ("miniconda3", "anaconda3", "miniforge3", "micromamba", ".conda")
 
 
 def start(shell: "Shell", words: list[str]) -> int:
-    """Its exit status. One that is not run is taken to succeed."""
+    """Its exit status. One that is not run is taken to succeed, and a search to find nothing."""
     trace, command = shell.scope.trace, shell.command(words)
     source = deferred.unknown_in(" ".join((*words, command.stdin)))
     if source or not _may_run(shell, command):
@@ -28,7 +29,7 @@ def start(shell: "Shell", words: list[str]) -> int:
         source = source or f"`{deferred.shown(command.program)}`"
         trace.doubts.append(source)
         shell.stdout.write(deferred.unknown(source))
-        return 0
+        return int(command.program in _SEARCHES)
     env = {name: os.environ[name] for name in deferred.ALWAYS_SET if name in os.environ}
     env |= {name: deferred.here(value) for name, value in command.variables.items()}
     answer = confined.run(list(map(deferred.here, words)), deferred.here(shell.stdin.read()), _folder(command), env)

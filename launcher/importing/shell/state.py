@@ -67,6 +67,7 @@ class Scope:
     associative: set[str] = field(default_factory=set)
     functions: dict[str, Statement] = field(default_factory=dict)
     shadowed: list[dict[str, Items | None]] = field(default_factory=list)  # by `local`, for each function in progress
+    removed: tuple[str, ...] = ()  # by `unset`, which also takes a variable of the caller's away
     earlier_folders: tuple[str, ...] = ()  # of `pushd`
     exports_all: bool = False
     file: str = ""  # the one being read
@@ -90,8 +91,8 @@ class Scope:
             return (
                 {"0": word} if (word := [self.script, *self.arguments, None][: int(name) + 1][-1]) is not None else None
             )
-        self.trace.read.add(name)
         if name in self.variables:
+            self.trace.read.add(name)
             return self.variables[name]
         own = {
             "#": len(self.arguments), "?": self.status, "-": "hB", "PWD": self.folder, "BASH_SOURCE": self.file,
