@@ -13,6 +13,7 @@ from launcher.records.status import Cause, State, Status
 
 
 def observe() -> World:
+    """Outside the lock, a run that is being created looks like an orphan."""
     intents = {found.name: found for found in intent.every()}
     entries = [entry for found in intents.values() for entry in (found, *found.fallback, *found.restores)]
     listed = {Run(run_id) for entry in entries for run_id in entry.runs if run_id}
@@ -44,6 +45,7 @@ def _see(run: Run) -> Seen:
             fate=_fate(status),
             has_served=bool(status.ready_at),
             is_supervised=status.has_ended or bool(supervisor and supervisor.alive and not supervisor.frozen),
+            is_orphan=not (status.has_ended or supervisor or status.processes),
             reason=status.reason,
         )
     with suppress(LaunchError, OSError):
@@ -52,7 +54,7 @@ def _see(run: Run) -> Seen:
             seen,
             waits_for=tuple(lease for lease in record.replaces if lease not in record.overlaps),
             is_arm=record.owner is not None,
-            is_orphan=record.owner is not None and not record.owner.alive,
+            is_orphan=seen.is_orphan or (record.owner is not None and not record.owner.alive),
             door_port=record.door_port,
         )
     return seen

@@ -35,7 +35,8 @@ def start_replica(
 ) -> Run | None:
     """Stores the intent with the new run in it. None if it is no longer due once the nodes have been asked."""
     setup, plan = request.plan, replicas.replica(request.plan, replica)
-    world = observe().with_intent(wanted)
+    with intent.lock():
+        world = observe().with_intent(wanted)
     leaving = _leaving(world, wanted, replica, setup, waits_for_others)
     fixed = fleet.check(plan, leaving, findings)
     beside = [run_id for run_id in world.predecessors(wanted, replica) if run_id not in leaving]

@@ -27,7 +27,7 @@ class Seen:
     is_supervised: bool = True
     waits_for: tuple[str, ...] = ()  # runs that have to go before it can start
     is_arm: bool = False
-    is_orphan: bool = False  # an arm whose sweep has gone
+    is_orphan: bool = False  # its sweep has gone, or its command did before it gave it a supervisor
     door_port: int = 0
     reason: str = ""
 
@@ -118,7 +118,7 @@ class World:
         return name
 
     def related(self, names: Iterable[str]) -> set[str]:
-        """These names, those in one operation with them, and what a dead sweep has left."""
+        """These names, those in one operation with them, and what a dead command has left."""
         found = {*names, *(run.name for run in self.runs.values() if run.is_orphan and run.is_live)}
         if not self.sweep:
             found |= {intent.name for intent in self.intents.values() if intent.run_id in self.set_aside}
