@@ -26,7 +26,9 @@ from launcher.records.holds import Hold
 from launcher.records.runs import Run
 from launcher.records.status import State, Status
 from launcher.storage import Json
-from launcher.supervise import control
+from launcher.supervise import control, evidence
+from launcher.supervise.context import Context
+from launcher.supervise.group import Group
 from launcher.sweep import production
 
 Progress = Callable[[Json], None]
@@ -116,24 +118,23 @@ def _ensure(name: str, from_files: Callable[[], Request], anywhere: bool) -> lis
     return _runs_of(ensure.ensure(Reconciler(), name, from_files, anywhere))
 
 
-class _Production:
+class _Production(production.Node):
     """Its hold and its drain are one step now."""
 
     def __init__(self, running: list[Run], sweep_name: str, say: Callable[[str], None]) -> None:
-        self._node = production.Node(sweep_name, [], displace=True, anywhere=True, say=say)
-        self._is_drained = False
+        super().__init__(sweep_name, [], displace=True, anywhere=True, say=say)
         _keepsakes(running, "restore")
 
     def hold(self) -> None:
         self.drain()
 
     def drain(self) -> None:
-        if not self._is_drained:
-            self._is_drained = True
-            self._node.drain()
+        if not self._hold:
+            super().drain()
 
-    def restore(self) -> list[str]:
-        return self._node.restore()
+
+def _save_evidence(context: Context, group: Group, reason: str) -> None:
+    context.background(evidence.collect(context, group, reason))
 
 
 def _exit_code(operation: Callable[[], object]) -> int:
@@ -294,6 +295,7 @@ MOVED: dict[str, dict[str, Any]] = {
         "looks_like_a_command": _looks_like_a_command, "from_command_line": _from_command_line, "from_yaml": _from_yaml,
     },
     "launcher.plan.shell_import": {"from_shell": _from_shell},
+    "launcher.supervise.evidence": {"save": _save_evidence},
     "launcher.supervise.watch": {"hold_on": "supervise.holding"},
     "launcher.sweep.tables": _from("sweep.formats", "markdown as_csv"),
     "launcher.sweep.production": {"Production": _Production},

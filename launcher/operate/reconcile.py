@@ -22,6 +22,7 @@ from launcher.operate.world import World
 from launcher.plan.model import CALLER
 from launcher.records import holds
 from launcher.records.runs import Run
+from launcher.storage import Json
 
 
 @dataclass
@@ -157,7 +158,7 @@ def _page_rollback(failed: Intent, back: Intent, credentials: dict[str, Credenti
 
 def main() -> None:
     """`python -m launcher.operate.reconcile NAME`, with the supervisor's credentials on stdin."""
-    handed_on = {}
+    handed_on: Json = {}
     with suppress(ValueError):  # the supervisor was killed before it wrote them
         handed_on = json.load(sys.stdin).get("fallback") or {}
     reconciler = Reconciler(credentials={run_id: (pair[0], pair[1]) for run_id, pair in handed_on.items()})

@@ -57,6 +57,10 @@ class Process:
     part_offset: int = 0
     extra: Json = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, saved: "Process | Json") -> "Process":
+        return saved if isinstance(saved, Process) else storage.validate(cls, saved, "a saved process")
+
     def to_json(self) -> Json:
         fields = asdict(self)
         absent = ("identity", "family") if self.node else ("node", "gpus", "machine", "part_id", "part_offset")

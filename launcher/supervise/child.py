@@ -9,6 +9,7 @@ from launcher.errors import Busy, LaunchError
 from launcher.host.processes import Identity
 from launcher.plan.model import ENGINE, Program
 from launcher.records.status import Cause, Process
+from launcher.storage import Json
 from launcher.supervise.context import Context
 from launcher.supervise.logs import Log
 
@@ -67,7 +68,8 @@ class Child(ABC):
         self.log.begin()
         self.started = time.time()
 
-    def adopt(self, saved: Process) -> None:
+    def adopt(self, saved: Process | Json) -> None:
+        saved = Process.of(saved)
         self.log.begin(saved.log_offset)
         self.started, self.state = saved.started, saved.state
         self.has_served = self.state == "ready"

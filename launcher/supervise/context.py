@@ -87,7 +87,11 @@ class Context:
             for follower in list(self.followers):
                 follower()
 
-    async def save(self) -> None:
+    def save(self) -> None:
+        """Have the status written in a moment."""
+        self._is_unsaved.set()
+
+    async def save_now(self) -> None:
         self._is_unsaved.clear()
         await self.files.save(status := self.status)
         self._saved_milestones = tuple(map(max, self._saved_milestones, _milestones(status)))
@@ -97,12 +101,12 @@ class Context:
         while await self._is_unsaved.wait():
             await asyncio.sleep(_SAVE_DELAY)
             if self._is_unsaved.is_set():
-                await self.save()
+                await self.save_now()
 
     def on_disk(self, write: Callable[[], object]) -> None:
         """Have something written before the status is next."""
         self.files.add(write)
-        self._is_unsaved.set()
+        self.save()
 
     def note(self, event: str, **facts: Any) -> None:
         self.logger.info(event, **facts)

@@ -60,7 +60,7 @@ def _fatal_death(context: Context, failure: Failure) -> Death | None:
     return death if is_cause else None
 
 
-async def save(context: Context, group: Group, reason: str, advice: str = "", program: str = "") -> None:
+async def collect(context: Context, group: Group, reason: str, advice: str = "", program: str = "") -> None:
     folder = context.run.dir / "evidence"
     logs = {name: child.log.tail(_LOOKED_THROUGH) for name, child in group.children.items()}
     tree = await lifetime.in_thread(lambda: [processes.stat(member.pid) for member in group.members()])

@@ -29,7 +29,7 @@ class FollowUps:
         await asyncio.wait(self._running, timeout=_PATIENCE)
 
     async def _follow_up(self) -> None:
-        await self._context.save()  # the command reads the file
+        await self._context.save_now()  # the command reads the file
         if not self._context.record.follow_up:
             return
         argv = [sys.executable, "-P", "-m", "launcher.operate.reconcile", self._context.record.name]

@@ -13,6 +13,7 @@ from launcher.plan.invocation import Invocation, container_name, invocation
 from launcher.plan.model import ENGINE
 from launcher.records.runs import names_in
 from launcher.records.status import Cause, Process
+from launcher.storage import Json
 from launcher.supervise import lifetime
 from launcher.supervise.child import Child, Failure
 
@@ -64,8 +65,8 @@ class LocalChild(Child):
         """Their containers are no leftovers, whatever their name: a replica's, or a predecessor's that still serves."""
         return [containers.run_label(run_id) for run_id in names_in("live") if run_id != self.context.run.id]
 
-    def adopt(self, saved: Process) -> None:
-        super().adopt(saved)
+    def adopt(self, saved: Process | Json) -> None:
+        super().adopt(saved := Process.of(saved))
         self.leader, self._known = saved.identity, saved.family
         if self.leader:
             self._watcher = self.context.insist(partial(self._watch, self.leader), program=self.name)

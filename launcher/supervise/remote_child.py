@@ -51,13 +51,13 @@ class RemoteChild(Child):
         self.part_id, self.part, self._offset = f"{new_id()}-{self.name}", None, 0
         self._is_known_there = False
         self.set_state("starting")
-        await self.context.save()  # or a successor of this supervisor would not know what to look for on the node
+        await self.context.save_now()  # or a successor of this supervisor would not know what to look for on the node
         self._watcher = self.context.background(self._mirror())
         while self.part is None and self.is_running:
             await asyncio.sleep(0.02)
 
-    def adopt(self, saved: Process) -> None:
-        super().adopt(saved)
+    def adopt(self, saved: Process | Json) -> None:
+        super().adopt(saved := Process.of(saved))
         self.part_id, self._offset, self._machine = saved.part_id, saved.part_offset, saved.machine
         if self.is_running:
             self._is_known_there = True

@@ -143,7 +143,7 @@ class Supervisor:
                 facts |= evidence.explain(context, self.group, failure)
                 if self._machine.failing and before.state is not State.STARTING and before.streak:
                     facts["reason"] += f" (after {before.streak} restarts in a row)"
-                await evidence.save(context, self.group, facts["reason"], facts["advice"], failure.program)
+                await evidence.collect(context, self.group, facts["reason"], facts["advice"], failure.program)
         except Exception as error:
             context.report_fault(error)
         return {"cause": Cause.BUSY if facts["code"] == Busy.code else failure.cause} | facts

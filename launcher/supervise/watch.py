@@ -121,7 +121,7 @@ class Watch:
             return bool(hopeless) and not await holding.held(context)
         self._hopeless[source] = context.redact(hopeless)
         if hopeless and not context.status.hopeless:
-            await evidence.save(context, self._group, self._hopeless[source])
+            await evidence.collect(context, self._group, self._hopeless[source])
         context.publish(hopeless=next(filter(None, self._hopeless.values()), ""))
         return False
 

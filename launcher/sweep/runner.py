@@ -62,7 +62,8 @@ class Runner:
         fresh: Json = {"id": self._sweep.id, "problems": [], "ended_at": None}
         self._sweep.update(**old | self._spec.facts() | resuming.identity(self._spec, self._arms) | fresh)
 
-    def run(self, production: Node, on_cleanup: Callable[[], None] = lambda: None) -> None:
+    def run(self, production: Node | None, on_cleanup: Callable[[], None] = lambda: None) -> None:
+        production = production or Node(self._spec.name, [], displace=False, anywhere=False, say=self._say)
         self._node, problems = production, []
         try:
             self._run_starts()
