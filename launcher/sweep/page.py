@@ -31,7 +31,7 @@ th { color: #57606a; font-weight: 500 } td.long { white-space: normal; overflow-
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 0 2rem }
 img { width: 100% }
 @media (max-width: 40rem) { body { font-size: 13px; margin-top: 1rem } h1 { font-size: 1.1rem }
-  th, td { padding-right: .6rem } }
+  th, td { padding-right: .5rem; white-space: normal } }
 """ + "".join(f".{verdict} {{ color: {colour}; font-weight: 600 }}\n" for verdict, colour in VERDICT_COLOURS.items())
 
 
