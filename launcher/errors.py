@@ -14,6 +14,10 @@ class ConfigError(LaunchError):
     code = 2
 
 
+class UnknownConfig(ConfigError):
+    pass
+
+
 class NotRunning(LaunchError):
     code = 3
 

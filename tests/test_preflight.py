@@ -31,7 +31,7 @@ class Bench:
         machine.write(
             "profiles/askable.env",
             f"LAUNCH_ENGINE_CMD={ENGINE}\nMODEL={self.model}\nPORT=auto\nPYTHONPATH={self.packages}\nTMPDIR=/tmp\n"
-            f"FAKE_BUILDS={machine.folder}/builds\nFAKE_HUB={self.hub}\nHF_HUB_CACHE={self.cache}\n",
+            f"ENV_FAKE_BUILDS={machine.folder}/builds\nENV_FAKE_HUB={self.hub}\nHF_HUB_CACHE={self.cache}\n",
         )
 
     def weigh(self, gib):
@@ -88,7 +88,7 @@ def bench(machine, composed):
         (["HF_OVERRIDES=longer", "MAX_MODEL_LEN=9000"], "warning: configs/a.env:2: HF_OVERRIDES=longer: only"),
         (["FAKE_BUILD=dies"], "warning: The deep check was not finished: it was killed by signal 6"),
         (["FAKE_BUILD=imports"], "warning: The deep check was not finished: Cannot load"),
-        (["MODEL=acme/tiny", "FAKE_HUB=/down"], "warning: configs/a.env:2: MODEL=acme/tiny: it is not here, and"),
+        (["MODEL=acme/tiny", "ENV_FAKE_HUB=/down"], "warning: configs/a.env:2: MODEL=acme/tiny: it is not here, and"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_traced_to_its_line_and_only_a_certain_one_is_an_error(bench, lines, expected):

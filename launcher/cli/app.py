@@ -1,4 +1,4 @@
-"""The table of commands. Only the one that is asked for is built, since typer is slow to build them all."""
+"""The parser. Only the command that is asked for is built, since typer is slow to build them all."""
 
 import importlib
 import os
@@ -8,18 +8,8 @@ import typer
 from typer.core import TyperGroup
 
 from launcher import __version__
-from launcher.errors import ConfigError, did_you_mean
+from launcher.cli.commands import COMMANDS, FILES
 
-_PANELS = {
-    "Start": "up replay fetch",
-    "Understand": "list show explain diff check doctor gpus",
-    "Set up": "init import export demo overlay",
-    "Operate": "status logs stop restart ensure rollback hold release notify",
-    "Look back": "runs incident",
-    "Measure": "sweep report",
-}
-_FILES = {"list": "list_", "import": "import_"}  # any other command is in the file of its name
-COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names.split()}
 _COMPLETING = "_LAUNCH_COMPLETE"
 _VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name", "--replicas")
 _HELP = ["--help", "-h"]
@@ -57,7 +47,7 @@ def build(only: str | None = None) -> typer.Typer:
     )  # fmt: skip
     for name, panel in COMMANDS.items():
         if only in (None, name):
-            found = vars(importlib.import_module(f"launcher.cli.{_FILES.get(name, name)}"))
+            found = vars(importlib.import_module(f"launcher.cli.{FILES.get(name, name)}"))
             command = found.get(f"{name}_command") or found[name]
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, rich_help_panel=panel)
@@ -93,19 +83,8 @@ def with_command_first(arguments: list[str]) -> list[str]:
 def run(arguments: list[str]) -> int:
     ordered = with_command_first(arguments)
     only = ordered[0] if ordered and ordered[0] in COMMANDS and _COMPLETING not in os.environ else None
-    try:
-        if len(ordered) == 2 and only == "up" and not ordered[1].startswith("-"):
-            # There is nothing to parse, and typer's parser would hold up the engine by loading pydantic.
-            importlib.import_module("launcher.cli.up").up(ordered[1])
-        else:
-            command = typer.main.get_command(build(only))
-            if not ordered or set(_HELP) & set(ordered):
-                _hide_types_of_switches(command)
-            command(ordered, prog_name="launch")
-    except typer.Exit as done:
-        return done.exit_code
-    except ConfigError as error:
-        is_guess = len(ordered) > len(arguments) and str(error).startswith("There is no config")
-        hint = did_you_mean(arguments[0], COMMANDS).replace("mean", "mean the command") if is_guess else ""
-        raise ConfigError(f"{error}{hint}") from None
+    command = typer.main.get_command(build(only))
+    if not ordered or set(_HELP) & set(ordered):
+        _hide_types_of_switches(command)
+    command(ordered, prog_name="launch")
     return 0

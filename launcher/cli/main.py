@@ -1,10 +1,14 @@
 """The `launch` command."""
 
+import gc
 import io
 import os
 import sys
 
-from launcher.errors import LaunchError
+from launcher.cli.commands import COMMANDS
+from launcher.errors import ConfigError, LaunchError, UnknownConfig, did_you_mean
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # imports make no garbage, and looking for it slows them
 
 
 def _run(arguments: list[str]) -> int:
@@ -14,12 +18,23 @@ def _run(arguments: list[str]) -> int:
 
         if (code := answer_quickly(arguments[1:])) is not None:
             return code
-    from launcher.cli.app import run
+    try:
+        if len(arguments) == 1 and arguments[0] not in COMMANDS and not arguments[0].startswith("-"):
+            # There is nothing to parse, and typer would hold up the engine by a tenth of a second.
+            from launcher.cli.outcome import start_plainly
 
-    return run(arguments)
+            return start_plainly(arguments[0])
+        from launcher.cli.app import run
+
+        return run(arguments)
+    except ConfigError as error:
+        is_guess = not set(arguments) & set(COMMANDS) and isinstance(error, UnknownConfig)
+        hint = did_you_mean(arguments[0], COMMANDS).replace("mean", "mean the command") if is_guess else ""
+        raise ConfigError(f"{error}{hint}") from None
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # as the files are, in any locale
     try:

@@ -59,6 +59,21 @@ class Terminal:
             say(door)
 
 
+def announce_start(terminal: Terminal, run: api.RunInfo) -> None:
+    if run.state is State.STOPPED:  # as a run in the foreground ends
+        return
+    if not run.is_new:
+        print(f"{run.name} is already running, unchanged.", flush=True)
+    terminal.announce(run)
+
+
+def start_plainly(name: str) -> int:
+    """`launch NAME` with no option."""
+    with Terminal() as terminal:
+        announce_start(terminal, api.up(name, **terminal.listeners))
+    return 0
+
+
 @functools.cache
 def _label(run: Run, name: str) -> str:
     with suppress(LaunchError, OSError):

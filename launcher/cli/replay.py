@@ -13,7 +13,8 @@ from launcher.cli.common import (
     NoWait,
     Replace,
 )
-from launcher.cli.up import Foreground, announce_start, terminal_for
+from launcher.cli.outcome import announce_start
+from launcher.cli.up import Foreground, terminal_for
 
 
 def replay(

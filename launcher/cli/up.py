@@ -18,10 +18,9 @@ from launcher.cli.common import (
     Sets,
     Site,
 )
-from launcher.cli.outcome import Terminal
+from launcher.cli.outcome import Terminal, announce_start
 from launcher.cli.output import say
 from launcher.errors import ConfigError
-from launcher.records.status import State
 
 Foreground = Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C or SIGTERM.")]
 
@@ -71,11 +70,3 @@ def terminal_for(foreground: bool) -> Terminal:
     from launcher.cli import foreground as staying
 
     return staying.Foreground()
-
-
-def announce_start(terminal: Terminal, run: api.RunInfo) -> None:
-    if run.state is State.STOPPED:  # as a run in the foreground ends
-        return
-    if not run.is_new:
-        print(f"{run.name} is already running, unchanged.", flush=True)
-    terminal.announce(run)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.errors import ConfigError, did_you_mean
+from launcher.errors import ConfigError, UnknownConfig, did_you_mean
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the files inside the package; a checkout has them beside it.
@@ -79,7 +79,8 @@ def resolve(root: Path, name: str) -> list[Path]:
         if not (length := next((n for n in lengths if "-".join(words[:n]) in known), 0)):
             kind, word = ("profile", words[0]) if files else ("config", name)
             hint = did_you_mean(word, known, 3) or did_you_mean(words[0].upper(), known, 3)
-            raise ConfigError(f"There is no {kind} {word!r} in {root}.{hint} `launch list` shows them all.")
+            error = ConfigError if files else UnknownConfig
+            raise error(f"There is no {kind} {word!r} in {root}.{hint} `launch list` shows them all.")
         files.append(known["-".join(words[:length])])
         known, words = profiles(root), words[length:]
     return files

@@ -8,6 +8,7 @@ from launcher.errors import Busy, LaunchError
 from launcher.operate import adoption, changes, intent, waiting
 from launcher.operate.intent import Intent
 from launcher.operate.reconcile import Reconciler
+from launcher.operate.world import World
 from launcher.records import runs
 from launcher.records.runs import Run
 from launcher.records.status import State, Status
@@ -70,7 +71,7 @@ def complete(reconciler: Reconciler, wanted: Intent) -> None:
             raise Busy(f"{name} is not started while it is held. See `launch status`.")
         else:
             time.sleep(0.02)
-    wait_for_departures(reconciler, wanted)
+    _see_off(reconciler, world, name)
     if name in reconciler.problems:
         raise reconciler.problems[name]
 
@@ -82,15 +83,18 @@ def _is_final(reconciler: Reconciler, wanted: Intent, run_id: str) -> bool:
 
 
 def wait_for_departures(reconciler: Reconciler, wanted: Intent) -> None:
+    _see_off(reconciler, reconciler.run([wanted.name]), wanted.name)
+
+
+def _see_off(reconciler: Reconciler, world: World, name: str) -> None:
     """Behind a door, the runs that have been taken over from drain after their successors serve."""
-    world = reconciler.run([wanted.name])
-    names = world.related([wanted.name])
+    names = world.related([name])
     leaving = [run for run in world.runs.values() if run.is_live and run.name in names and world.is_unwanted(run)]
     for run in leaving:
         with suppress(waiting.StillStopping):
             waiting.until_ended(Run(run.id), reconciler.progress)
     if leaving:
-        reconciler.run([wanted.name])
+        reconciler.run([name])
 
 
 def _turned_back(reconciler: Reconciler, wanted: Intent, current: Intent | None, last: Run) -> StartFailed:

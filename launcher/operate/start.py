@@ -129,7 +129,7 @@ def create(
 ) -> Run:
     """Place, lease and record a run. `fixed` has the address of an engine on another node."""
     plan = request.plan
-    facts = {"lease_id": run.id, "group": run.id, "origin": fleet.origin()} | request.facts
+    facts = {"lease_id": run.id, "group": run.id, "foreground": False, "origin": fleet.origin()} | request.facts
     replaces = [*(old.id for old in displaced), *doors]
     with leases.locked():
         leases.discard_lapsed()

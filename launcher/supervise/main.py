@@ -31,6 +31,7 @@ def load_the_rest(context: "Context") -> None:
         importlib.import_module(name)
     context.api  # noqa: B018 - the client imports more as it is made
     gc.freeze()
+    gc.enable()
 
 
 async def _load_once_the_engine_runs(context: "Context") -> None:
@@ -66,6 +67,7 @@ async def supervise(run: Run, listener: socket.socket) -> None:
 
 
 def main() -> None:
+    gc.disable()  # until all is loaded: imports make no garbage, and looking for it slows them
     sys.modules.update(dict.fromkeys(_UNUSED_MODULES))  # type: ignore[arg-type]
     signal.signal(signal.SIGHUP, lambda *_: None)  # not SIG_IGN, which the programs would inherit
     processes.become_subreaper()

@@ -54,7 +54,7 @@ def sweep(machine: Machine) -> None:
     """Two engine starts with four cells each, on both sides."""
     _warm(machine)
     grid = "SWEEP_VARY_MAX_NUM_SEQS=2 4\nSWEEP_CONCURRENCY=1 2\nSWEEP_INPUT_TOKENS=32 64\nSWEEP_OUTPUT_TOKENS=32\n"
-    file = machine.write("s.env", f"SWEEP_ARMS=vllm\n{grid}SWEEP_PROMPTS=2\nSWEEP_ROUNDS=1\n")
+    file = machine.write("s.env", f"SWEEP_ARMS=vllm\n{grid}SWEEP_PROMPTS=2\nSWEEP_ROUNDS=1\nSWEEP_QUALITY_MARGIN=off\n")
     shown = machine.json("show", "vllm", "--set", f"PORT={(port := free_port())}")
     cells = [
         {"max_concurrency": clients, "num_prompts": 2 * clients, "random_input_len": length}
