@@ -8,6 +8,7 @@ import sys
 from launcher.cli.commands import COMMANDS
 from launcher.errors import ConfigError, LaunchError, UnknownConfig, did_you_mean
 
+_NO_START = ("--dry-run", "--help", "-h", "--version", "--install-completion", "--show-completion")
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # imports make no garbage, and looking for it slows them
 
 
@@ -18,6 +19,15 @@ def _run(arguments: list[str]) -> int:
 
         if (code := answer_quickly(arguments[1:])) is not None:
             return code
+    if arguments and not set(arguments) & ({*COMMANDS, *_NO_START} - {"up"}):
+        from launcher.supervise.interpreter import started_ahead
+
+        with started_ahead():
+            return _parse_and_run(arguments)
+    return _parse_and_run(arguments)
+
+
+def _parse_and_run(arguments: list[str]) -> int:
     try:
         if len(arguments) == 1 and arguments[0] not in COMMANDS and not arguments[0].startswith("-"):
             # There is nothing to parse, and typer would hold up the engine by a tenth of a second.

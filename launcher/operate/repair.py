@@ -5,7 +5,6 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from launcher.errors import Busy, Damaged
 from launcher.host import processes
@@ -44,10 +43,11 @@ def _rebuilt(run: Run) -> Status:
 
 
 def supervisor_of(run: Run) -> Identity | None:
+    """By the log that it has open, which it keeps even if that is deleted."""
     for entry in processes.table():
         with suppress(OSError):
             is_supervisor = processes.environment(entry.pid).get(MARKER) == "supervisor"
-            if is_supervisor and os.fsencode(run.id) in Path(f"/proc/{entry.pid}/cmdline").read_bytes().split(b"\0"):
+            if is_supervisor and f"/{run.id}/supervisor.log" in os.readlink(f"/proc/{entry.pid}/fd/1"):
                 return Identity.of(entry.pid)
     return None
 

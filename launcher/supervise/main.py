@@ -1,4 +1,4 @@
-"""The supervisor's process: `python -m launcher.supervise.main RUN_ID SOCKET_FD`, with its secrets on stdin."""
+"""The supervisor's process: `python -m launcher.supervise.main [RUN_ID SOCKET_FD]`, with its secrets on stdin."""
 
 import asyncio
 import gc
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.host import processes
 from launcher.plan.model import ENGINE
 from launcher.records.runs import Run
+from launcher.supervise import interpreter
 
 if TYPE_CHECKING:
     from launcher.supervise.context import Context
@@ -71,7 +72,9 @@ def main() -> None:
     sys.modules.update(dict.fromkeys(_UNUSED_MODULES))  # type: ignore[arg-type]
     signal.signal(signal.SIGHUP, lambda *_: None)  # not SIG_IGN, which the programs would inherit
     processes.become_subreaper()
-    asyncio.run(supervise(Run(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))))
+    importlib.import_module("launcher.supervise.server")
+    run_id, listener = (sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else interpreter.wait_for_a_run()
+    asyncio.run(supervise(Run(run_id), socket.socket(fileno=listener)))
 
 
 if __name__ == "__main__":
