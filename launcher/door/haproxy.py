@@ -20,8 +20,8 @@ from launcher.host.processes import Identity
 _PATIENCE = 10  # one that is silent for this long is frozen
 _PROMPT = b"\n> "
 _ADMIN = "admin.sock"
-# Or glibc maps and unmaps each large buffer, and every request pays for the page faults.
-_REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+# Or glibc gives the large buffers back after each burst, and the next pays for the page faults.
+_REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**29), "MALLOC_ARENA_MAX": "1"}
 
 
 class Haproxy:
