@@ -21,6 +21,7 @@ from launcher.plan.model import Plan
 from launcher.plan.placement import Placement
 from launcher.records import runs
 from launcher.records.runs import Run
+from launcher.storage import Json
 from launcher.supervise.spawn import spawn
 
 
@@ -129,7 +130,7 @@ def create(
 ) -> Run:
     """Place, lease and record a run. `fixed` has the address of an engine on another node."""
     plan = request.plan
-    facts = {"lease_id": run.id, "group": run.id, "foreground": False, "origin": fleet.origin()} | request.facts
+    facts: Json = {"lease_id": run.id, "group": run.id, "foreground": False, "origin": fleet.origin()} | request.facts
     replaces = [*(old.id for old in displaced), *doors]
     with leases.locked():
         leases.discard_lapsed()

@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.real)
             item.add_marker(pytest.mark.timeout(1800))
+            if "demo" in item.fixturenames or item.path.stem in ("test_installs", "test_slurm", "test_vllm"):
+                item.add_marker(pytest.mark.engine)
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,7 @@ def test_a_reranker_is_probed_by_reranking(demo):
     assert demo.json("runs", RUN)["live_warnings"] == {}
 
 
+@pytest.mark.long
 def test_without_metrics_it_may_be_busy_or_paused_and_a_killed_core_is_named(demo):
     settings = ("DISABLE_LOG_STATS=1", "MAX_NUM_SEQS=1", "VLLM_SERVER_DEV_MODE=1", "LAUNCH_MAX_RESTARTS=0")
     start(demo, *settings, "LAUNCH_HEALTH_TIMEOUT=3", "LAUNCH_HEALTH_FAILURES=2")

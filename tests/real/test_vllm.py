@@ -93,6 +93,7 @@ def test_a_failed_start_names_the_cause_and_the_setting(demo):
     assert "profiles/1m.env:2: MAX_MODEL_LEN=1048576" in error
 
 
+@pytest.mark.long
 def test_an_overlay_shows_inside_the_engine_core(demo):
     def hashes():
         return {path: hashlib.sha256(path.read_bytes()).digest() for path in PACKAGES.glob("vllm/**/*.py")}
@@ -131,6 +132,7 @@ def test_an_overlay_shows_inside_the_engine_core(demo):
         assert f"{path.name} has drifted" in demo.launch(*launch, code=2).stderr
 
 
+@pytest.mark.long
 def test_the_demo_sweep_in_a_bare_environment(demo):
     bare = {"PATH": None}
     report = demo.json("sweep", "demo", "--set", "SWEEP_ROUNDS=2", env=bare, code=0)
@@ -172,6 +174,7 @@ def divisible_model():
     return subprocess.check_output([PYTHON, "-c", script], env=os.environ | QUIET, text=True).strip()
 
 
+@pytest.mark.long
 def test_two_ranks_over_ssh(divisible_model, private_network, demo, nodes):
     """In a network of its own, since torch listens for the other ranks on every address."""
     run = "vllm-nodes-gpt"
