@@ -11,6 +11,7 @@ import pytest
 from harness import REPO, until
 
 from launcher.config import names
+from launcher.config.expansion import fill
 from launcher.engines.installation import QUIET
 from launcher.plan.compose import compose
 from launcher.plan.machine import demo_dir
@@ -152,7 +153,7 @@ def test_the_real_parser_accepts_every_config_with_every_profile(demo, monkeypat
             composition = compose(names.Source(name, str(REPO), names.find_site(REPO)))
             assert composition.installation.catalogue
             assert not composition.findings.failed, name
-            commands.append(composition.plan.server.argv[1:])
+            commands.append([fill(word, {"LAUNCH_PORT": "8000"}) for word in composition.plan.server.argv[1:]])
     script = (
         "import json, sys; from vllm.entrypoints.cli import serve; parser = serve.FlexibleArgumentParser(); "
         "serve.ServeSubcommand().subparser_init(parser.add_subparsers()); "
