@@ -1,0 +1,1 @@
+"""What waits beside an engine, so that it is back in seconds."""

@@ -1,0 +1,1 @@
+"""Runs in the engine's interpreter, not ours, out of an archive. It uses the standard library alone."""
