@@ -73,6 +73,16 @@ class Api:
                 self._sleep_paths.remove(path)
         return False if self._sleep_paths else None
 
+    def sleep(self, timeout: float) -> None:
+        """The weights go to host memory, and the KV cache is dropped."""
+        self._command("/sleep?level=1", timeout)
+
+    def wake(self, timeout: float) -> None:
+        self._command("/wake_up", timeout)
+
+    def _command(self, path: str, timeout: float) -> None:
+        _accepted(path, *fetch(self._client, "POST", self._own_url + path, timeout, headers=self._headers))
+
     def complete(self, prompt: str, tokens: int, timeout: float, exactly: bool = False) -> tuple[str, int]:
         """A greedy completion and its length in tokens."""
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0} | ({"ignore_eos": True} if exactly else {})

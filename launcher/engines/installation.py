@@ -119,6 +119,10 @@ class Location:
         found = storage.decode(Installation, {key: value for key, value in answer.items() if value})
         return self._remember(replace(found, signature=image_id or self._signature(found)), files)
 
+    def signature(self) -> str:
+        """Changes as the installation on this machine does, without asking it. An image is pinned, and cannot."""
+        return self._signature(known) if not self.container and (known := self.remembered()) else ""
+
     def read(self, paths: list[str]) -> dict[str, bytes]:
         """Those of the files that exist, by their path from the folder that holds the engine's package."""
         if self.node:

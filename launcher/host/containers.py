@@ -139,6 +139,11 @@ def run_label(run_id: str) -> str:
     return f"launch.run={run_id}"
 
 
+def place_label(container: str) -> str:
+    """Tells a run's engine from its standby."""
+    return f"launch.place={container}"
+
+
 def name_label(name: str) -> str:
     """Shared by all runs of one name from this state folder, so that a new one clears what an old one left."""
     return f"launch.name={name}@{storage.digest(str(storage.state_dir()))[:12]}"

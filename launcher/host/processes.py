@@ -144,6 +144,17 @@ def family(
     return [Identity(entry.pid, entry.started, boot_id()) for entry in alive]
 
 
+def memory(members: Iterable[Identity]) -> int:
+    """Bytes of host memory, with what they share counted once."""
+    import psutil
+
+    total = 0
+    for member in members:
+        with suppress(psutil.Error):
+            total += psutil.Process(member.pid).memory_full_info().pss
+    return total
+
+
 def become_subreaper() -> None:
     import ctypes
 

@@ -21,9 +21,9 @@ def _address(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def listen_at(path: Path) -> socket.socket:
+def listen_at(path: Path, kind: int = socket.SOCK_STREAM) -> socket.socket:
     path.unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX)
+    listener = socket.socket(socket.AF_UNIX, kind)
     with _address(path) as address:
         listener.bind(address)
     storage.share_like_parent(path)

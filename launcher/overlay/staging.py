@@ -51,12 +51,16 @@ class Overlay:
     def mounts(self) -> list[str]:
         return [f"{self.staged(target)}:{Path(self.base, target)}:ro" for target in self.files]
 
-    def build_view(self, view: Path) -> None:
-        """A folder for PYTHONPATH: the overlaid packages as links, to the staged file or else the installed one."""
-        shutil.rmtree(view, ignore_errors=True)
+    def build_view(self, view: Path, is_in_use: bool = False) -> None:
+        """A folder for PYTHONPATH: the overlaid packages as links, to the staged file or else the installed one.
+
+        One that `is_in_use` is only added to.
+        """
+        if not is_in_use:
+            shutil.rmtree(view, ignore_errors=True)
         folders = {parent for target in self.files for parent in Path(target).parents[:-1]}
         storage.make_dir(view)
-        for target in self.files:
+        for target in (target for target in self.files if not os.path.lexists(view / target)):
             (storage.make_dir((view / target).parent) / Path(target).name).symlink_to(self.staged(target))
         patched = {(Path(target).parent / "__pycache__", Path(target).stem) for target in self.files}
         # Bytecode gets folders of its own, or Python would write the overlay's into the installation.

@@ -16,11 +16,12 @@ from launcher.errors import ConfigError, Finding, Findings
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
-from launcher.plan import checks, options, overlays, paths, ranks, replicas, services, support
+from launcher.plan import checks, options, overlays, paths, ranks, replicas, services, standbys, support
 from launcher.plan.arguments import Arguments, Given
 from launcher.plan.model import Plan
 from launcher.plan.variables import Variables
 
+_SAVES_AT_ITS_END = ("kv-transfer-config", "kv-offloading-size", "profiler-config")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
 
 
@@ -103,8 +104,9 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         inherited=variables.inherited,
         unset=tuple(variables.unset),
         world_size=ranks.world_size(engine, arguments),
+        hurries_stop=not (settings.get("LAUNCH_STOP_TIMEOUT") or any(map(arguments.given, _SAVES_AT_ITS_END))),
     )
-    plan = replicas.with_door(settings, arguments, plan)
+    plan = standbys.with_standby(settings, arguments, replicas.with_door(settings, arguments, plan), installation)
     support.check(settings, plan, variables, installation, is_overlaid)
     checks.check_variable_names(settings, variables, arguments, catalogue)
     checks.check_caller(settings, catalogue)

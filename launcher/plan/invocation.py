@@ -1,7 +1,7 @@
 """A program's exact command and environment, once it has a Placement."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from launcher.config.expansion import fill
 from launcher.host import containers, ports
 from launcher.host.containers import Container
 from launcher.plan import mounts
-from launcher.plan.model import Plan, Program
+from launcher.plan.model import OFF, Plan, Program
 from launcher.plan.placement import Placement
 
 # Logs must arrive as they are written, and process titles must not overwrite the marker in /proc.
@@ -23,8 +23,13 @@ class Invocation:
     env_file: dict[str, str] = field(default_factory=dict, repr=False)  # secrets, for `containers.env_file`
 
 
-def container_name(run_dir: Path, program: Program) -> str:
-    return f"launch-{run_dir.name}-{program.name}"
+def place(program: Program, slot: int = 0) -> str:
+    """A rank and its standby take turns in two slots."""
+    return f"{program.name}.{slot}" if slot else program.name
+
+
+def container_name(run_dir: Path, program: Program, slot: int = 0) -> str:
+    return f"launch-{run_dir.name}-{place(program, slot)}"
 
 
 def with_mounts(plan: Plan, container: Container, folder: Path, environ: Mapping[str, str]) -> Container:
@@ -35,9 +40,12 @@ def with_mounts(plan: Plan, container: Container, folder: Path, environ: Mapping
 
 def invocation(
     plan: Plan, program: Program, placement: Placement, run_dir: Path, environ: Mapping[str, str],
-    secret_values: dict[str, str] | None = None,
+    secret_values: dict[str, str] | None = None, slot: int = 0, through: Callable[[list[str]], list[str]] = list,
 ) -> Invocation:  # fmt: skip
-    """Only a start has `secret_values`. Without them nothing is made, and a container's secrets go by name."""
+    """Only a start has `secret_values`. Without them nothing is made, and a container's secrets go by name.
+
+    `through` may put a command around the program's own, which changes nothing else.
+    """
     late = placement.late_values(program.name, run_dir)
     argv = [fill(word, late) for word in program.argv]
     env = {name: fill(value, late) for name, value in program.env.items()}
@@ -45,8 +53,9 @@ def invocation(
     if gpus:
         env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | env
     if plan.container and program.is_rank:
-        options = ["--name", container_name(run_dir, program), *plan.container.pinning(gpus, cpus)]
+        options = ["--name", named := container_name(run_dir, program, slot), *plan.container.pinning(gpus, cpus)]
         options += ["--label", containers.run_label(run_dir.name), "--label", containers.name_label(plan.name)]
+        options += ["--label", containers.place_label(named)] if plan.policy.standby != OFF else []
         sets_shm = any(arg.startswith(("--ipc", "--shm-size")) for arg in plan.container.args)
         if max(len(gpus), plan.world_size) > 1 and not sets_shm:
             options += ["--ipc", "host"]  # a container's 64 MiB of /dev/shm hold neither NCCL's nor vLLM's buffers
@@ -57,7 +66,8 @@ def invocation(
         ours = (secret.variable for secret in plan.secrets if secret.program in ("", program.name))
         env = _ALWAYS | mounts.variables_inside(plan, environ) | env
         env = {name: value for name, value in env.items() if name not in filed}  # `-e` would outrank the file
-        return Invocation(container.wrap(argv, options, env, [name for name in ours if name not in filed]), {}, filed)
+        by_name = [name for name in ours if name not in filed]
+        return Invocation(container.wrap(through(argv), options, env, by_name), {}, filed)
     if gpus or not program.gpus.optional:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.visible_as for gpu in gpus)
     seen = {**environ, **env}
@@ -70,4 +80,4 @@ def invocation(
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in seen):
         own = ("localhost", "127.0.0.1", *([plan.host] if plan.host not in ports.WILDCARDS else ports.WILDCARDS))
         env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, (seen.get("no_proxy") or seen.get("NO_PROXY"), *own)))
-    return Invocation(argv, _ALWAYS | env)
+    return Invocation(through(argv), _ALWAYS | env)

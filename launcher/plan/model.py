@@ -21,8 +21,9 @@ SUPERVISOR = "supervisor"  # as a secret's program: the launcher uses it, and no
 CALLER = "environment"
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
 TUNING = ("VLLM_", "SGLANG_", "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
-_INCIDENTAL = ("name", "source", "folder", "link", "world_size")
-_LATER_POLICY = ("gpu_allow", "warmup_prompt")
+_INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop")
+OFF, IMPORTED, ASLEEP = STANDBYS = ("off", "imported", "asleep")
+_LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Policy:
     on_event: tuple[str, ...] = ()
     gpu_allow: tuple[str, ...] = ()
     warmup_prompt: int = 0
+    standby: str = OFF
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Plan:
     door: Door | None = None
     replicas: int = 1
     world_size: int = 1  # the workers of one replica, on all its nodes
+    hurries_stop: bool = False  # an engine with no work left is not given the time to free its memory piece by piece
 
     @property
     def kind(self) -> Engine:

@@ -9,7 +9,7 @@ from launcher import units
 from launcher.config.expansion import LATE, split_words
 from launcher.config.settings import Settings
 from launcher.errors import did_you_mean
-from launcher.plan.model import Policy
+from launcher.plan.model import OFF, STANDBYS, Policy
 
 NODE_VARIABLE = re.compile(r"LAUNCH_NODE_(\d+)_ENV_(.+)")
 ON_EVENT = "LAUNCH_ON_EVENT"
@@ -56,6 +56,12 @@ def cpus(text: str) -> str:
     return text if text in ("auto", "all") else ",".join(map(str, units.indices(text)))
 
 
+def _standby(text: str) -> str:
+    if (kind := OFF if text.lower() in ("0", "false", "no") else text.lower()) not in STANDBYS:
+        raise ValueError("expected off, imported or asleep")
+    return kind
+
+
 _POLICY: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("start_timeout", "health_interval", "health_timeout", "stable_after"), _duration),
     **dict.fromkeys(("stop_timeout", "drain_timeout"), units.seconds),
@@ -67,6 +73,7 @@ _POLICY: dict[str, Callable[[str], Any]] = {
     "gpu_share": units.boolean,
     "gpu_allow": lambda text: tuple(text.replace(",", " ").split()),
     "warmup_prompt": units.count,
+    "standby": _standby,
     "warmup": lambda text: tuple(filter(None, units.indices(text))),
 }
 _OTHER = (

@@ -15,7 +15,7 @@ from launcher.host import gpu_choice, gpus, ports, processes
 from launcher.host.gpus import Gpu
 from launcher.host.leases import Lease
 from launcher.plan.machine import memory_shortage
-from launcher.plan.model import ENGINE, Plan, Program
+from launcher.plan.model import ASLEEP, ENGINE, Plan, Program
 
 _TITLE_LENGTH = 15  # the kernel keeps no more of a name
 _LOCAL_PORT = re.compile(r"\w+://(?:127\.0\.0\.1|localhost):(\d+)")
@@ -28,6 +28,12 @@ class Placement:
     url: str = ""
     gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)  # by program
     cpus: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    second_port: int = 0  # an engine and its sleeper take turns
+
+    def of_slot(self, slot: int) -> "Placement":
+        if not (slot and self.second_port):
+            return self
+        return replace(self, port=self.second_port, url=f"{self.url.rpartition(':')[0]}:{self.second_port}")
 
     @property
     def all_gpus(self) -> list[Gpu]:
@@ -50,7 +56,7 @@ def fixed_ports(plan: Plan) -> dict[int, str]:
 
 
 def lease_for(plan: Plan, placement: Placement, run_id: str, group: str) -> Lease:
-    chosen = (placement.port if plan.server in plan.local else 0, placement.spare_port)
+    chosen = (placement.port if plan.server in plan.local else 0, placement.spare_port, placement.second_port)
     return Lease(
         run_id,
         plan.name,
@@ -109,9 +115,11 @@ def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[
     port = plan.port or (ports.pick(plan.host, taken) if plan.server in plan.local else 0)
     wants_spare = "${LAUNCH_SPARE_PORT}" in storage.to_json(plan.programs)
     chosen = _choose_gpus(plan, held, leaving, environ.get("CUDA_VISIBLE_DEVICES"))
+    spare_port = ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0
     return Placement(
         port=port,
-        spare_port=ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0,
+        spare_port=spare_port,
+        second_port=ports.pick(plan.host, {*taken, port, spare_port}) if plan.policy.standby == ASLEEP else 0,
         url=plan.url(plan.host, port) if plan.server in plan.local else "",
         gpus=chosen,
         cpus={program.name: _choose_cpus(plan, program, chosen[program.name]) for program in plan.local},

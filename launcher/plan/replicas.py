@@ -16,7 +16,7 @@ from launcher.host import ports
 from launcher.host.gpu_choice import GpuRequest
 from launcher.plan import options, paths, side_ports
 from launcher.plan.arguments import Arguments
-from launcher.plan.model import ENGINE, SUPERVISOR, Door, Plan, Program
+from launcher.plan.model import ASLEEP, ENGINE, SUPERVISOR, Door, Plan, Program
 
 MOST = 64
 _LONGEST_WAIT = 86400
@@ -63,7 +63,7 @@ def divide_gpus(settings: Settings, key: str, request: GpuRequest, each: int) ->
 def with_door(settings: Settings, arguments: Arguments, plan: Plan) -> Plan:
     """The Plan as it is, unless its settings ask for the door."""
     copies = count(settings)
-    if not settings.parse("LAUNCH_DOOR", units.boolean, False) and copies == 1:
+    if not settings.parse("LAUNCH_DOOR", units.boolean, False) and copies == 1 and plan.policy.standby != ASLEEP:
         for key in filter(settings.get, ("LAUNCH_DOOR_WAIT", "LAUNCH_DOOR_QUEUE")):
             settings.findings.warn(settings.where(key), f"{key} does nothing without the profile door.")
         return plan
@@ -115,7 +115,7 @@ def _read_door(settings: Settings, arguments: Arguments) -> Door:
 def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
     assert plan.door
     door, findings, where = plan.door, settings.findings, settings.where
-    asked = where("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR")
+    asked = where("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR") or where("LAUNCH_STANDBY")
     if not shutil.which(door.command[0]):
         findings.error(
             where("LAUNCH_DOOR_CMD") or asked,

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -60,10 +61,21 @@ def model_revision(model: str, argv: tuple[str, ...], environ: Mapping[str, str]
         if os.path.isdir(model):
             files = sorted((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in os.scandir(model))
             return f"files:{storage.digest(files)[:16]}"
-        revision = argv[argv.index("--revision") + 1] if "--revision" in argv else "main"
-        if re.fullmatch(r"[0-9a-f]{40}", revision):
-            return revision
-        home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-        cache = Path(environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-        return (cache / f"models--{model.replace('/', '--')}" / "refs" / revision).read_text().strip()
+        return _snapshot(model, argv, environ).name
     return None
+
+
+def model_folder(model: str, argv: tuple[str, ...], environ: Mapping[str, str]) -> Path | None:
+    with suppress(OSError):
+        return Path(model) if os.path.exists(model) else _snapshot(model, argv, environ)
+    return None
+
+
+def _snapshot(model: str, argv: tuple[str, ...], environ: Mapping[str, str]) -> Path:
+    options = dict(pairwise(argv))
+    home = environ.get("HF_HOME") or Path(environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    cache = Path(options.get("--download-dir") or environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    repository, revision = cache / f"models--{model.replace('/', '--')}", options.get("--revision", "main")
+    if not re.fullmatch(r"[0-9a-f]{40}", revision):
+        revision = (repository / "refs" / revision).read_text().strip()
+    return repository / "snapshots" / revision

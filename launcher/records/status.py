@@ -49,6 +49,7 @@ class Process:
     log_offset: int = 0
     identity: Identity | None = None
     family: tuple[Identity, ...] = ()
+    slot: int = 0  # a rank and its standby take turns in two
     # Of a program on another node:
     node: str = ""
     gpus: tuple[int, ...] = ()
@@ -64,7 +65,25 @@ class Process:
     def to_json(self) -> Json:
         fields = asdict(self)
         absent = ("identity", "family") if self.node else ("node", "gpus", "machine", "part_id", "part_offset")
-        return self.extra | {key: value for key, value in fields.items() if key not in (*absent, "extra")}
+        unsaid = (*absent, "extra", *["slot"] * (not self.slot))
+        return self.extra | {key: value for key, value in fields.items() if key not in unsaid}
+
+
+@dataclass(frozen=True)
+class Standby:
+    kind: str
+    state: str  # preparing, ready or none
+    memory: int = 0  # bytes of the host's
+    installation: str = ""  # the signature of what a sleeper has loaded
+
+
+@dataclass(frozen=True)
+class Downtime:
+    """The latest, from the last token to the first."""
+
+    seconds: float
+    phases: dict[str, float]
+    total: float = 0  # of all in this run
 
 
 @dataclass(frozen=True)
@@ -93,6 +112,12 @@ class Status:
     blocked: bool = False  # for a port, GPU or memory: a command goes on waiting
     hopeless: str = ""  # why a node would have its part restarted
     is_lost: bool = False
+
+    standby: Standby | None = None
+    spares: tuple[Process, ...] = ()  # its processes
+    is_ahead: bool = False  # it only imports so far, and needs no other run to make way
+    down_since: float | None = None  # its last token, while it gives none
+    downtime: Downtime | None = None
 
     # Of the latest start:
     timings: dict[str, float] = field(default_factory=dict)
@@ -124,6 +149,7 @@ class Status:
     def to_json(self) -> Json:
         """What is not known is left out, so that it hides nothing of the record when the two are merged."""
         fields = asdict(self) | {"processes": [process.to_json() for process in self.processes]}
+        fields["spares"] = [process.to_json() for process in self.spares]
         known = {key: value for key, value in fields.items() if value is not None or key in _NULLABLE}
         known[_WARNINGS] = known.pop("warnings")
         del known["extra"]
