@@ -17,20 +17,33 @@ _RETRY_SECONDS = 2.0
 
 
 class Actions:
-    def __init__(self, context: Context, group: Group, post: Callable[[Event, str], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        group: Group,
+        post: Callable[[Event, str], None],
+        follow_up: Callable[[], None] = lambda: None,
+    ) -> None:
         self._context, self._group, self._post = context, group, post
+        self._follow_up, self._starts = follow_up, None
         context.drafts = fresh_draft_health(context)
+        if group.spares:
+            from launcher.supervise.standby.starts import Starts
+
+            self._starts = Starts(context, group)
 
     async def start(self) -> Event:
         for child in self._group.children.values():
             if self._context.is_adoption and not child.is_running:
                 await child.terminate(0)  # the last supervisor may have started it, and died before it wrote that down
-        await self._bring_up(patience=self._context.policy.start_timeout)
+        await self._bring_up(self._context.policy.start_timeout, is_planned=True)
         return Event.UP
 
     async def watch(self) -> Event:
         from launcher.supervise.watch import Watch
 
+        if self._starts and self._context.record.verb != "part":
+            self._starts.reserve.prepare()
         watch = Watch(self._context, self._group, self._context.driver.xids, self._post)
         await lifetime.all_of(watch.run(), self._note_engine_change())
         return Event.DIED
@@ -46,15 +59,15 @@ class Actions:
 
     async def cycle(self, now: bool) -> Event:
         await self._persist(lambda: self._group.clear(drain=not now))
-        return await self.restart()
+        return await self.restart(is_planned=True)
 
-    async def restart(self) -> Event:
+    async def restart(self, is_planned: bool = False) -> Event:
         """What may pass by itself is waited out, and spends no restart."""
         self._context.publish(waiting=False)
 
         async def attempt() -> None:
             try:
-                await self._bring_up(patience=math.inf)
+                await self._bring_up(math.inf, is_planned)
             except Failure as failure:
                 if failure.code != Busy.code:
                     raise
@@ -66,14 +79,24 @@ class Actions:
 
     async def shut_down(self, now: bool) -> Event:
         await self._persist(lambda: self._group.clear(drain=not now))
+        if self._starts:
+            await self._persist(self._starts.reserve.discard)
+            await self._persist(self._group.clear)
         # Or a stop would return with that run still on the GPUs.
         while await lifetime.in_thread(resources.is_predecessor_stopping, self._context):
             await asyncio.sleep(0.05)
         return Event.CLEARED
 
-    async def _bring_up(self, patience: float) -> None:
-        await Startup(self._context, self._group).run(patience)
+    async def _bring_up(self, patience: float, is_planned: bool) -> None:
+        context = self._context
+        if self._starts and context.status.is_ahead:
+            await self._starts.get_ahead()
+            self._follow_up()  # the predecessor's stop is now due
+        await (
+            self._starts.bring_up(patience, is_planned) if self._starts else Startup(context, self._group).run(patience)
+        )
         await self._group.admission.admit()
+        context.downtime.stop()
 
     async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
         while True:

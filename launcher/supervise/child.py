@@ -11,6 +11,7 @@ from launcher.plan.model import ENGINE, Program
 from launcher.records.status import Cause, Process
 from launcher.storage import Json
 from launcher.supervise.context import Context
+from launcher.supervise.downtime import STOPPING
 from launcher.supervise.logs import Log
 
 
@@ -33,11 +34,13 @@ class Failure(LaunchError):
 
 class Child(ABC):
     def __init__(
-        self, context: Context, program: Program, changed: Callable[[], None], exits: "asyncio.Queue[Failure]"
+        self, context: Context, program: Program, changed: Callable[[], None], exits: "asyncio.Queue[Failure] | None"
     ) -> None:
+        """Without `exits` it is a standby's, whose end is no failure of the run."""
         self.context, self.program, self.name = context, program, program.name
         self.log = Log(context.run.log(program.name), context.hidden)
         self.logger = context.logger.bind(program=program.name)
+        self.is_spare = exits is None
         self.state = "stopped"  # or starting, ready, stopping
         self.has_served = False  # since its last start; such a program is given time to finish its work
         self.started = 0.0
@@ -49,12 +52,15 @@ class Child(ABC):
         return self.state in ("starting", "ready")
 
     def set_state(self, state: str) -> None:
+        if self.is_running and state in ("stopping", "stopped") and self.name == ENGINE and not self.is_spare:
+            self.context.downtime.tokens_ended()
+            self.context.downtime.enter(STOPPING)
         self.state = state
         self.has_served = state == "ready" or (self.has_served and state == "stopping")
         self._changed()
 
     def report_exit(self, how: str, code: int = 1, cause: Cause | None = None, signal: int = 0) -> None:
-        if self.is_running:
+        if self.is_running and self._exits:
             self._exits.put_nowait(Failure(f"{self.name} {how}", self.name, code, cause, signal))
         self.set_state("stopped")
 

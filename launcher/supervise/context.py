@@ -16,6 +16,7 @@ from launcher.host.processes import Identity
 from launcher.records.runs import Run
 from launcher.records.status import Status
 from launcher.supervise.cores import Cores
+from launcher.supervise.downtime import Stopwatch
 from launcher.supervise.driver import Driver
 from launcher.supervise.logger import logger_of
 from launcher.supervise.run_files import RunFiles
@@ -48,6 +49,8 @@ class Context:
         self.driver = Driver(self.placement.all_gpus, self.policy.health_timeout)
         self.drafts, self.cores = DraftHealth(), Cores()
         self.last_metrics: dict[str, float] = {}
+        self.downtime = Stopwatch(self)
+        self.called = asyncio.Event()  # the head wants a part that is ahead to go on
         self.check_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
         self._saved_milestones = _milestones(self.status)
@@ -57,6 +60,12 @@ class Context:
     @cached_property
     def api(self) -> "Api":
         return self.plan.api(self.placement.port, self.secret_values)
+
+    def follow_engine_to(self, slot: int) -> None:
+        if (moved := self.run.placement.of_slot(slot)) != self.placement:
+            self.placement = moved
+            vars(self).pop("api", None)
+            self.publish(url=moved.url)
 
     @property
     def folder(self) -> str:

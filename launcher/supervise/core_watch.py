@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.host.processes import Identity
@@ -11,7 +12,7 @@ from launcher.supervise import lifetime
 from launcher.supervise.context import Context
 from launcher.supervise.group import Group
 
-POLL = 1.0
+POLL, _QUICK_POLL = 1.0, 0.05
 STOPPED_FOR = 8.0  # a profiler or a checkpoint stops a process only for a moment
 _OUTLIVED_AFTER = 15.0  # an engine that scales down, or tolerates a lost rank, goes on without a core
 
@@ -45,7 +46,10 @@ async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, No
     try:
         await census(context, group)
         while True:
-            await asyncio.sleep(POLL)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_QUICK_POLL if since and time.monotonic() - since < POLL else POLL):
+                    await cores.one_has_ended.wait()
+            cores.one_has_ended.clear()
             cores.oom_killer_struck()
             verdict = await _judge(context, group, time.monotonic() - since if since else 0)
             cores.is_impaired = bool(verdict.trouble)

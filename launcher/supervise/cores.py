@@ -61,6 +61,7 @@ class Cores:
     def __init__(self) -> None:
         self.living: dict[Identity, Core] = {}
         self.is_impaired = False  # one is stopped or dead
+        self.one_has_ended = asyncio.Event()
         self._death: Death | None = None
         self._oom_kills: deque[tuple[float, int]] = deque()
 
@@ -101,6 +102,7 @@ class Cores:
         core = self.living[member]
         status = _wait_status(member, core.descriptor)
         self._release(member)
+        self.one_has_ended.set()
         if not self._death:
             is_oom = status in (None, signal.SIGKILL) and self.oom_killer_struck()
             self._death = Death(core.program, core.who, status, is_oom)

@@ -9,12 +9,13 @@ from dataclasses import replace
 from launcher.errors import Busy
 from launcher.host import leases, processes
 from launcher.host.processes import Identity
-from launcher.plan.model import ENGINE
+from launcher.plan.model import ENGINE, OFF, Program
 from launcher.plan.placement import lease_for
 from launcher.supervise import lifetime
 from launcher.supervise.admission import Admission
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
+from launcher.supervise.downtime import WAITING
 from launcher.supervise.local_child import BRIEF_PATIENCE, LocalChild
 from launcher.supervise.remote_child import RemoteChild
 
@@ -25,16 +26,29 @@ class Group:
     def __init__(self, context: Context) -> None:
         self.context, record = context, context.record
         self.exits: asyncio.Queue[Failure] = asyncio.Queue()
-        self.children: dict[str, Child] = {
-            program.name: (RemoteChild if program.node else LocalChild)(context, program, self.publish, self.exits)
-            for program in context.plan.programs
-        }
+        self.children = {program.name: self._child(program, self.exits) for program in context.plan.programs}
+        has_standby = context.policy.standby != OFF and not context.is_measured
+        self.spares = {rank.name: self._child(rank, None) for rank in context.plan.ranks if has_standby}
         lease = lease_for(context.plan, context.placement, record.lease_id, record.group)
         self._lease = replace(lease, since=record.started_at)
         self._has_left = False
         self.admission = Admission(context)
         for saved in context.status.processes:
             self.children[saved.name].adopt(saved)
+        for saved in context.status.spares:
+            self.spares[saved.name].adopt(saved)
+        for name, spare in self.spares.items():
+            if isinstance(spare, LocalChild) and isinstance(rank := self.children[name], LocalChild):
+                spare.slot = 1 - rank.slot
+                context.follow_engine_to(rank.slot)
+
+    def _child(self, program: Program, exits: "asyncio.Queue[Failure] | None") -> Child:
+        return (RemoteChild if program.node else LocalChild)(self.context, program, self.publish, exits)
+
+    @property
+    def _holds_lease(self) -> bool:
+        """A node's part that is ahead shares the lease's id with the part that serves."""
+        return not self._has_left and not (self.context.status.is_ahead and self.context.record.verb == "part")
 
     @property
     def engine(self) -> LocalChild | None:
@@ -47,10 +61,16 @@ class Group:
         known = [member for saved in self.context.status.processes for member in saved.family]
         return processes.family(self.context.run.marker, known, None, self.context.born_after)
 
+    def _all_but_spares(self) -> list[Identity]:
+        members = self.members()  # first, so that a process that a standby starts meanwhile is in neither or both
+        spared = {member for spare in self.spares.values() if spare.is_running for member in spare.family()}
+        return [member for member in members if member not in spared]
+
     def publish(self) -> None:
         summaries = tuple(child.summary() for child in self.children.values())
-        self.context.publish(processes=summaries)
-        members = (member for saved in summaries for member in (saved.identity, *saved.family))
+        spares = tuple(spare.summary() for spare in self.spares.values())
+        self.context.publish(processes=summaries, spares=spares)
+        members = (member for saved in (*summaries, *spares) for member in (saved.identity, *saved.family))
         self.keep_lease(holders=tuple(dict.fromkeys((Identity.own(), *filter(None, members)))))
 
     def keep_lease(self, holders: tuple[Identity, ...] | None = None, loading: bool | None = None) -> None:
@@ -65,7 +85,7 @@ class Group:
             self._write_lease()
 
     def _write_lease(self) -> None:
-        if not self._has_left:
+        if self._holds_lease:
             with suppress(OSError):
                 leases.write(self._lease)
 
@@ -81,7 +101,8 @@ class Group:
                 await child.terminate(patience, drain)
             except Busy as obstacle:
                 obstacles.append(str(obstacle))
-        await lifetime.kill_all(self.members)
+        await lifetime.kill_all(self._all_but_spares)
+        context.downtime.enter(WAITING)
         while not self.exits.empty():
             self.exits.get_nowait()
         self.keep_lease(loading=False)
@@ -90,11 +111,12 @@ class Group:
 
     async def leave(self) -> None:
         with suppress(Busy):
-            await lifetime.look(shutil.rmtree, self.context.run.dir / "overlay", True)
+            for folder in ("overlay", "standby"):
+                await lifetime.look(shutil.rmtree, self.context.run.dir / folder, True)
         await lifetime.all_of(*(child.release() for child in self.children.values() if isinstance(child, RemoteChild)))
-        self._has_left = True
+        held, self._has_left = self._holds_lease, True
         with suppress(OSError, Busy):
-            if self.context.record.lingers:
+            if held and self.context.record.lingers:
                 leases.write(replace(self._lease, kept_until=time.time() + LEASE_LINGERS))
-            elif not await lifetime.look(self.members):
+            elif held and not await lifetime.look(self.members):
                 leases.release(self._lease.id)

@@ -1,27 +1,31 @@
 """A program on this machine, in a container or not."""
 
 import asyncio
+import signal
 import subprocess
-import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from launcher import storage
 from launcher.host import containers, ports, processes
 from launcher.host.processes import Identity
-from launcher.plan.invocation import Invocation, container_name, invocation
-from launcher.plan.model import ENGINE
+from launcher.plan.invocation import Invocation, container_name, invocation, place
+from launcher.plan.model import ENGINE, OFF
+from launcher.plan.placement import Placement
 from launcher.records.runs import names_in
 from launcher.records.status import Cause, Process
 from launcher.storage import Json
-from launcher.supervise import lifetime
+from launcher.supervise import draining, lifetime
 from launcher.supervise.child import Child, Failure
 
 BRIEF_PATIENCE = 2.0  # for what has no work to finish; vLLM ignores SIGTERM while it starts
-_DRAIN_POLL = 0.1
+_LAST_WORDS = 0.5  # for an engine to send what it has left
 
 
 class LocalChild(Child):
+    slot = 0
     leader: Identity | None = None
     _known: tuple[Identity, ...] = ()
     _process: "subprocess.Popen[bytes] | None" = None
@@ -30,57 +34,102 @@ class LocalChild(Child):
     def container(self) -> containers.Container | None:
         return self.context.plan.container if self.program.is_rank else None
 
+    @property
+    def place(self) -> str:
+        return place(self.program, self.slot)
+
+    @property
+    def placement(self) -> Placement:
+        return self.context.run.placement.of_slot(self.slot)
+
     async def start(self) -> None:
-        context, plan = self.context, self.context.plan
-        call = await lifetime.in_thread(self._prepare) if self.container else self._invocation()
-        env = context.environ | call.env | plan.secret_env(self.name, context.secret_values)
         self.begin()
+        await self.spawn()
+
+    async def spawn(self, through: Callable[[list[str]], list[str]] = list) -> None:
+        context, plan = self.context, self.context.plan
+        call = await lifetime.in_thread(self._prepare, through) if self.container else self._invocation(through)
+        env = context.environ | call.env | plan.secret_env(self.name, context.secret_values)
         try:
             if plan.overlay and self.program.is_rank and not self.container:
-                await lifetime.in_thread(plan.overlay.build_view, context.run.dir / "overlay")
+                is_in_use = any(entry.pid for entry in self._in_both_slots)
+                await lifetime.in_thread(plan.overlay.build_view, context.run.dir / "overlay", is_in_use)
             with open(storage.open_append(self.log.path), "ab") as output, containers.env_file(call.env_file) as stdin:
                 self._process = lifetime.spawn(
-                    call.argv, env, context.run.marker + self.name, context.placement.cpus.get(self.name, ()),
+                    call.argv, env, context.run.marker + self.place, context.placement.cpus.get(self.name, ()),
                     cwd=context.folder, stdin=stdin, stdout=output, stderr=output,
                 )  # fmt: skip
         except OSError as error:
             raise Failure(f"{self.name} could not be started: {error}") from None
         self.leader = Identity.of(self._process.pid)
-        self.logger.info("process started", pid=self.leader.pid)
-        self._watcher = context.insist(partial(self._watch, self.leader), program=self.name)
+        if not self.is_spare:
+            self.logger.info("process started", pid=self.leader.pid)
+        self._begin_watching()
         self.set_state("starting")
 
-    def _invocation(self) -> Invocation:
-        context = self.context
-        where = context.placement, context.run.dir
-        return invocation(context.plan, self.program, *where, context.environ, context.secret_values)
+    @property
+    def _in_both_slots(self) -> list[Process]:
+        status = self.context.status
+        return [entry for entry in (*status.processes, *status.spares) if entry.name == self.name]
 
-    def _prepare(self) -> Invocation:
+    def _invocation(self, through: Callable[[list[str]], list[str]]) -> Invocation:
+        context = self.context
+        where = self.placement, context.run.dir
+        return invocation(
+            context.plan, self.program, *where, context.environ, context.secret_values, self.slot, through
+        )
+
+    def _prepare(self, through: Callable[[list[str]], list[str]]) -> Invocation:
         """For a container, this takes the runtime and a walk through the model's folder."""
         assert self.container
-        self.container.remove(containers.name_label(self.context.plan.name), self._other_runs)
-        return self._invocation()
+        self.container.remove(containers.name_label(self.context.plan.name), self._no_leftovers)
+        return self._invocation(through)
 
-    def _other_runs(self) -> list[str]:
-        """Their containers are no leftovers, whatever their name: a replica's, or a predecessor's that still serves."""
-        return [containers.run_label(run_id) for run_id in names_in("live") if run_id != self.context.run.id]
+    def _no_leftovers(self) -> list[str]:
+        """Whatever their containers' name: a replica's, or a predecessor's that still serves."""
+        others = [containers.run_label(run_id) for run_id in names_in("live") if run_id != self.context.run.id]
+        return [*others, *self._other_slot()]
+
+    def _other_slot(self) -> list[str]:
+        named = container_name(self.context.run.dir, self.program, 1 - self.slot)
+        return [containers.place_label(named)] if self.context.policy.standby != OFF else []
 
     def adopt(self, saved: Process | Json) -> None:
         super().adopt(saved := Process.of(saved))
-        self.leader, self._known = saved.identity, saved.family
+        self.leader, self._known, self.slot = saved.identity, saved.family, saved.slot
+        self._begin_watching()
+
+    def change_places(self, spare: "LocalChild") -> None:
+        for name in ("slot", "leader", "_known", "_process", "state", "has_served"):
+            ours = getattr(self, name)
+            setattr(self, name, getattr(spare, name))
+            setattr(spare, name, ours)
+        self.state = "starting" if self.leader else self.state  # also if it has ended since, so that this is reported
+        facts = {"pid": self.leader.pid} if self.leader else {}
+        self.logger.info("process started" if facts else "became the standby", **facts, slot=self.slot)
+        self.context.follow_engine_to(self.slot)
+        for child in (self, spare):
+            child._begin_watching()
+        self._changed()
+
+    def _begin_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        self._watcher = None
         if self.leader:
             self._watcher = self.context.insist(partial(self._watch, self.leader), program=self.name)
 
     async def _watch(self, leader: Identity) -> None:
         await lifetime.exit_of(leader)
         how = lifetime.how_it_ended(self._process)
-        self.logger.info("process ended", pid=leader.pid, how=how)
-        signal = max(0, -(self._process.returncode or 0)) if self._process else 0
-        self.report_exit(how, cause=Cause.KILLED if signal else Cause.EXITED, signal=signal)
+        if not self.is_spare:
+            self.logger.info("process ended", pid=leader.pid, how=how)
+        number = max(0, -(self._process.returncode or 0)) if self._process else 0
+        self.report_exit(how, cause=Cause.KILLED if number else Cause.EXITED, signal=number)
 
     def family(self) -> list[Identity]:
         leaders = [self.leader] if self.leader else []
-        marker = self.context.run.marker + self.name
+        marker = self.context.run.marker + self.place
         sessions = [leader.pid for leader in leaders]
         self._known = tuple(processes.family(marker, [*leaders, *self._known], sessions, self.context.born_after))
         return list(self._known)
@@ -90,7 +139,8 @@ class LocalChild(Child):
             return await lifetime.in_thread(self._family_listens_on, port)
         if self.container.has_own_network:  # its runtime forwards the port; the lease and a test bind have to do
             return True
-        held = await lifetime.in_thread(self.container.sockets, container_name(self.context.run.dir, self.program))
+        named = container_name(self.context.run.dir, self.program, self.slot)
+        held = await lifetime.in_thread(self.container.sockets, named)
         return held is None or ports.is_listener(held, port)
 
     def _family_listens_on(self, port: int) -> bool:
@@ -102,40 +152,46 @@ class LocalChild(Child):
 
     async def terminate(self, patience: float, drain: bool = False) -> None:
         was_serving = self.has_served and bool(await lifetime.look(self.family)) and not self.trouble()
+        is_idle = not self.is_spare
         if drain and was_serving and self.name == ENGINE and self.state == "ready":
-            await self._drain()
+            is_idle = await draining.until_idle(self.context, self)
         if self.leader and self.leader.stat():
             self.set_state("stopping")
-            # The leader alone: an engine whose workers are signalled too cannot finish its requests.
-            await lifetime.ask_to_end([self.leader], patience if was_serving else min(patience, BRIEF_PATIENCE))
-            if not self.leader.stat() and not self.container:
+            await self._end_leader(patience if was_serving else min(patience, BRIEF_PATIENCE), is_idle, drain)
+            if not self.container and (self.context.plan.hurries_stop or not self.leader.stat()):
+                # Python's resource tracker needs this moment to remove what is left in /dev/shm.
                 await lifetime.ask_to_end(await lifetime.look(self.family), min(patience, BRIEF_PATIENCE) / 2)
         if self.container and self.leader:
-            await lifetime.in_thread(self.container.remove, containers.run_label(self.context.run.id))
+            await lifetime.in_thread(self.container.remove, containers.run_label(self.context.run.id), self._other_slot)
         await lifetime.kill_all(self.family)
         if self._watcher:
             await asyncio.shield(self._watcher)
         self.leader = self._process = self._watcher = None
-        self.log.new_lines()
+        if not self.is_spare:
+            self.log.new_lines()
         self.set_state("stopped")
 
-    async def _drain(self) -> None:
-        """Idle means that both gauges are there and zero. Missing metrics say nothing."""
-        context = self.context
-        if context.plan.door or (context.status.health or {}).get("asleep"):
-            return  # the door has drained it by its own count; a sleeping engine's queue cannot move
-        deadline = time.monotonic() + context.policy.drain_timeout
-        while (left := deadline - time.monotonic()) > 0 and self.is_running:
-            metrics = await lifetime.in_thread(context.api.metrics, min(5, left))
-            if metrics.get("running") == 0 and metrics.get("waiting") == 0:
-                return
-            load = (
-                f"{metrics['running'] + metrics.get('waiting', 0):g} requests" if "running" in metrics else "no metrics"
-            )
-            context.publish(phase=f"draining ({load})")
-            await asyncio.sleep(_DRAIN_POLL)
-        context.note("drain timed out")
+    async def _end_leader(self, patience: float, is_idle: bool, drain: bool) -> None:
+        """The leader alone: an engine whose workers are signalled too cannot finish its requests.
+
+        After its last request, vLLM's core and then its server each take seconds to collect garbage and unload Python.
+        """
+        assert self.leader
+        context, asked = self.context, lifetime.ask_to_end([self.leader], patience)
+        if not (context.plan.hurries_stop and self.program.is_rank and is_idle):
+            return await asked
+
+        async def kill_once_done() -> None:
+            await asyncio.sleep(_LAST_WORDS)
+            while drain and self.name == ENGINE and await draining.load(context, _LAST_WORDS):  # one has slipped in
+                await asyncio.sleep(_LAST_WORDS)
+            for member in filter(None, (self.leader, *context.cores.living)):
+                with suppress(PermissionError):
+                    member.signal(signal.SIGKILL)
+
+        return await lifetime.first_of(asked, kill_once_done())
 
     def summary(self) -> Process:
         leader = self.leader if self.state != "stopped" else None
-        return replace(super().summary(), pid=leader.pid if leader else None, identity=leader, family=self._known)
+        own = replace(super().summary(), pid=leader.pid if leader else None, identity=leader)
+        return replace(own, family=self._known, slot=self.slot)

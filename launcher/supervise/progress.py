@@ -32,6 +32,8 @@ class Progress:
         if self._phase:
             self._timings[self._phase] = round(self._timings.get(self._phase, 0) + now - self._phase_began, 3)
         self._phase, self._phase_began = phase, now
+        if phase:
+            self._context.downtime.enter(phase)
         self._context.publish(phase=phase)
         if not isinstance(self._group.children.get(ENGINE), RemoteChild):  # or else they are mirrored
             self._context.publish(timings=dict(self._timings))

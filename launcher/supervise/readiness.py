@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from launcher.host import ports
@@ -11,6 +12,9 @@ from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.local_child import LocalChild
 
+if TYPE_CHECKING:
+    from launcher.engines.api import Api
+
 POLL = 0.01  # a refused connection costs microseconds, and every poll saved is downtime
 _SETTLE = 0.1  # a service with no check must at least not exit at once
 _ERRORS_TO_GIVE_UP = 5
@@ -18,8 +22,8 @@ _STILL_STARTING = (None, 503)
 _CLOCK_TICK = 0.02  # file times come from a coarser clock
 
 
-async def until_token(context: Context, engine: LocalChild) -> None:
-    host, port, errors = context.plan.host, context.placement.port, 0
+async def until_token(context: Context, engine: LocalChild, api: "Api | None" = None) -> None:
+    host, port, errors = context.plan.host, engine.placement.port, 0
     while True:
         while not await lifetime.in_thread(ports.accepts, host, port):
             await asyncio.sleep(POLL)
@@ -29,7 +33,7 @@ async def until_token(context: Context, engine: LocalChild) -> None:
             stranger = await lifetime.in_thread(ports.describe_listener, port)
             raise Failure(f"port {port} is answered by {stranger}, not by our engine")
         try:
-            await lifetime.in_thread(context.api.probe, context.policy.start_timeout)
+            await lifetime.in_thread((api or context.api).probe, context.policy.start_timeout)
             return
         except ProbeFailed as failure:
             context.publish(last_probe=context.redact(str(failure)))

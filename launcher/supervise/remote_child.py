@@ -47,7 +47,8 @@ class RemoteChild(Child):
         return replace(self.context.plan.part(program), port=self.context.placement.port)
 
     async def start(self) -> None:
-        self.begin()
+        if not self.is_spare:
+            self.begin()
         self.part_id, self.part, self._offset = f"{new_id()}-{self.name}", None, 0
         self._is_known_there = False
         self.set_state("starting")
@@ -62,6 +63,16 @@ class RemoteChild(Child):
         if self.is_running:
             self._is_known_there = True
             self._watcher = self.context.background(self._mirror())
+
+    async def take_part_of(self, spare: "RemoteChild") -> None:
+        """The node lets a part that is ahead go on as soon as it is followed in earnest."""
+        if spare._watcher:
+            await lifetime.cancel(spare._watcher)
+        self.begin()
+        self.part = None
+        self.adopt(replace(spare.summary(), state="starting", started=self.started, log_offset=self.log.start))
+        spare.part_id, spare.part, spare._watcher = "", None, None
+        spare.set_state("stopped")
 
     async def _mirror(self) -> None:
         while self.state != "stopped":
@@ -89,6 +100,7 @@ class RemoteChild(Child):
             secrets={secret.key: context.secret_values.get(secret.key, "") for secret in plan.secrets},
             origin=context.record.origin, measured=context.is_measured, offset=self._offset,
             is_new=not self._is_known_there, lingers=not self._is_slurm_step, siblings=siblings,
+            is_ahead=self.is_spare, replaces=context.record.replaces,
         )  # fmt: skip
         pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         link = lifetime.spawn(context.plan.link.command(self.program.node), context.environ, "link", **pipes)
@@ -116,10 +128,11 @@ class RemoteChild(Child):
         self.part, self._offset, self._link_trouble = part, update["offset"], ""
         self._machine, self._is_known_there = update["machine"], True
         self.log.append(update["log"])
-        if self.name == ENGINE and self.is_running:
+        if self.name == ENGINE and self.is_running and not self.is_spare:
             own = {kind: text for kind, text in self.context.status.warnings.items() if kind not in self._warned_of}
-            self._warned_of = tuple(part.warnings)
-            self.context.publish(warnings=own | part.warnings, **{key: getattr(part, key) for key in MIRRORED})
+            theirs = {kind: text for kind, text in part.warnings.items() if kind != "standby"}
+            self._warned_of = tuple(theirs)
+            self.context.publish(warnings=own | theirs, **{key: getattr(part, key) for key in MIRRORED})
         if part.is_lost:
             self.report_exit(f"on {self.program.node}: {part.reason}", cause=Cause.LOST)
         elif part.has_ended or (part.state is State.STOPPING and self.is_running):

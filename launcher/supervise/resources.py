@@ -4,12 +4,14 @@ import asyncio
 import random
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from launcher.errors import Busy, LaunchError
 from launcher.host import leases
 from launcher.host.gpus import Gpu
 from launcher.host.leases import Lease
 from launcher.plan import machine, placement
+from launcher.plan.model import ASLEEP
 from launcher.records.runs import Run
 from launcher.records.status import State
 from launcher.supervise import lifetime
@@ -43,6 +45,8 @@ def _obstacle(context: Context, group: Group, now: dict[str, Gpu]) -> str:
     listening = placement.fixed_ports(plan) | ({chosen.port: plan.host} if group.engine else {})
     reasons = [placement.port_obstacle(host, port, []) for port, host in listening.items()]
     held = [lease for lease in leases.live() if lease.id != own and not lease.is_reservation] if now else []
+    if any(spare.is_running for spare in group.spares.values()) and plan.policy.standby == ASLEEP:
+        now = {uuid: replace(gpu, pids=()) for uuid, gpu in now.items()}  # the driver may know it by other pids
     for program in plan.local:
         cards = (now[gpu.uuid] for gpu in chosen.gpus[program.name])
         reasons += [placement.gpu_obstacle(plan, program, held, gpu, advises=False) for gpu in cards]

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections import defaultdict
+from collections.abc import Set
 
 from launcher import storage, units
 from launcher.engines import dspark
@@ -15,7 +16,7 @@ from launcher.plan import machine
 from launcher.plan.model import ENGINE, Program
 from launcher.records.provenance import model_revision
 from launcher.records.status import Cause
-from launcher.supervise import lifetime, readiness, resources
+from launcher.supervise import gates, lifetime, readiness, resources
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.group import Group
@@ -23,7 +24,6 @@ from launcher.supervise.logs import Log
 from launcher.supervise.progress import Progress
 from launcher.supervise.remote_child import RemoteChild
 
-WARMUP_TOKENS = 16
 _LOG_POLL = 0.05
 
 
@@ -47,13 +47,28 @@ async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
         await readiness.until_service(context, child)
 
 
+class HeadStart:
+    """Where a start's programs come from. Here they are new."""
+
+    used: Set[str] = frozenset()  # the kinds of standby
+
+    @property
+    def wakes(self) -> bool:
+        """An engine that has passed its hook, its gates and its warm-up already."""
+        return False
+
+    async def start(self, child: Child) -> None:
+        await child.start()
+
+
 class Startup:
-    def __init__(self, context: Context, group: Group) -> None:
+    def __init__(self, context: Context, group: Group, source: HeadStart | None = None) -> None:
+        self._source = source or HeadStart()
         self._context, self._group, self._policy = context, group, context.policy
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
-        self._expected = list(context.policy.expect_log) if group.engine else []
-        self._progress, self._garbage = Progress(context, group), ""
+        self._gates = gates.LogGates(context.policy, bool(group.engine) and not self._source.wakes)
+        self._progress, self._garbage = Progress(context, group), (context.status.health or {}).get("garbage", "")
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
@@ -64,7 +79,13 @@ class Startup:
             context.publish(health={"serving": False, "asleep": False})
         if is_new:
             await resources.wait_for(context, group, patience)
-            if context.status.restarts and any(program.is_rank for program in context.plan.local):
+            if not context.status.ready_at:
+                await context.downtime.take_over()
+            if (
+                context.status.restarts
+                and not self._source.wakes
+                and any(program.is_rank for program in context.plan.local)
+            ):
                 await self._check_pins()
         began, context.drafts = time.monotonic(), fresh_draft_health(context)
         stalls = context.background(self._progress.tell_stalls())
@@ -96,15 +117,16 @@ class Startup:
         raise await self._group.exits.get()
 
     async def _bring_up(self, is_new: bool) -> None:
-        if is_new and self._policy.before_start and any(program.is_rank for program in self._context.plan.local):
+        is_hooked = self._policy.before_start and any(program.is_rank for program in self._context.plan.local)
+        if is_new and is_hooked and not self._source.wakes:
             await self._before_start()
         await lifetime.all_of(*map(self._start, self._group.children.values()))
         if self._group.engine:
-            await self._warm_up()
+            if not self._source.wakes:
+                await gates.warm_up(self._context.api, self._policy, self._progress.enter)
             await self._inspect(self._group.engine.program)
         self._read_logs()
-        if self._expected:
-            raise Failure(f"the engine never logged {self._expected[0]!r} (LAUNCH_EXPECT_LOG)", cause=Cause.GATE)
+        self._gates.require_expected()
 
     async def _inspect(self, program: Program) -> None:
         from launcher.supervise import inspection
@@ -116,14 +138,18 @@ class Startup:
         context.publish(model_revision=revision)
         for kind, text in (await lifetime.in_thread(inspection.warnings, context)).items():
             context.warn(kind, text)
-        self._garbage = await lifetime.in_thread(inspection.garbage, context)
+        before, self._garbage = self._garbage, await lifetime.in_thread(inspection.garbage, context)
+        if self._garbage and self._source.used and not before:
+            raise Failure(self._garbage, cause=Cause.GATE)
         context.warn("garbage", self._garbage)
 
     async def _start(self, child: Child) -> None:
         for name in child.program.after:
             await self._ready[name].wait()
         if not child.is_running:
-            await child.start()
+            if self._source.wakes and child is self._group.engine:
+                self._progress.enter("waking the standby")
+            await self._source.start(child)
         if child.state != "ready":
             self._progress.enter(f"starting {child.name}")
             if child is self._group.engine:
@@ -134,6 +160,8 @@ class Startup:
             if not child.is_running:
                 await asyncio.Future()  # its exit is on the way, with the reason
             child.set_state("ready")
+        if child.name == ENGINE and not self._context.plan.door:  # a door holds requests until the start is over
+            self._context.downtime.stop()
         self._ready[child.name].set()
 
     async def _before_start(self) -> None:
@@ -157,30 +185,6 @@ class Startup:
             reason = f"LAUNCH_BEFORE_START {how}: {said}".rstrip(": ")
             raise Failure(reason, code=Busy.code) if hook.returncode == Busy.code else Failure(reason, cause=Cause.GATE)
 
-    async def _warm_up(self) -> None:
-        from launcher.engines.api import ProbeFailed
-
-        api, timeout = self._context.api, self._policy.start_timeout
-
-        def request(prompt: str) -> None:
-            if api.embeds:
-                api.probe(timeout)
-            elif (tokens := api.complete(prompt, WARMUP_TOKENS, timeout, exactly=True)[1]) != WARMUP_TOKENS:
-                raise ProbeFailed(f"{tokens} of {WARMUP_TOKENS} tokens came back")
-
-        rounds = [
-            (f"warm-up at concurrency {width}", [f"Warm-up {number}: count on." for number in range(width)])
-            for width in self._policy.warmup
-        ]
-        if self._policy.warmup_prompt:
-            rounds.append(("warm-up with a long prompt", [" a" * self._policy.warmup_prompt]))  # a token each
-        for phase, prompts in rounds:
-            self._progress.enter(phase)
-            try:
-                await lifetime.all_of(*(lifetime.in_thread(request, prompt) for prompt in prompts))
-            except ProbeFailed as failure:
-                raise Failure(f"the {phase} failed: {failure}", cause=Cause.GATE) from None
-
     async def _read_logs_forever(self) -> None:
         while True:
             await asyncio.sleep(_LOG_POLL)
@@ -192,9 +196,6 @@ class Startup:
             if child.state == "starting" and child.program.ready.startswith("log:"):
                 self._unread[child.name] += lines
             for line in lines:
-                self._expected = [pattern for pattern in self._expected if not re.search(pattern, line)]
-                if rejected := next((p for p in self._policy.reject_log if re.search(p, line)), None):
-                    reason = f"{child.name} logged {rejected!r} (LAUNCH_REJECT_LOG): {line.strip()[:300]}"
-                    raise Failure(reason, cause=Cause.GATE)
+                self._gates.see(child.name, line)
                 if child.name == ENGINE and child.state == "starting":
                     self._progress.see(line)

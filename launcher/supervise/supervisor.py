@@ -41,8 +41,8 @@ class Supervisor:
         self.upkeep = Upkeep(context, self.group)
         self.inbox: asyncio.Queue[Message] = asyncio.Queue()
         self._machine = Machine(status.state, status.restarts, status.streak, status.failing)
-        self._actions = Actions(context, self.group, self._report)
         self._hooks, self._follow_ups = Hooks(context), FollowUps(context, handover or {})
+        self._actions = Actions(context, self.group, self._report, self._follow_ups.begin)
         self._task: asyncio.Task[None] | None = None
         self._epoch = 0
         self._is_urgent = False

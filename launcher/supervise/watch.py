@@ -33,6 +33,7 @@ class Watch:
         self._hopeless: dict[str, str] = {}
         self._program_troubles: dict[str, str] = {}
         self._sick_since: dict[str, float] = {}
+        self._served_at = time.time()
         self._gpus: list[gpus.Gpu] = []
         self._was_serving = (context.status.health or {}).get("serving")
 
@@ -101,6 +102,7 @@ class Watch:
         self._group.engine.new_lines()
         await health.check()
         self._troubles["probe"] = health.trouble
+        self._served_at = self._served_at if health.last_failure else time.time()
         self._publish_health()
         if await self._gives_up("probe", health.hopeless):
             raise Failure(health.hopeless, cause=Cause.NO_TOKEN)
@@ -187,7 +189,11 @@ class Watch:
             {"index": gpu.index, "used": gpu.used, "own": gpu.used_by(ours), "total": gpu.total} for gpu in self._gpus
         ]
         if self._health:
-            self._context.publish(health=self._health.summary() | {"gpu_memory": memory})
+            self._context.publish(health=(health := self._health.summary()) | {"gpu_memory": memory})
+            if health["serving"]:
+                self._context.downtime.tokens_came_back()
+            else:
+                self._context.downtime.tokens_ended(self._served_at if self._health.last_failure else None)
 
     def _report(self) -> None:
         troubles = (*self._program_troubles.values(), *self._troubles.values(), *self._context.drafts.alarms)
