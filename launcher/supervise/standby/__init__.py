@@ -1,0 +1,1 @@
+"""A supervisor's standbys. Only a run that has one loads this."""
