@@ -1,5 +1,6 @@
 """`launch doctor`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -31,6 +32,7 @@ def doctor(
     from launcher.plan import machine
     from launcher.plan.compose import compose
     from launcher.preflight import setups
+    from launcher.standby import room
 
     known = names.configs(names.find_root(root))
     name = name or ("vllm" if "vllm" in known else next(iter(known), "vllm"))
@@ -48,6 +50,7 @@ def doctor(
         except LaunchError as error:
             findings.error("", str(error))
     facts = {"files": common.where_from(composition), **machine.survey(composition.plan, composition.installation)}
+    facts["standby"] = room.survey(composition.plan, composition.installation, os.environ)
     facts |= {"fit": str(fit)} if fit else {}
     if as_json:
         estimate = fit and vars(fit) | {"needed": fit.needed, "cache": fit.cache, "tokens": fit.tokens}

@@ -9,7 +9,7 @@ from launcher import units
 from launcher.cli.common import AnyRoot, AnySite, AsJson
 from launcher.cli.output import listed, print_json, say, shortened, table
 from launcher.errors import ConfigError
-from launcher.oncall.events import in_words
+from launcher.oncall.events import downtime, in_words
 from launcher.operate import history
 from launcher.operate.overview import live_status
 from launcher.records import runs
@@ -17,7 +17,7 @@ from launcher.records.runs import Run
 from launcher.records.status import State
 from launcher.storage import Json
 
-_LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason")
+_LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason", "downtime")
 Moment = Annotated[str | None, typer.Option(help="A date or time (2026-12-24, 2026-12-24T18:00), or an age (12h, 7d).")]
 
 
@@ -54,14 +54,26 @@ def runs_command(
     statuses = (status.to_json() for status in history.listed(name, state, since, until, limit))
     found: list[Json] = [{key: status.get(key) for key in _LISTED} for status in statuses]
     rows = (
-        (r["run_id"], r["name"], r["state"], units.clock(r["started_at"]), r["restarts"], shortened(r["reason"]))
+        (
+            r["run_id"],
+            r["name"],
+            r["state"],
+            units.clock(r["started_at"]),
+            r["restarts"],
+            _down(r),
+            shortened(r["reason"]),
+        )
         for r in found
     )
     if as_json:
         print_json(found)
     else:
-        print(table(("RUN", "NAME", "STATE", "STARTED", "RESTARTS", "REASON"), rows) if found else "No runs.")
+        print(table(("RUN", "NAME", "STATE", "STARTED", "RESTARTS", "DOWN", "REASON"), rows) if found else "No runs.")
     return say(*(["There may be more: --limit 0 lists all."] if found and len(found) == limit else []))
+
+
+def _down(row: Json) -> str:
+    return units.span(row["downtime"]["total"]) if row["downtime"] else ""
 
 
 def _story(run: Run, whole: Json) -> str:
@@ -77,6 +89,7 @@ def _story(run: Run, whole: Json) -> str:
         "model": f"{whole['plan']['model']} {whole.get('model_revision') or ''}",
         "GPUs": ", ".join(f"{gpu['index']} {gpu['name']} (driver {whole['driver']})" for gpu in whole["gpu_details"]),
         "start-up": ", ".join(f"{phase} {seconds:.1f}s" for phase, seconds in whole.get("timings", {}).items()),
+        "downtime": downtime(whole["downtime"]) if whole.get("downtime") else "",
         "KV cache": f"{whole['kv_cache_tokens']:,} tokens" if whole.get("kv_cache_tokens") else "",
         "folder": whole["dir"],
     }

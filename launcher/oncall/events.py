@@ -3,11 +3,18 @@
 from launcher.storage import Json
 
 
+def downtime(figure: Json) -> str:
+    phases = ", ".join(f"{phase} {seconds:.1f}s" for phase, seconds in figure["phases"].items() if seconds >= 0.05)
+    return f"no tokens for {figure['seconds']:.1f}s: {phases}".rstrip(": ")
+
+
 def in_words(event: Json) -> str:
     """All but changes of state are indented."""
     if event["event"] == "state":
         return f"{event['state']}: {event.get('reason', '')}".rstrip(": ")
     if event["event"] in ("process started", "process ended"):
         return f"  {event['process']} (pid {event['pid']}) {event.get('how', 'started')}"
+    if event["event"] == "downtime":
+        return f"  {downtime(event)}"
     facts = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("event", "at"))
     return f"  {event['event']}: {facts}".rstrip(": ")

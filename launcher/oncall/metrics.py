@@ -33,6 +33,10 @@ _MEANINGS = {
     "door_waiting": "Requests that wait at the door for an engine.",
     "replica_serving": "Tokens come back from this replica.",
     "replica_restarts_total": "Restarts of this replica.",
+    "standby_ready": "A standby waits beside the engine.",
+    "downtime_seconds_total": "From a last token to the next first one, over the run's starts and restarts.",
+    "last_downtime_seconds": "From the last token to the first, at the latest start or restart.",
+    "last_downtime_phase_seconds": "The same, by phase.",
     "draft_acceptance": "The share of draft tokens that are accepted.",
     "drafts_lost": "A drafter alarm stands.",
     "requests_running": "Requests that the engine works on.",
@@ -89,6 +93,14 @@ def _of_name(row: Json) -> Iterator[Sample]:
 
 def _of_engine(row: Json, labels: dict[str, str]) -> Iterator[Sample]:
     health = rows.health(row)
+    if standby := row.get("standby"):
+        yield "standby_ready", labels | {"kind": standby["kind"]}, standby["state"] == "ready"
+    if down := row.get("downtime"):
+        yield "downtime_seconds_total", labels, down["total"]
+        yield "last_downtime_seconds", labels, down["seconds"]
+        yield from (
+            ("last_downtime_phase_seconds", labels | {"phase": at}, span) for at, span in down["phases"].items()
+        )
     for key, (metric, scale) in _OF_HEALTH.items():
         if health.get(key) is not None:
             yield metric, labels, health[key] * scale

@@ -30,6 +30,7 @@ from launcher.records import diff, provenance, runs
 from launcher.records.runs import Run
 from launcher.records.status import Status
 from launcher.storage import Json
+from launcher.supervise import control
 from launcher.supervise.spawn import spawn
 
 _LOG_BYTES_A_REPLY = 2**20
@@ -67,6 +68,12 @@ def fetch(request: Json) -> Any:
     from launcher.preflight.fetch import TASK
 
     return TASK.serve(request)
+
+
+def read_ahead(request: Json) -> Any:
+    from launcher.preflight.fetch import READ_AHEAD
+
+    return READ_AHEAD.serve(request)
 
 
 def _leftovers(plan: Plan, request: Json) -> list[Run]:
@@ -136,6 +143,8 @@ def run(request: Json) -> None:
     elif not part.exists:
         raise NotRunning("the node no longer knows this run")
     adoption.adopt(part, needs_secrets=False)
+    if not request.get("is_ahead") and part.read_status().is_ahead:
+        control.ask(part, "go")
     signal.signal(signal.SIGTERM, lambda *_: adoption.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
     hidden = [*request["secrets"].values(), *secrets.in_environment(os.environ)]
@@ -173,17 +182,30 @@ def _start(part: Run, request: Json) -> None:
     facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")}
     facts |= {"verb": "part", "engine": _engine(plan)}
     wanted = Request(plan, request["secrets"], {**os.environ, **plan.inherited}, facts)
-    leftovers = _leftovers(plan, request)
+    leftovers, is_ahead = _leftovers(plan, request), request.get("is_ahead", False)
+    serving = [old for old in leftovers if is_ahead and not old.read_status().is_ahead]
     _refuse_cancelled(part)  # after the listing: a part that has been stopped may have a successor among them
-    for old in leftovers:
+    for old in (old for old in leftovers if old not in serving):
         if adoption.adopt(old, needs_secrets=False):
             adoption.tell(old, "stop", now=True, why="left over")
             waiting.until_ended(old)
     with intent.lock():
         _refuse_cancelled(part)
-        for lease_id in set(_lingering(plan, request)) - {request["lease_id"]}:
-            leases.release(lease_id)
-        spawn(start.create(wanted, part, []), wanted.secrets, wanted.environ)
+        if is_ahead:
+            start.record(wanted, part, _place_ahead(wanted, serving, request), is_ahead=True)
+        else:
+            for lease_id in set(_lingering(plan, request)) - {request["lease_id"]}:
+                leases.release(lease_id)
+            start.create(wanted, part, [])
+        spawn(part, wanted.secrets, wanted.environ)
+
+
+def _place_ahead(wanted: Request, serving: list[Run], request: Json) -> placement.Placement:
+    """Where it will go once the part before it has ended. It takes no lease until then."""
+    if own := [old for old in serving if old.read_record().lease_id == request["lease_id"]]:
+        return own[-1].placement
+    leaving = [lease.id for lease in leases.live() if lease.group in (request["group"], *request["replaces"])]
+    return placement.place(wanted.plan, *displacement.split_leases(leaving), wanted.environ)
 
 
 def stop(request: Json) -> None:
@@ -203,7 +225,7 @@ def release(request: Json) -> None:
 
 
 VERBS: dict[str, Callable[[Json], Any]] = {
-    verb.__name__: verb for verb in (inspect, boot, read, deep, fetch, check, run, stop, release)
+    verb.__name__: verb for verb in (inspect, boot, read, deep, fetch, read_ahead, check, run, stop, release)
 }
 
 

@@ -16,6 +16,7 @@ from launcher.plan.model import ENGINE, Plan
 from launcher.plan.placement import Placement
 from launcher.records import runs
 from launcher.records.runs import Run
+from launcher.standby import room
 
 _FOR_A_RETURN = "-reserved"  # ends the id of a reservation that an operation made; a sweep's also has its pid
 
@@ -117,6 +118,7 @@ def try_placement(plan: Plan, findings: Findings, displace: bool = False) -> Pla
     refuse_taken_port(plan, plan.port, leaving, lambda run: run.id in leaving)
     fixed, *_ = (fleet.check(replicas.replica(plan, index), leaving, findings) for index in range(plan.replicas))
     chosen = place_all(plan, leaving)[0]
+    room.require(plan, chosen, os.environ)
     return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
 
 

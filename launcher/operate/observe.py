@@ -36,9 +36,10 @@ def observe() -> World:
 def _see(run: Run) -> Seen:
     """A run whose status is damaged counts as live, and in need of a supervisor, until that is known better."""
     seen = Seen(run.id, name_of(run), is_supervised=False)
+    is_ahead = False
     with suppress(LaunchError, OSError):
         status = run.read_status()
-        supervisor = status.supervisor
+        supervisor, is_ahead = status.supervisor, status.is_ahead
         seen = replace(
             seen,
             is_live=not status.has_ended,
@@ -52,7 +53,7 @@ def _see(run: Run) -> Seen:
         record = run.read_record()
         seen = replace(
             seen,
-            waits_for=tuple(lease for lease in record.replaces if lease not in record.overlaps),
+            waits_for=tuple(lease for lease in record.replaces if lease not in record.overlaps and not is_ahead),
             is_arm=record.owner is not None,
             is_orphan=seen.is_orphan or (record.owner is not None and not record.owner.alive),
             door_port=record.door_port,

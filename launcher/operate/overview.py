@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _PUBLIC = ("name", "run_id", "state", "reason", "url", "restarts", "phase", "started_at", "ready_at", "health", "gpus")
 _OF_A_PROCESS = ("name", "pid", "state", "node", "gpus")
-_OF_A_REPLICA = ("run_id", "state", "url", "gpus", "processes", "health", "reason", "restarts")
+_OF_A_REPLICA = ("run_id", "state", "url", "gpus", "processes", "health", "reason", "restarts", "standby", "downtime")
 
 
 def name_of(run: Run) -> str:
@@ -146,6 +146,8 @@ def _row(run: Run) -> Json:
         "supervisor_pid": status.supervisor and status.supervisor.pid,
         "processes": [{key: entry[key] for key in _OF_A_PROCESS if key in entry} for entry in fields["processes"]],
         "warnings": dict(status.warnings),
+        "standby": status.standby and {key: fields["standby"][key] for key in ("kind", "state", "memory")},
+        "downtime": fields.get("downtime"),
     }
 
 

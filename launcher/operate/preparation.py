@@ -49,7 +49,7 @@ def _is_surplus(run: Run, wanted: Intent) -> bool:
 def prove(request: Request, say: Callable[[str], None], deep: bool) -> None:
     """Let the engine build its whole configuration, and then have the model at hand."""
     from launcher.preflight import deep as deep_check
-    from launcher.preflight.fetch import fetch
+    from launcher.preflight.fetch import READ_AHEAD, fetch
 
     if deep:
         say(f"Checking that {request.plan.name} will start, before anything is stopped.")
@@ -58,6 +58,7 @@ def prove(request: Request, say: Callable[[str], None], deep: bool) -> None:
         for finding in findings:
             say(str(finding))
     fetch(request.plan, request.secrets, say)
+    READ_AHEAD.everywhere(request.plan, request.secrets, say)
 
 
 def describe(going: list[Run], request: Request) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from launcher.errors import Busy, Damaged
 from launcher.host import processes
 from launcher.host.processes import MARKER, Identity
+from launcher.plan.invocation import place
 from launcher.records.runs import Run
 from launcher.records.status import Process, State, Status
 from launcher.supervise import control
@@ -30,9 +31,13 @@ def readable_status(run: Run) -> Status:
 def _rebuilt(run: Run) -> Status:
     record, found = run.read_record(), []
     for program in run.plan.local:
-        if family := processes.family(run.marker + program.name, ()):
+        slots = [event["slot"] for event in run.events() if event.get("process") == program.name and "slot" in event]
+        slot = slots[-1] if slots else 0
+        if family := processes.family(run.marker + place(program, slot), ()):
             leader = min(family, key=lambda member: (member.started, member.pid))
-            found.append(Process(program.name, "starting", leader.pid, identity=leader, family=tuple(family)))
+            found.append(
+                Process(program.name, "starting", leader.pid, identity=leader, family=tuple(family), slot=slot)
+            )
     states = [event for event in run.events() if event.get("event") == "state"]
     ready_at = next((event["at"] for event in states if event["state"] == State.READY), None)
     status = Status(run.id, record.name, record.started_at, State.STARTING, url=run.placement.url, ready_at=ready_at)

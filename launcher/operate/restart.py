@@ -10,24 +10,24 @@ from launcher.operate import adoption, completion, fleet, intent, overview, up, 
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
 from launcher.plan import recovery
+from launcher.plan.model import ASLEEP
 from launcher.records import provenance
 from launcher.records.runs import Run
 
 
 def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = True) -> None:
-    """Its own supervisor restarts a live run. Behind a door, successors take over one at a time."""
+    """Its own supervisor restarts a live run. Behind a door, sleepers or successors take over one at a time."""
     name = run.plan.name
     world = reconciler.run([name], starts=False)
     current = world.intents.get(name)
     if current and current.wanted and not world.run(run.id).goes_on and run.id in (current.run_id, *current.runs):
         run = current.run
-    if world.run(run.id).goes_on and not run.plan.door and adoption.adopt(run):
-        fleet.check(run.plan, [run.id], Findings())
-        restarts = waiting.wait(run, lambda status: True).restarts
-        if adoption.tell(run, "restart", now):
-            if wait:
-                _until_restarted(reconciler, run, restarts)
-            return
+    replicas = [Run(run_id) for run_id in world.going_on(current.runs)] if current and run.plan.door else []
+    in_place = replicas if all(replica.id and _has_sleeper(replica) for replica in replicas) else []
+    in_place = in_place or [run] * (world.run(run.id).goes_on and not run.plan.door)
+    # The next one goes down only when this one is back.
+    if in_place and all(_restart_in_place(reconciler, one, now, wait or one != in_place[-1]) for one in in_place):
+        return
     if run.read_record().owner:
         raise NotRunning(f"{name} was a sweep's arm. Use `launch replay {run.id}`.")
     is_current = current is not None and current.run_id == run.id
@@ -37,6 +37,22 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     begun = up.begin(reconciler, request, up.Options(displace=is_live, anywhere=True, now=now, anew=True))
     if wait:
         completion.complete(reconciler, begun.intent)
+
+
+def _has_sleeper(run: Run) -> bool:
+    standby = overview.live_status_of(run).standby
+    return standby is not None and (standby.kind, standby.state) == (ASLEEP, "ready")
+
+
+def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool) -> bool:
+    """Returns whether it had a supervisor to tell."""
+    if not adoption.adopt(run):
+        return False
+    fleet.check(run.plan, [run.id], Findings())
+    restarts = waiting.wait(run, lambda status: True).restarts
+    if (is_told := bool(adoption.tell(run, "restart", now))) and wait:
+        _until_restarted(reconciler, run, restarts)
+    return is_told
 
 
 def _until_restarted(reconciler: Reconciler, run: Run, restarts: int) -> None:

@@ -17,10 +17,11 @@ from launcher.operate.observe import observe
 from launcher.operate.request import Request
 from launcher.operate.world import World
 from launcher.plan import placement, replicas
-from launcher.plan.model import Plan
+from launcher.plan.model import OFF, Plan
 from launcher.plan.placement import Placement
 from launcher.records import runs
 from launcher.records.runs import Run
+from launcher.standby import room
 from launcher.storage import Json
 from launcher.supervise.spawn import spawn
 
@@ -130,17 +131,30 @@ def create(
 ) -> Run:
     """Place, lease and record a run. `fixed` has the address of an engine on another node."""
     plan = request.plan
-    facts: Json = {"lease_id": run.id, "group": run.id, "foreground": False, "origin": fleet.origin()} | request.facts
+    facts: Json = {"lease_id": run.id, "group": run.id} | request.facts
     replaces = [*(old.id for old in displaced), *doors]
     with leases.locked():
         leases.discard_lapsed()
         held, free = displacement.split_leases([*replaces, facts["lease_id"]], returning)
         chosen = placement.place(plan, held, free, request.environ)
         chosen = replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
+        room.require(plan, chosen, request.environ)
         lease = placement.lease_for(plan, chosen, facts["lease_id"], facts["group"])
         leases.write(replace(lease, holders=(Identity.own(),)))
-    used = chosen.all_gpus
-    record = {
+    facts = {"replaces": [*replaces, *facts.get("overlaps", ())]} | facts
+    try:
+        record(replace(request, facts=facts), run, chosen, is_ahead=bool(displaced) and plan.policy.standby != OFF)
+    except OSError:
+        leases.release(lease.id)
+        raise
+    return run
+
+
+def record(request: Request, run: Run, chosen: Placement, is_ahead: bool) -> None:
+    plan, used = request.plan, chosen.all_gpus
+    facts = {
+        "foreground": False,
+        "origin": fleet.origin(),
         "name": plan.name,
         "user": processes.user_name(),
         "uid": os.getuid(),
@@ -150,12 +164,6 @@ def create(
         "placement": chosen,
         "gpu_details": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "memory": gpu.total} for gpu in used],
         "driver": gpus.driver_version() if used else None,
-        "replaces": [*replaces, *facts.get("overlaps", ())],
     }
     indices = [gpu.index for gpu in chosen.gpus.get("engine", used)]
-    try:
-        run.create(record | facts, url=chosen.url, gpus=indices, starter=asdict(Identity.own()))
-    except OSError:
-        leases.release(lease.id)
-        raise
-    return run
+    run.create(facts | request.facts, url=chosen.url, gpus=indices, starter=asdict(Identity.own()), is_ahead=is_ahead)

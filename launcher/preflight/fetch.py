@@ -10,6 +10,7 @@ from launcher.preflight import models
 from launcher.preflight.command_line import CommandLine
 from launcher.preflight.interpreter import Interpreter, interpreter_of
 from launcher.preflight.ranks import Say, Task
+from launcher.standby import weights
 
 _TIMEOUT = 7 * 86400  # the client has its own, for a connection that stalls
 _SECONDS_A_LINE = 30
@@ -75,3 +76,4 @@ def _download(interpreter: Interpreter, found: models.Found, say: Say) -> None:
 
 
 TASK = Task("fetch", _fetch_here, _TIMEOUT)
+READ_AHEAD = Task("read_ahead", weights.read_ahead, _TIMEOUT)

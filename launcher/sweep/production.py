@@ -14,6 +14,7 @@ from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
 from launcher.operate.world import World
 from launcher.plan import recovery
+from launcher.plan.model import ENGINE
 from launcher.records import holds, runs
 from launcher.records.runs import Run
 from launcher.records.status import State, Status
@@ -149,7 +150,9 @@ class Node:
         """None where the engine is out of this machine's reach, or gives no text."""
         with suppress(ProbeFailed, LaunchError):
             secrets = recovery.secret_values(wanted.run.plan, self._reconciler.credentials_of(wanted)[0])
-            return measure.greedy_outputs(wanted.run.plan.api(wanted.run.placement.port, secrets), _GREEDY_TIMEOUT)
+            engine = wanted.run.read_status().process(ENGINE)
+            port = wanted.run.placement.of_slot(engine.slot if engine else 0).port
+            return measure.greedy_outputs(wanted.run.plan.api(port, secrets), _GREEDY_TIMEOUT)
         return None
 
 
