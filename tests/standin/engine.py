@@ -48,6 +48,13 @@ def option(name, default=None):
     return sys.argv[sys.argv.index(name) + 1] if name in sys.argv else default
 
 
+def take_gpu_memory(is_asleep=False):
+    if "--enable-sleep-mode" in sys.argv and "FAKE_NVML" in os.environ:
+        importlib.import_module("pynvml").hold(
+            1.3 if is_asleep else 80 * float(option("--gpu-memory-utilization", 0.9))
+        )
+
+
 def core():
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as title:
         title.write(knob("core_title", "VLLM::EngineCore"))
@@ -146,12 +153,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def change_sleep(self, path):
         """Only /sleep and /wake_up move the gauge."""
+        if knob("fails_to") == path:
+            return self.reply(500, {"error": "broken"})
+        while knob("hangs_at") == path:
+            time.sleep(0.05)
+        take_gpu_memory(is_asleep=path == "/sleep")
         self.server.has_slept = {"/sleep": True, "/wake_up": False}.get(path, self.server.has_slept)
         if path in ("/sleep", "/pause"):
             self.server.awake.clear()
         else:
             self.server.awake.set()
-        self.reply(200, {})
+        return self.reply(200, {})
 
     def complete(self, request):
         server, began = self.server, time.monotonic()
@@ -171,7 +183,8 @@ class Handler(BaseHTTPRequestHandler):
         server.count(rank, time_to_first_token_seconds_sum=request.get("ttft", time.monotonic() - began))
         server.count(rank, inter_token_latency_seconds_sum=gaps * pause, inter_token_latency_seconds_count=gaps)
         choice = {"text": " ".join(words)}
-        if ids := knob("token_ids"):  # repeated to the length of the answer
+        is_spoilt = knob("garbage_after_sleep") and server.requests["/wake_up"]
+        if ids := "0" if is_spoilt else knob("token_ids"):  # repeated to the length of the answer
             ids = (str(ids).split() * len(words))[: len(words)]
             choice = {"text": "".join("!" if one == "0" else f" w{one}" for one in ids)}
             choice |= {"token_ids": list(map(int, ids))} if request.get("return_token_ids") else {}
@@ -250,6 +263,7 @@ def serve():
         sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
     if failure := knob("fails"):
         sys.exit(failure)
+    take_gpu_memory()
     print("" if script else "GPU KV cache size: 12,345 tokens", flush=True)
     if "--headless" in sys.argv:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -265,6 +279,7 @@ def serve():
         server.is_stopping, deadline = True, time.monotonic() + float(option("--shutdown-timeout", 0))
         while server.counters["num_requests_running"] and time.monotonic() < deadline:
             time.sleep(0.01)
+        time.sleep(float(knob("tears_down", 0)))
         os._exit(0)
 
     signal.signal(signal.SIGTERM, shut_down)

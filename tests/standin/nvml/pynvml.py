@@ -28,6 +28,20 @@ def _handle():
     return Path(f"{os.environ['FAKE_NVML']}.open-{os.getpid()}")
 
 
+def hold(gib):
+    """For a stand-in engine that takes memory, on every card."""
+    if gib > 80 - sum(amount for pid, amount in held().items() if pid != os.getpid()):
+        raise MemoryError("CUDA out of memory")
+    Path(f"{os.environ['FAKE_NVML']}.draft-{os.getpid()}").write_text(str(gib))
+    os.rename(f"{os.environ['FAKE_NVML']}.draft-{os.getpid()}", f"{os.environ['FAKE_NVML']}.held-{os.getpid()}")
+
+
+def held():
+    path = Path(os.environ["FAKE_NVML"])
+    files = {int(file.name.rpartition("-")[2]): file for file in path.parent.glob(f"{path.name}.held-*")}
+    return {pid: float(file.read_text()) for pid, file in files.items() if os.path.exists(f"/proc/{pid}/cwd")}
+
+
 def _card(handle):
     index, slot = handle
     card = _machine()["gpus"][index]
@@ -71,11 +85,11 @@ def nvmlDeviceGetName(handle):
 def nvmlDeviceGetMemoryInfo(handle, version=None):
     if "GB10" in nvmlDeviceGetName(handle):
         raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
-    return SimpleNamespace(total=80 * GIB, free=int(_card(handle).get("free", 80) * GIB))
+    return SimpleNamespace(total=80 * GIB, free=int((_card(handle).get("free", 80) - sum(held().values())) * GIB))
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return [SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in _card(handle).get("pids", ())]
+    return [SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in (*_card(handle).get("pids", ()), *held())]
 
 
 def nvmlDeviceGetCpuAffinity(handle, words):
