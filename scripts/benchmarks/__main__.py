@@ -2,6 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import after_a_crash
 import fleet
 import on_stand_in
 import on_vllm
@@ -9,8 +10,8 @@ import through_door
 from harness import Machine
 
 QUICK = (on_stand_in.peers, on_stand_in.idle, on_stand_in.soak, on_stand_in.history, fleet.fifty_hosts)
-SLOW = (through_door.door, on_vllm.check, on_vllm.share, on_vllm.sweep)
-BENCHMARKS = {function.__name__: function for function in (*QUICK, *SLOW)}
+SLOW = (through_door.door, on_vllm.check, on_vllm.share, on_vllm.sweep, after_a_crash.imported)
+BENCHMARKS = {function.__name__: function for function in (*QUICK, *SLOW, after_a_crash.asleep)}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"Unknown: {', '.join(unknown)}. Known: {', '.join(BENCHMARKS)}.")

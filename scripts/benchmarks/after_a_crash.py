@@ -1,0 +1,138 @@
+"""From SIGKILL to the first token with a standby, beside a bare `vllm serve` of the same settings.
+
+On the CPU with the demo's engine. On a GPU with GPU_TEST_VLLM, GPU_TEST_MODEL and GPU_TEST_SETTINGS, as for
+`scripts/test --gpu`. BENCH_ROUNDS is 3 by default.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import httpx
+import psutil
+from harness import Machine, free_port, until
+from timing import show
+
+ON_GPU = "GPU_TEST_VLLM" in os.environ
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+PROMPTS = ("w5 w6 w7 w8", "The capital of France is", "w900 w31 w4000 one two three")
+PATIENCE, CLIENTS = 900, 8
+_http = httpx.Client(trust_env=False, timeout=PATIENCE)
+
+
+def _complete(url, prompt="w5", tokens=1):
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    return _http.post(f"{url}/v1/completions", json=body).raise_for_status().json()["choices"][0]["text"]
+
+
+def _first_token(url):
+    def answers():
+        try:
+            return _complete(url) is not None
+        except httpx.HTTPError:
+            return False
+
+    until(answers, PATIENCE)
+
+
+def _greedy(url):
+    return [_complete(url, prompt, 24) for prompt in PROMPTS]
+
+
+def _set_up(machine):
+    machine.launch("init", machine.root)
+    lines = [f"PORT={free_port()}"]
+    if ON_GPU:
+        machine.env = dict(os.environ) | {name: value for name, value in machine.env.items() if "LAUNCH_" in name}
+        machine.env["TEST_MACHINE"] = str(machine.folder)
+        lines += ["LAUNCH_ENGINE_CMD={GPU_TEST_VLLM}\n_MODEL={GPU_TEST_MODEL}".format(**os.environ), "LAUNCH_GPUS=0"]
+        lines += [
+            "ENFORCE_EAGER=\nKV_CACHE_MEMORY_BYTES=\nMAX_NUM_SEQS=\nOMP_NUM_THREADS=\nGPU_MEMORY_UTILIZATION=0.88"
+        ]
+        lines += [os.environ.get("GPU_TEST_SETTINGS", "")]
+    with (machine.root / "configs/site.env").open("a") as site:
+        site.write("\n".join([*lines, ""]))
+
+
+def _bare(machine):
+    """Seconds from its start to a token, and its greedy outputs. It has no crash to clean up after."""
+    shown = machine.json("show", "vllm")
+    url, began = f"http://127.0.0.1:{shown['argv'][shown['argv'].index('--port') + 1]}", time.perf_counter()
+    env = machine.env | shown["env"]
+    with open(machine.folder / "bare.log", "a") as log:
+        engine = subprocess.Popen(shown["argv"], env=env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        _first_token(url)
+        seconds, outputs, began = time.perf_counter() - began, _greedy(url), time.perf_counter()
+        engine.terminate()
+        engine.wait(PATIENCE)
+        print(f"bare: {seconds:.1f} s to a token, {time.perf_counter() - began:.1f} s to stop", flush=True)
+    finally:
+        machine.power_cut()
+    return seconds, outputs
+
+
+def _wait_for_standby(machine, name, kind):
+    def is_ready():
+        time.sleep(1)
+        status = machine.status(name)
+        assert status["state"] != "failed" and not status["warnings"].get("standby"), status
+        return status["state"] == "ready" and status["standby"]["state"] == "ready" and status
+
+    status = until(is_ready, PATIENCE)
+    assert status["standby"]["kind"] == kind
+    return status
+
+
+def _crash(machine, name, kind, victim="server"):
+    """Behind the door, clients that ask just after the kill must all be answered."""
+    status = _wait_for_standby(machine, name, kind)
+    url, server = status["url"], psutil.Process(machine.pid(name=name))
+    core = next(child for child in server.children() if child.name().startswith("VLLM::Engine"))
+    began = time.perf_counter()
+    (server if victim == "server" else core).send_signal(signal.SIGKILL)
+    if status.get("door"):
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            answered = list(clients.map(lambda _: (_complete(url), time.perf_counter())[1], range(CLIENTS)))
+        seconds = min(answered) - began
+    else:
+        _first_token(url)
+        seconds = time.perf_counter() - began
+    outputs, after = _greedy(url), machine.reaches("ready", name, PATIENCE, restarts=status["restarts"] + 1)
+    print(f"{kind}, {victim} killed: {seconds:.2f} s; {json.dumps([status['standby'], after['downtime']])}", flush=True)
+    return seconds, outputs
+
+
+def _compare(machine, kind, ours, target):
+    """The bare starts come last, with every cache warm."""
+    began = time.perf_counter()
+    machine.launch("stop")
+    print(f"launch stop: {time.perf_counter() - began:.1f} s", flush=True)
+    theirs = [_bare(machine) for _ in ours[:ROUNDS]]
+    assert all(outputs == theirs[0][1] for _, outputs in ours), (ours, theirs)
+    seconds = {kind: median(seconds for seconds, _ in ours), "vllm serve": median(seconds for seconds, _ in theirs)}
+    show("SIGKILL to first token, with equal greedy outputs", seconds, "s", "vllm serve", target)
+
+
+def imported(machine: Machine) -> None:
+    _set_up(machine)
+    machine.launch(name := "vllm-standby")
+    ours = [_crash(machine, name, "imported", ("server", "core")[number % 2]) for number in range(max(2, ROUNDS))]
+    _wait_for_standby(machine, name, "imported")
+    _compare(machine, "imported", ours, 0.6 if ON_GPU else 0.45)
+
+
+def asleep(machine: Machine) -> None:
+    """A sleeper is made again only by a restart, which takes two starts."""
+    assert ON_GPU, "vLLM sleeps only on a GPU"
+    _set_up(machine)
+    machine.launch(name := "vllm-failover")
+    ours = [_crash(machine, name, "asleep")]
+    for number in range(1, ROUNDS):
+        machine.launch("restart")
+        ours.append(_crash(machine, name, "asleep", ("server", "core")[number % 2]))
+    _compare(machine, "asleep", ours, 0.05)
