@@ -73,7 +73,9 @@ def runs_command(
 
 
 def _down(row: Json) -> str:
-    return units.span(row["downtime"]["total"]) if row["downtime"] else ""
+    if not row["downtime"]:
+        return ""
+    return units.span(total) if (total := row["downtime"]["total"]) >= 10 else f"{total:.1f}s"
 
 
 def _story(run: Run, whole: Json) -> str:
