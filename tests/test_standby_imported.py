@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+from fake_nodes import FakeNodes
 from harness import ENGINE, PROXY, STANDIN, free_port, is_alive, until
 from standbys import MODULE, events, importing, seen, standby_pid, stored
 
@@ -248,3 +249,65 @@ def test_a_secret_that_the_engine_copies_is_not_stored(machine):
     files = [path for path in machine.state.rglob("*") if path.is_file()]
     assert any(b"of_helper" in path.read_bytes() for path in files if path.parent.parent.name == "standbys")
     assert not [path for path in files if b"sk-0123456789abcdef" in path.read_bytes()]
+
+
+def test_a_sweeps_arms_have_none(machine):
+    importing(machine)
+    machine.sweep("a")
+    machine.launch("sweep", "s")
+    (arm,) = machine.json("runs")
+    assert not machine.json("runs", arm["run_id"]).get("standby") and not (machine.state / "standbys").exists()
+
+
+def on_nodes(machine, *lines, name="a"):
+    FakeNodes(machine)
+    importing(machine, "LAUNCH_USE=nodes", *lines, name=name)
+
+
+def parked_on_nodes(machine, name="a"):
+    until(lambda: machine.status(name)["standby"]["state"] == "ready", 60)
+    parts = (json.loads(path.read_text()) for path in machine.state.glob("node/runs/*/status.json"))
+    return {part["spares"][0]["pid"] for part in parts if part.get("is_ahead") and not part.get("ended_at")}
+
+
+def ranks(machine, name="a"):
+    return {machine.pid(rank, name) for rank in ("engine", "rank1")}
+
+
+def test_each_rank_on_a_node_has_its_own(machine):
+    on_nodes(machine)
+    machine.launch("a")
+    parked = parked_on_nodes(machine)
+    assert len(parked) == 2
+    os.kill(machine.pid("rank1"), signal.SIGKILL)
+    machine.reaches("ready", restarts=1, timeout=60)
+    assert ranks(machine) == parked and machine.word() == "token"
+    parked = parked_on_nodes(machine)
+    os.kill(lost := parked.pop(), signal.SIGSTOP)
+    machine.launch("restart")
+    assert parked < ranks(machine) and not is_alive(lost)
+
+
+def test_a_successor_on_nodes_imports_ahead(machine):
+    on_nodes(machine, port := f"PORT={free_port()}")
+    on_nodes(machine, port, "FAKE_WORD=new", name="b")
+    machine.launch("a")
+    old = machine.status()["run_id"]
+    machine.launch("b", "--replace")
+    last_token = machine.json("runs", old)["down_since"]
+    assert machine.word("b") == "new" and seen(machine)["server"]["seen"]["modules"]
+    assert all(psutil.Process(pid).create_time() < last_token + 1 for pid in ranks(machine, "b"))
+
+
+def test_none_stays_on_a_node_when_the_head_has_gone(machine):
+    on_nodes(machine)
+    machine.launch("a")
+    parked, serving = parked_on_nodes(machine), ranks(machine)
+    os.kill(machine.pid("supervisor"), signal.SIGKILL)
+    machine.launch("ensure", "a")
+    until(lambda: len(parked_on_nodes(machine)) == 2, 60)
+    assert ranks(machine) == serving
+    os.kill(machine.pid("supervisor"), signal.SIGKILL)
+    machine.launch("stop")
+    assert not any(map(is_alive, parked))
+    machine.assert_clean()

@@ -56,14 +56,17 @@ class Group:
         child = self.children.get(ENGINE)
         return child if isinstance(child, LocalChild) else None
 
-    def members(self) -> list[Identity]:
+    def members(self, takes_orphans: bool = True) -> list[Identity]:
         """Every live process of the run on this machine. This reads all of /proc, so it is for a thread."""
         known = [member for saved in self.context.status.processes for member in saved.family]
-        return processes.family(self.context.run.marker, known, None, self.context.born_after)
+        return processes.family(self.context.run.marker, known, None if takes_orphans else (), self.context.born_after)
 
     def _all_but_spares(self) -> list[Identity]:
-        members = self.members()  # first, so that a process that a standby starts meanwhile is in neither or both
-        spared = {member for spare in self.spares.values() if spare.is_running for member in spare.family()}
+        """podman's monitor of a container is an orphan with no marker, and may be a standby's."""
+        waiting = [spare for spare in self.spares.values() if spare.is_running]
+        # First, so that a process that a standby starts meanwhile is in neither or both.
+        members = self.members(takes_orphans=not (waiting and self.context.plan.container))
+        spared = {member for spare in waiting for member in spare.family()}
         return [member for member in members if member not in spared]
 
     def publish(self) -> None:

@@ -10,6 +10,7 @@ import tarfile
 
 import pytest
 from harness import PROXY, STANDIN, free_port, until
+from standbys import standby_pid
 
 from launcher.plan.machine import demo_dir
 
@@ -161,3 +162,17 @@ def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo,
     report = demo.json("sweep", "demo", "--set", "SWEEP_ARMS=vllm-real", "--set", "SWEEP_ROUNDS=1", code=0)
     assert [cell["ok"] for cell in report["cells"]] == [True, True]
     assert "Initializing a patched engine" in demo.launch("logs", report["cells"][0]["run_id"], "-n", "0").stdout
+
+
+def test_a_standby_waits_in_a_container_of_its_own(machine, podman):
+    podman.make_image("stock")
+    machine.write("words.py", "WORD = 'patched'\n")
+    boxed(machine, "LAUNCH_OVERLAYS=words.py=/opt/site-packages/vllm/words.py", "LAUNCH_STANDBY=imported")
+    machine.launch("a")
+    arguments = machine.facts()["argv"]
+    for restarts in (1, 2):
+        parked = standby_pid(machine)
+        assert len(podman("ps", "--quiet").split()) == 2
+        os.kill(machine.pid(), signal.SIGKILL)
+        machine.reaches("ready", restarts=restarts)
+        assert (machine.pid(), machine.word(), machine.facts()["argv"]) == (parked, "patched", arguments)

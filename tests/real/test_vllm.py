@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from harness import REPO, until
+from standbys import standby_pid
 
 from launcher.config import names
 from launcher.config.expansion import fill
@@ -86,6 +87,20 @@ def test_faults_that_health_hides(demo):
     os.kill(demo.pid("supervisor", run), signal.SIGKILL)
     demo.launch("ensure", run)
     assert demo.pid(name=run) == engine
+
+
+def test_an_engine_from_a_standby_gives_the_same_tokens(demo):
+    def greedy():
+        return demo.post(name=run, prompt="The capital of France is", max_tokens=24, temperature=0).json()["choices"]
+
+    demo.launch(run := "D-small-standby")
+    ordinary = greedy()
+    until(lambda: demo.status(run)["standby"]["state"] == "ready", START)
+    parked = psutil.Process(standby_pid(demo, run))
+    children = {child.pid for child in parked.children()}
+    os.kill(core(demo, run), signal.SIGKILL)
+    demo.reaches("ready", run, START, restarts=1)
+    assert (demo.pid(name=run), core(demo, run) in children, greedy()) == (parked.pid, True, ordinary)
 
 
 def test_a_failed_start_names_the_cause_and_the_setting(demo):

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.errors import LaunchError
 from launcher.plan.model import ASLEEP
-from launcher.supervise import lifetime, resources
+from launcher.supervise import evidence, lifetime, resources
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.group import Group
@@ -56,10 +56,10 @@ class Starts(HeadStart):
             if not self.used or context.record.verb == "part":  # the head starts all ranks again
                 raise
             blamed, self.used = self.used, set()
-            context.note("standby lost", why=str(failure))
+            context.note("standby lost", why=(why := self._why(failure)))
             await group.clear()
             await Startup(context, group).run(patience)
-            await self._supply.blame(blamed, str(failure))
+            await self._supply.blame(blamed, why)
         if group.spares and isinstance(engine := group.children[next(iter(group.spares))], LocalChild):
             await self._supply.learn(engine)
             if is_planned and not self.wakes:
@@ -67,6 +67,9 @@ class Starts(HeadStart):
                 if await self._supply.may_sleep() and not await self._supply.has_room_beside():
                     await self._put_to_sleep(engine)
                     await self._start_after_sleeper(patience)
+
+    def _why(self, failure: Failure) -> str:
+        return str(evidence.explain(self._context, self._group, failure)["reason"])
 
     async def _drop_unfit_sleeper(self) -> None:
         """One that is still loading holds the GPU memory that the next engine needs."""
@@ -135,6 +138,7 @@ class Starts(HeadStart):
         except Failure as failure:
             if not self.reserve.sleeper:
                 raise
+            why = self._why(failure)
             await self._group.clear()
             await self.bring_up(patience, is_planned=False)
-            self._supply.no_sleeper = f"a second engine did not start beside it ({failure})"
+            self._supply.no_sleeper = f"a second engine did not start beside it ({why})"
