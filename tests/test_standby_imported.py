@@ -41,6 +41,7 @@ def test_an_engine_from_a_standby_sees_what_an_ordinary_one_does(machine):
     assert ordinary["helper"]["modules"]["of_helper"]["FOR_HELPER"] == "same"
     standby_pid(machine)
     assert machine.launch("logs", "a", "-n", "1000").stdout.count("imported of_helper") == 3  # and not the fourth's
+    assert not events(machine, "standby lost")
 
 
 def test_a_restart_uses_it_and_brings_the_proxy_back(machine):

@@ -50,17 +50,15 @@ def _set_up(machine):
         machine.env = dict(os.environ) | {name: value for name, value in machine.env.items() if "LAUNCH_" in name}
         machine.env["TEST_MACHINE"] = str(machine.folder)
         lines += ["LAUNCH_ENGINE_CMD={GPU_TEST_VLLM}\n_MODEL={GPU_TEST_MODEL}".format(**os.environ), "LAUNCH_GPUS=0"]
-        lines += [
-            "ENFORCE_EAGER=\nKV_CACHE_MEMORY_BYTES=\nMAX_NUM_SEQS=\nOMP_NUM_THREADS=\nGPU_MEMORY_UTILIZATION=0.88"
-        ]
-        lines += [os.environ.get("GPU_TEST_SETTINGS", "")]
+        lines += ["LAUNCH_UNSET=ENFORCE_EAGER KV_CACHE_MEMORY_BYTES MAX_NUM_SEQS OMP_NUM_THREADS"]
+        lines += ["GPU_MEMORY_UTILIZATION=0.88", os.environ.get("GPU_TEST_SETTINGS", "")]
     with (machine.root / "configs/site.env").open("a") as site:
         site.write("\n".join([*lines, ""]))
 
 
-def _bare(machine):
+def _bare(machine, settings):
     """Seconds from its start to a token, and its greedy outputs. It has no crash to clean up after."""
-    shown = machine.json("show", "vllm")
+    shown = machine.json("show", "vllm", *settings)
     url, began = f"http://127.0.0.1:{shown['argv'][shown['argv'].index('--port') + 1]}", time.perf_counter()
     env = machine.env | shown["env"]
     with open(machine.folder / "bare.log", "a") as log:
@@ -107,12 +105,12 @@ def _crash(machine, name, kind, victim="server"):
     return seconds, outputs
 
 
-def _compare(machine, kind, ours, target):
+def _compare(machine, kind, ours, target, *settings):
     """The bare starts come last, with every cache warm."""
     began = time.perf_counter()
     machine.launch("stop")
     print(f"launch stop: {time.perf_counter() - began:.1f} s", flush=True)
-    theirs = [_bare(machine) for _ in ours[:ROUNDS]]
+    theirs = [_bare(machine, settings) for _ in ours[:ROUNDS]]
     assert all(outputs == theirs[0][1] for _, outputs in ours), (ours, theirs)
     seconds = {kind: median(seconds for seconds, _ in ours), "vllm serve": median(seconds for seconds, _ in theirs)}
     show("SIGKILL to first token, with equal greedy outputs", seconds, "s", "vllm serve", target)
@@ -121,6 +119,7 @@ def _compare(machine, kind, ours, target):
 def imported(machine: Machine) -> None:
     _set_up(machine)
     machine.launch(name := "vllm-standby")
+    _crash(machine, name, "imported")  # not counted: the start after a cold compile builds its Triton kernels again
     ours = [_crash(machine, name, "imported", ("server", "core")[number % 2]) for number in range(max(2, ROUNDS))]
     _wait_for_standby(machine, name, "imported")
     _compare(machine, "imported", ours, 0.6 if ON_GPU else 0.45)
@@ -135,4 +134,4 @@ def asleep(machine: Machine) -> None:
     for number in range(1, ROUNDS):
         machine.launch("restart")
         ours.append(_crash(machine, name, "asleep", ("server", "core")[number % 2]))
-    _compare(machine, "asleep", ours, 0.05)
+    _compare(machine, "asleep", ours, 0.05, "--set", "ENABLE_SLEEP_MODE=1")  # or it would compile anew

@@ -4,6 +4,7 @@ It does so as vLLM does: a variable is set between two imports, and another just
 test's. Each process writes what it saw into FAKE_SEEN.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -37,6 +38,8 @@ def tell(role, modules):
 
 def helper(pipe):
     tell("helper", [importlib.import_module("of_helper")])
+    with contextlib.suppress(ImportError):
+        importlib.import_module("not_installed")
     pipe.send("up")
     time.sleep(600)
 

@@ -86,6 +86,8 @@ class Parking:
             try:
                 importlib.import_module(self._importing)
             except BaseException as error:
+                if isinstance(error, ModuleNotFoundError) and error.name == self._importing:
+                    continue  # the engine only tried it, and none of its code has run
                 if self._order:
                     raise
                 self._give_up(f"importing {self._importing} failed: {error!r}", avoid=self._importing)
