@@ -14,7 +14,7 @@ from standbys import events
 from launcher.host import gpus
 from launcher.standby import weights
 
-SLOW_START = 1.0
+SLOW_START, LOG_LAG = 3.0, 2.0  # a phase begins when its log line is read
 
 
 def test_a_crash_is_recorded_by_phase_and_added_up(machine):
@@ -27,7 +27,8 @@ def test_a_crash_is_recorded_by_phase_and_added_up(machine):
         began = time.time()
         os.kill(machine.pid(), signal.SIGKILL)
         figures.append(figure := machine.reaches("ready", restarts=restarts)["downtime"])
-        assert SLOW_START < figure["phases"]["configuring"] < figure["seconds"] < time.time() - began
+        assert SLOW_START < figure["seconds"] < time.time() - began
+        assert figure["phases"]["configuring"] > SLOW_START - LOG_LAG
         assert sum(figure["phases"].values()) == pytest.approx(figure["seconds"], abs=0.01)
     (row,) = machine.json("runs")
     assert row["downtime"]["total"] == pytest.approx(sum(figure["seconds"] for figure in figures), abs=0.01)
@@ -36,7 +37,7 @@ def test_a_crash_is_recorded_by_phase_and_added_up(machine):
     metrics = dict(line.rsplit(" ", 1) for line in machine.launch("status", "--prometheus").stdout.splitlines())
     assert float(metrics['launch_last_downtime_seconds{name="a"}']) == figure["seconds"]
     assert float(metrics['launch_downtime_seconds_total{name="a"}']) == row["downtime"]["total"]
-    assert float(metrics['launch_last_downtime_phase_seconds{name="a",phase="configuring"}']) > SLOW_START
+    assert float(metrics['launch_last_downtime_phase_seconds{name="a",phase="configuring"}']) > SLOW_START - LOG_LAG
 
 
 def test_a_freeze_counts_from_before_it_was_judged(machine):

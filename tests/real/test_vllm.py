@@ -93,7 +93,8 @@ def test_an_engine_from_a_standby_gives_the_same_tokens(demo):
     def greedy():
         return demo.post(name=run, prompt="The capital of France is", max_tokens=24, temperature=0).json()["choices"]
 
-    demo.launch(run := "D-small-standby")
+    # In bfloat16, near ties fall by what else is in the batch, such as a probe or a draft.
+    demo.launch(run := "D-small-standby", "--set", "DTYPE=float32")
     ordinary = greedy()
     until(lambda: demo.status(run)["standby"]["state"] == "ready", START)
     parked = psutil.Process(standby_pid(demo, run))
