@@ -1,24 +1,27 @@
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-import after_a_crash
-import fleet
-import on_stand_in
-import on_vllm
-import through_door
 from harness import Machine
 
-QUICK = (on_stand_in.peers, on_stand_in.idle, on_stand_in.soak, on_stand_in.history, fleet.fifty_hosts)
-SLOW = (through_door.door, on_vllm.check, on_vllm.share, on_vllm.sweep, after_a_crash.imported)
-BENCHMARKS = {function.__name__: function for function in (*QUICK, *SLOW, after_a_crash.asleep)}
+QUICK = ("peers", "idle", "soak", "history", "fifty_hosts")
+# Each is imported only when asked for: a GPU machine may have none of the others' packages.
+MODULES = {
+    "on_stand_in": ("peers", "idle", "soak", "history"),
+    "fleet": ("fifty_hosts",),
+    "through_door": ("door",),
+    "on_vllm": ("check", "share", "sweep"),
+    "after_a_crash": ("imported", "asleep"),
+}
+HOMES = {name: module for module, names in MODULES.items() for name in names}
 
-if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
-    sys.exit(f"Unknown: {', '.join(unknown)}. Known: {', '.join(BENCHMARKS)}.")
-for benchmark in [BENCHMARKS[name] for name in sys.argv[1:]] or QUICK:
+if unknown := set(sys.argv[1:]) - set(HOMES):
+    sys.exit(f"Unknown: {', '.join(unknown)}. Known: {', '.join(HOMES)}.")
+for name in sys.argv[1:] or QUICK:
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(Path(folder))
         try:
-            benchmark(machine)
+            getattr(import_module(HOMES[name]), name)(machine)
         finally:
             machine.power_cut()

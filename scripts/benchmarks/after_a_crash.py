@@ -15,7 +15,7 @@ from statistics import median
 import httpx
 import psutil
 from harness import Machine, free_port, until
-from timing import show
+from timing import show, timed
 
 ON_GPU = "GPU_TEST_VLLM" in os.environ
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
@@ -105,12 +105,15 @@ def _crash(machine, name, kind, victim="server"):
     return seconds, outputs
 
 
-def _compare(machine, kind, ours, target, *settings):
-    """The bare starts come last, with every cache warm."""
-    began = time.perf_counter()
-    machine.launch("stop")
-    print(f"launch stop: {time.perf_counter() - began:.1f} s", flush=True)
-    theirs = [_bare(machine, settings) for _ in ours[:ROUNDS]]
+def _compare(machine, name, kind, target, *settings):
+    """Of a run that is up. Crashes and bare starts take turns, so that a drift in speed meets both."""
+    ours, theirs = [], []
+    for number in range(ROUNDS):
+        if number:
+            machine.launch(name)
+        ours.append(_crash(machine, name, kind, ("server", "core")[number % 2]))
+        print(f"launch stop: {timed(machine.launch, 'stop'):.1f} s", flush=True)
+        theirs.append(_bare(machine, settings))
     assert all(outputs == theirs[0][1] for _, outputs in ours), (ours, theirs)
     seconds = {kind: median(seconds for seconds, _ in ours), "vllm serve": median(seconds for seconds, _ in theirs)}
     show("SIGKILL to first token, with equal greedy outputs", seconds, "s", "vllm serve", target)
@@ -120,18 +123,11 @@ def imported(machine: Machine) -> None:
     _set_up(machine)
     machine.launch(name := "vllm-standby")
     _crash(machine, name, "imported")  # not counted: the start after a cold compile builds its Triton kernels again
-    ours = [_crash(machine, name, "imported", ("server", "core")[number % 2]) for number in range(max(2, ROUNDS))]
-    _wait_for_standby(machine, name, "imported")
-    _compare(machine, "imported", ours, 0.6 if ON_GPU else 0.45)
+    _compare(machine, name, "imported", 0.6 if ON_GPU else 0.45)
 
 
 def asleep(machine: Machine) -> None:
-    """A sleeper is made again only by a restart, which takes two starts."""
     assert ON_GPU, "vLLM sleeps only on a GPU"
     _set_up(machine)
     machine.launch(name := "vllm-failover")
-    ours = [_crash(machine, name, "asleep")]
-    for number in range(1, ROUNDS):
-        machine.launch("restart")
-        ours.append(_crash(machine, name, "asleep", ("server", "core")[number % 2]))
-    _compare(machine, "asleep", ours, 0.05, "--set", "ENABLE_SLEEP_MODE=1")  # or it would compile anew
+    _compare(machine, name, "asleep", 0.05, "--set", "ENABLE_SLEEP_MODE=1")  # or it would compile anew
