@@ -1,6 +1,5 @@
 """A door from outside: opening, steering and closing it. `status` imports this, so the rest is imported late."""
 
-import json
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher import storage
-from launcher.errors import BY_CODE, Busy, ConfigError, LaunchError
+from launcher.errors import Busy, ConfigError, LaunchError
 from launcher.host import processes, unix_sockets
 from launcher.records.runs import names_in
 from launcher.storage import Json
@@ -69,15 +68,7 @@ def ports() -> list[int]:
 
 def _ask(port: int, do: str, timeout: float = _PATIENCE, **arguments: Any) -> Json | None:
     """None where no keeper answers."""
-    try:
-        with unix_sockets.connect_to(folder(port) / SOCKET, timeout) as link, link.makefile("rb") as replies:
-            link.sendall(storage.to_json({"do": do, **arguments}).encode() + b"\n")
-            reply: Json = json.loads(replies.readline())
-    except (OSError, ValueError):
-        return None
-    if "error" in reply:
-        raise BY_CODE[reply["code"]](reply["error"])
-    return reply
+    return unix_sockets.ask(folder(port) / SOCKET, timeout, {"do": do, **arguments})
 
 
 def view(port: int) -> View | None:

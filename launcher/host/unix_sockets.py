@@ -1,5 +1,6 @@
 """Unix sockets in the state folder. Whoever may enter the folder may connect."""
 
+import json
 import os
 import socket
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher import storage
+from launcher.errors import BY_CODE
+from launcher.storage import Json
 
 _BACKLOG = 4096
 
@@ -36,3 +39,22 @@ def connect_to(path: Path, timeout: float) -> socket.socket:
         link.settimeout(timeout)
         link.connect(address)
         return link.dup()
+
+
+@contextmanager
+def asking(path: Path, timeout: float, request: Json) -> Iterator[socket.socket]:
+    with connect_to(path, timeout) as link:
+        link.sendall(storage.to_json(request).encode() + b"\n")
+        yield link
+
+
+def ask(path: Path, timeout: float, request: Json) -> Json | None:
+    """One JSON line each way. None where nobody answers; an error that is answered is raised."""
+    try:
+        with asking(path, timeout, request) as link, link.makefile("rb") as replies:
+            reply: Json = json.loads(replies.readline())
+    except (OSError, ValueError):
+        return None
+    if "error" in reply:
+        raise BY_CODE[reply["code"]](reply["error"])
+    return reply
