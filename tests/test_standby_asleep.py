@@ -14,6 +14,7 @@ from standbys import events, standby_pid, stored
 
 pytestmark = needs_haproxy
 ROOMY = "GPU_MEMORY_UTILIZATION=0.4"
+TINY = "GPU_MEMORY_UTILIZATION=0.05"  # a GB10 has the memory of this machine, which other tests use too
 
 
 def failover(machine, *lines, card=()):
@@ -169,7 +170,7 @@ def test_a_new_supervisor_keeps_the_sleeper_and_a_stop_ends_it(machine):
         (["LAUNCH_USE=nodes"], {}, "listens to the network"),
         (["VLLM_PORT=5000"], {}, "cannot share VLLM_PORT"),
         (["LAUNCH_ENGINE=sglang"], {}, "no sleep mode"),
-        ([], {"name": "NVIDIA GB10"}, "no memory of its own"),
+        ([TINY], {"name": "NVIDIA GB10"}, "no memory of its own"),
         (["LAUNCH_GPUS=none"], {}, "only on a GPU"),
         (["GPU_MEMORY_UTILIZATION=0.99"], {}, "at most 0.97"),
         (["MODEL=${LAUNCH_ROOT}/huge"], {}, "of host memory"),
@@ -194,6 +195,6 @@ def test_a_setting_against_it_is_not_overruled_in_silence(machine, line):
 @pytest.mark.parametrize(("card", "says"), [({}, "asleep: fits"), ({"name": "NVIDIA GB10"}, "asleep: no")])
 def test_doctor_says_which_standby_has_room(machine, card, says):
     machine.gpus(card)
-    machine.config("a", "LAUNCH_GPUS=0")
+    machine.config("a", "LAUNCH_GPUS=0", TINY)
     verdict = json.loads(machine.launch("doctor", "a", "--json", "--no-deep").stdout)["standby"]
     assert says in verdict and "imported: fits" in verdict

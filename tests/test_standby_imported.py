@@ -171,7 +171,7 @@ def test_a_successor_imports_while_the_old_engine_serves(machine, how):
     assert machine.word(name) == "new" and events(machine, "started from a standby", name)
     assert told["server"]["seen"]["modules"]["of_server_later"]["SET_BY_SERVER"] == "new"  # not the old Plan's
     assert psutil.Process(machine.pid(name=name)).create_time() < last_token + 1
-    assert events(machine, "process started", name)[0]["at"] < events(machine, "state", old)[-2]["at"]
+    assert events(machine, "standby ready", name)[0]["at"] < events(machine, "state", old)[-2]["at"]
     assert len(machine.json("status")) == 1
 
 
