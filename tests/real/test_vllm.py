@@ -13,6 +13,7 @@ from standbys import standby_pid
 
 from launcher.config import names
 from launcher.config.expansion import fill
+from launcher.engines import dspark
 from launcher.engines.installation import QUIET
 from launcher.plan.compose import compose
 from launcher.plan.machine import demo_dir
@@ -168,7 +169,9 @@ def test_the_real_parser_accepts_every_config_with_every_profile(demo, monkeypat
         for name in (config, *(f"{config}-{profile}" for profile in names.profiles(REPO))):
             composition = compose(names.Source(name, str(REPO), names.find_site(REPO)))
             assert composition.installation.catalogue
-            assert not composition.findings.failed, name
+            errors = [finding.message for finding in composition.findings if finding.level == "error"]
+            is_refused = name.endswith("-failover") and dspark.REMOTE in composition.plan.server.env
+            assert ["can evict the first" in error for error in errors] == [True] * is_refused, (name, errors)
             commands.append([fill(word, {"LAUNCH_PORT": "8000"}) for word in composition.plan.server.argv[1:]])
     script = (
         "import json, sys; from vllm.entrypoints.cli import serve; parser = serve.FlexibleArgumentParser(); "
