@@ -28,7 +28,7 @@ def test_a_crash_is_recorded_by_phase_and_added_up(machine):
         os.kill(machine.pid(), signal.SIGKILL)
         figures.append(figure := machine.reaches("ready", restarts=restarts)["downtime"])
         assert SLOW_START < figure["seconds"] < time.time() - began
-        assert figure["phases"]["configuring"] > SLOW_START - LOG_LAG
+        assert SLOW_START - LOG_LAG < figure["phases"]["configuring"] < figure["seconds"]
         assert sum(figure["phases"].values()) == pytest.approx(figure["seconds"], abs=0.01)
     (row,) = machine.json("runs")
     assert row["downtime"]["total"] == pytest.approx(sum(figure["seconds"] for figure in figures), abs=0.01)
