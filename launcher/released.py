@@ -82,7 +82,7 @@ def _runs_of(names: Iterable[str]) -> list[Run]:
 
 def _stop(run: Run, now: bool = False, why: str = "") -> bool:
     was_live = bool(_live_runs([run]))
-    stop.stop(Reconciler(), stop.resolve([run.id]), now)
+    stop.stop(Reconciler(), stop.resolve([run.id]), now, why=why)
     return was_live
 
 

@@ -46,11 +46,12 @@ def _silence() -> bytes:
 
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
 TEXT = Probe("/v1/completions", "choices", {"prompt": "One, two,", **_ONE_TOKEN})
+EMBEDDING = Probe("/v1/embeddings", "embedding", {"input": "Hello"})
 HEALTH = Probe("/health", "")  # for a kind that we do not know
 # Tried in this order.
 KINDS = (
     TEXT,
-    Probe("/v1/embeddings", "embedding", {"input": "Hello"}),
+    EMBEDDING,
     Probe("/v1/rerank", "(?:relevance_)?score", {"query": "Hello", "documents": ["Hello"]}),
     Probe("/classify", "probs", {"input": "Hello"}),
     Probe("/pooling", "data", {"input": "Hello"}),

@@ -36,9 +36,11 @@ def forgotten() -> list[Lease]:
     return [lease for lease in ours if not lease.is_reservation and lease.id not in known and not Run(lease.id).exists]
 
 
-def stop(reconciler: Reconciler, names: Iterable[str], now: bool = False, abandon: bool = False) -> list[str]:
+def stop(
+    reconciler: Reconciler, names: Iterable[str], now: bool = False, abandon: bool = False, why: str = ""
+) -> list[str]:
     """Returns the names of which no process is left. Raises, once it has stopped all that it can, for the others."""
-    reason, errors = f"stopped by {processes.user_name()}", list[LaunchError]()
+    reason, errors = why or f"stopped by {processes.user_name()}", list[LaunchError]()
     stopping: dict[str, list[Run]] = {}
     for name in names:
         try:

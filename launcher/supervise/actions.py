@@ -50,7 +50,7 @@ class Actions:
 
     async def recover(self, machine: Machine) -> Event:
         await self._persist(self._group.clear)
-        self._context.publish(phase=f"backing off for {machine.backoff:g} s" if machine.backoff else "")
+        self._context.update(phase=f"backing off for {machine.backoff:g} s" if machine.backoff else "")
         if machine.backoff:
             self._context.driver.let_go()
             await asyncio.sleep(machine.backoff)
@@ -63,7 +63,7 @@ class Actions:
 
     async def restart(self, is_planned: bool = False) -> Event:
         """What may pass by itself is waited out, and spends no restart."""
-        self._context.publish(waiting=False)
+        self._context.update(waiting=False)
 
         async def attempt() -> None:
             try:
@@ -89,7 +89,7 @@ class Actions:
 
     async def _bring_up(self, patience: float, is_planned: bool) -> None:
         context = self._context
-        if self._starts and context.status.is_ahead:
+        if self._starts and context.current.is_ahead:
             await self._starts.get_ahead()
             self._follow_up()  # the predecessor's stop is now due
         await (
@@ -102,13 +102,13 @@ class Actions:
         while True:
             try:
                 await attempt()
-                return self._context.publish(waiting=False)
+                return self._context.update(waiting=False)
             except Busy as obstacle:
                 self._block(str(obstacle))
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _block(self, reason: str) -> None:
-        self._context.publish(phase=self._context.redact(reason), waiting=True)
+        self._context.update(phase=self._context.redact(reason), waiting=True)
         self._context.driver.let_go()
 
     async def _note_engine_change(self) -> None:
@@ -116,10 +116,10 @@ class Actions:
         from launcher.records.provenance import of_engine
 
         context = self._context
-        was = context.status.engine or context.record.engine
-        if context.status.restarts and was.get("fingerprint") and not context.plan.container:
+        was = context.current.engine or context.record.engine
+        if context.current.restarts and was.get("fingerprint") and not context.plan.container:
             with suppress(LaunchError, OSError):
                 now = of_engine(await lifetime.in_thread(context.plan.location.inspect))
                 if now["fingerprint"] and now != was:
                     context.note("the installed engine has changed", before=was, after=now)
-                    context.publish(engine=now)
+                    context.update(engine=now)

@@ -41,7 +41,7 @@ class Admission:
 
     @property
     def _status(self) -> Status:
-        return self._context.status
+        return self._context.current
 
     async def keep(self) -> None:
         """For the supervisor's whole life."""
@@ -66,12 +66,12 @@ class Admission:
         if not await lifetime.in_thread(ports.accepts, address.hostname or "", context.placement.port):
             raise Failure(f"the door cannot reach the engine at {address.netloc}; check HOST and the node's firewall")
         if not is_fit(self._status):
-            context.publish(health=None)  # the last engine's
+            context.update(health=None)  # the last engine's
         self._has_passed, self._server = True, None
         await self._tell()
         requests = asdict(await lifetime.in_thread(history.between, self._port, self._since))
         context.note("requests at the door", **requests)
-        context.publish(requests=requests)
+        context.update(requests=requests)
 
     async def withdraw(self, drain: bool) -> None:
         """With `drain`, returns when the last request has ended, or LAUNCH_DRAIN_TIMEOUT has."""
@@ -85,7 +85,7 @@ class Admission:
                 if time.monotonic() > deadline:
                     context.note("drain timed out", requests=left)
                     break
-                context.publish(phase=f"draining ({left} requests)")
+                context.update(phase=f"draining ({left} requests)")
                 await asyncio.sleep(_POLL)
 
     async def _tell(self) -> int | None:

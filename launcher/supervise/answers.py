@@ -11,7 +11,7 @@ from launcher.supervise.context import Context
 def garbage(context: Context, timeout: float, rank: int | None = None) -> str:
     """Asks for a sample, and blocks. The first sound one is kept for later runs."""
     sample = context.api.sample(timeout, rank)
-    known_as = storage.digest([context.plan.essence(), context.status.model_revision])
+    known_as = storage.digest([context.plan.essence(), context.current.model_revision])
     path, earlier = storage.state_dir() / "answers" / f"{known_as[:32]}.json", None
     with suppress(OSError, LaunchError, TypeError):
         earlier = storage.decode(probes.Answer, storage.read_json(path))

@@ -80,8 +80,11 @@ class Child(ABC):
         self.started, self.state = saved.started, saved.state
         self.has_served = self.state == "ready"
 
-    def summary(self) -> Process:
+    def process(self) -> Process:
         return Process(self.name, self.state, started=self.started, log_offset=self.log.start)
+
+    def summary(self) -> Json:
+        return self.process().to_json()
 
     @abstractmethod
     async def start(self) -> None: ...

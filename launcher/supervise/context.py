@@ -15,6 +15,7 @@ from launcher.engines.draft_health import DraftHealth
 from launcher.host.processes import Identity
 from launcher.records.runs import Run
 from launcher.records.status import Status
+from launcher.storage import Json
 from launcher.supervise.cores import Cores
 from launcher.supervise.downtime import Stopwatch
 from launcher.supervise.driver import Driver
@@ -39,8 +40,8 @@ class Context:
         self.hidden = secrets.searchable([*secret_values.values(), *secrets.in_environment(environ)])
         self.is_measured = self.record.measured  # a sweep's arm gets no probes once it is ready
         self.hook_marker = f"event-{run.id}/"  # not under the run's own, since a hook may outlast a restart
-        self.status = replace(run.read_status(), supervisor=Identity.own(), launcher_version=__version__)
-        self.told = self.status  # what the socket says
+        self.current = replace(run.read_status(), supervisor=Identity.own(), launcher_version=__version__)
+        self.told = self.current  # what the socket says
         # No process of a new run is older than its supervisor, which spares a look at the environment of the others.
         self.born_after = 0 if is_adoption else Identity.own().started
         self.files = RunFiles(run)
@@ -53,7 +54,7 @@ class Context:
         self.called = asyncio.Event()  # the head wants a part that is ahead to go on
         self.check_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
-        self._saved_milestones = _milestones(self.status)
+        self._saved_milestones = _milestones(self.current)
         self._is_unsaved = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -65,7 +66,7 @@ class Context:
         if (moved := self.run.placement.of_slot(slot)) != self.placement:
             self.placement = moved
             vars(self).pop("api", None)
-            self.publish(url=moved.url)
+            self.update(url=moved.url)
 
     @property
     def folder(self) -> str:
@@ -78,21 +79,33 @@ class Context:
     def redact(self, text: str) -> str:
         return secrets.redact(text, self.hidden)
 
-    def publish(self, **changes: Any) -> None:
+    def update(self, **changes: Any) -> None:
         """Followers hear at once, and the file follows. Only the first `ready` and the end are on disk first."""
-        if (status := replace(self.status, **changes)) != self.status:
-            self.status = status
+        if (status := replace(self.current, **changes)) != self.current:
+            self.current = status
             self._is_unsaved.set()
             self._tell()
 
+    @property
+    def status(self) -> Json:
+        """`current` as JSON. This and `publish` are how version 0.1 offered it."""
+        return self.current.to_json()
+
+    @status.setter
+    def status(self, fields: Json) -> None:
+        self.current = Status.from_json(fields)
+
+    def publish(self, **changes: Any) -> None:
+        self.update(**vars(Status.from_json(self.status | changes)))
+
     def warn(self, kind: str, text: str) -> None:
         """Replace the warning of this kind. No text takes it back."""
-        warnings = self.status.warnings | {kind: self.redact(text)}
-        self.publish(warnings={kind: text for kind, text in warnings.items() if text})
+        warnings = self.current.warnings | {kind: self.redact(text)}
+        self.update(warnings={kind: text for kind, text in warnings.items() if text})
 
     def _tell(self) -> None:
-        if self.told is not self.status and _milestones(self.status) == self._saved_milestones:
-            self.told = self.status
+        if self.told is not self.current and _milestones(self.current) == self._saved_milestones:
+            self.told = self.current
             for follower in list(self.followers):
                 follower()
 
@@ -102,7 +115,7 @@ class Context:
 
     async def save_now(self) -> None:
         self._is_unsaved.clear()
-        await self.files.save(status := self.status)
+        await self.files.save(status := self.current)
         self._saved_milestones = tuple(map(max, self._saved_milestones, _milestones(status)))
         self._tell()
 

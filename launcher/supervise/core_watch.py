@@ -59,7 +59,7 @@ async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, No
     finally:
         cores.is_impaired = False
         if group.engine:
-            context.publish(health={**(context.status.health or {}), "serving": False})
+            context.update(health={**(context.current.health or {}), "serving": False})
 
 
 async def _judge(context: Context, group: Group, lasted: float) -> Verdict:

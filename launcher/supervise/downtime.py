@@ -36,14 +36,14 @@ class Stopwatch:
         self._marks: list[tuple[str, float]] = []
 
     def tokens_ended(self, at: float | None = None) -> None:
-        status = self._context.status
+        status = self._context.current
         if status.ready_at and not status.down_since:
             self._marks = []
-            self._context.publish(down_since=at or time.time())
+            self._context.update(down_since=at or time.time())
 
     def tokens_came_back(self) -> None:
         """By themselves."""
-        self._context.publish(down_since=None)
+        self._context.update(down_since=None)
 
     async def take_over(self) -> None:
         """From the runs that had to go before this one could start."""
@@ -53,12 +53,12 @@ class Stopwatch:
             self._marks = await lifetime.in_thread(_last_marks, earlier)
 
     def enter(self, phase: str) -> None:
-        if self._context.status.down_since or self._marks:
+        if self._context.current.down_since or self._marks:
             self._marks.append((phase, time.time()))
 
     def stop(self) -> None:
         context, now = self._context, time.time()
-        marks = [(NOTICING, since), *self._marks] if (since := context.status.down_since) else self._marks
+        marks = [(NOTICING, since), *self._marks] if (since := context.current.down_since) else self._marks
         if not marks:
             return
         phases: dict[str, float] = {}
@@ -66,6 +66,6 @@ class Stopwatch:
             phases[phase] = round(phases.get(phase, 0) + max(0, end - began), 3)
         latest = Downtime(round(max(0, now - marks[0][1]), 3), {phase: span for phase, span in phases.items() if span})
         context.note("downtime", seconds=latest.seconds, phases=latest.phases)
-        total = latest.seconds + (context.status.downtime.total if context.status.downtime else 0)
-        context.publish(down_since=None, downtime=replace(latest, total=round(total, 3)))
+        total = latest.seconds + (context.current.downtime.total if context.current.downtime else 0)
+        context.update(down_since=None, downtime=replace(latest, total=round(total, 3)))
         self._marks = []

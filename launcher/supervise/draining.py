@@ -20,13 +20,13 @@ async def until_idle(context: Context, engine: Child) -> bool:
     """Returns whether it is known to be."""
     if context.plan.door:  # which has drained it by its own count
         return await load(context, _LONGEST_ANSWER) == 0
-    if (context.status.health or {}).get("asleep"):  # its queue cannot move
+    if (context.current.health or {}).get("asleep"):  # its queue cannot move
         return False
     deadline = time.monotonic() + context.policy.drain_timeout
     while (left := deadline - time.monotonic()) > 0 and engine.is_running:
         if (requests := await load(context, min(_LONGEST_ANSWER, left))) == 0:
             return True
-        context.publish(phase=f"draining ({'no metrics' if requests is None else f'{requests:g} requests'})")
+        context.update(phase=f"draining ({'no metrics' if requests is None else f'{requests:g} requests'})")
         await asyncio.sleep(_POLL)
     context.note("drain timed out")
     return False

@@ -27,7 +27,7 @@ class EngineHealth:
     def __init__(self, context: Context, engine: LocalChild) -> None:
         self._context, self._engine, self._api, self._policy = context, engine, context.api, context.policy
         self._drafter, self._latency = DrafterStats(context, engine), metrics.Latency()
-        known = context.status.health or {}  # from the start, or from the supervisor before this one
+        known = context.current.health or {}  # from the start, or from the supervisor before this one
         self._ranks = {"": RankHealth(garbage=known.get("garbage", ""))}
         self._is_asleep = bool(known.get("asleep"))
         self._readings: metrics.Ranks = {}
@@ -41,10 +41,18 @@ class EngineHealth:
     def failures(self) -> int:
         return max(rank.failures for rank in self._ranks.values())
 
+    @failures.setter
+    def failures(self, count: int) -> None:
+        self._ranks = {label: replace(rank, failures=count) for label, rank in self._ranks.items()}
+
     @property
     def last_failure(self) -> str:
         worst = max(self._ranks.values(), key=lambda rank: (rank.failures, rank.failure))
         return worst.failure and worst.title + worst.failure
+
+    @last_failure.setter
+    def last_failure(self, text: str) -> None:
+        self._ranks = {label: replace(rank, failure=text) for label, rank in self._ranks.items()}
 
     @property
     def hopeless(self) -> str:

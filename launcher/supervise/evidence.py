@@ -28,7 +28,7 @@ _KILLED_OTHERWISE = Diagnosis("", "Somebody sent that signal, or a daemon such a
 
 def explain(context: Context, group: Group, failure: Failure) -> Json:
     """The status fields that say why, with the cause out of the failing program's log."""
-    child, has_served = group.children.get(failure.program), context.status.is_serving
+    child, has_served = group.children.get(failure.program), context.current.is_serving
     reason, cause, found = str(failure), failure.cause, Diagnosis("")
     if child and failure.signal != signal.SIGKILL:
         # A program that has served has logged other people's errors too, and its last line is seldom the cause.

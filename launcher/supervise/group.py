@@ -33,9 +33,9 @@ class Group:
         self._lease = replace(lease, since=record.started_at)
         self._has_left = False
         self.admission = Admission(context)
-        for saved in context.status.processes:
+        for saved in context.current.processes:
             self.children[saved.name].adopt(saved)
-        for saved in context.status.spares:
+        for saved in context.current.spares:
             self.spares[saved.name].adopt(saved)
         for name, spare in self.spares.items():
             if isinstance(spare, LocalChild) and isinstance(rank := self.children[name], LocalChild):
@@ -48,7 +48,7 @@ class Group:
     @property
     def _holds_lease(self) -> bool:
         """A node's part that is ahead shares the lease's id with the part that serves."""
-        return not self._has_left and not (self.context.status.is_ahead and self.context.record.verb == "part")
+        return not self._has_left and not (self.context.current.is_ahead and self.context.record.verb == "part")
 
     @property
     def engine(self) -> LocalChild | None:
@@ -58,7 +58,7 @@ class Group:
 
     def members(self, takes_orphans: bool = True) -> list[Identity]:
         """Every live process of the run on this machine. This reads all of /proc, so it is for a thread."""
-        known = [member for saved in self.context.status.processes for member in saved.family]
+        known = [member for saved in self.context.current.processes for member in saved.family]
         return processes.family(self.context.run.marker, known, None if takes_orphans else (), self.context.born_after)
 
     def _all_but_spares(self) -> list[Identity]:
@@ -70,9 +70,9 @@ class Group:
         return [member for member in members if member not in spared]
 
     def publish(self) -> None:
-        summaries = tuple(child.summary() for child in self.children.values())
-        spares = tuple(spare.summary() for spare in self.spares.values())
-        self.context.publish(processes=summaries, spares=spares)
+        summaries = tuple(child.process() for child in self.children.values())
+        spares = tuple(spare.process() for spare in self.spares.values())
+        self.context.update(processes=summaries, spares=spares)
         members = (member for saved in (*summaries, *spares) for member in (saved.identity, *saved.family))
         self.keep_lease(holders=tuple(dict.fromkeys((Identity.own(), *filter(None, members)))))
 

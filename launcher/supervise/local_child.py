@@ -69,7 +69,7 @@ class LocalChild(Child):
 
     @property
     def _in_both_slots(self) -> list[Process]:
-        status = self.context.status
+        status = self.context.current
         return [entry for entry in (*status.processes, *status.spares) if entry.name == self.name]
 
     def _invocation(self, through: Callable[[list[str]], list[str]]) -> Invocation:
@@ -191,7 +191,7 @@ class LocalChild(Child):
 
         return await lifetime.first_of(asked, kill_once_done())
 
-    def summary(self) -> Process:
+    def process(self) -> Process:
         leader = self.leader if self.state != "stopped" else None
-        own = replace(super().summary(), pid=leader.pid if leader else None, identity=leader)
+        own = replace(super().process(), pid=leader.pid if leader else None, identity=leader)
         return replace(own, family=self._known, slot=self.slot)

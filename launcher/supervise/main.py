@@ -37,7 +37,7 @@ def load_the_rest(context: "Context") -> None:
 
 async def _load_once_the_engine_runs(context: "Context") -> None:
     deadline = time.monotonic() + _LATEST_LOAD
-    while time.monotonic() < deadline and not ((engine := context.status.process(ENGINE)) and engine.started):
+    while time.monotonic() < deadline and not ((engine := context.current.process(ENGINE)) and engine.started):
         await asyncio.sleep(0.01)
     load_the_rest(context)
 

@@ -25,11 +25,11 @@ class Paging:
         self._couriers: list[Identity] = []
         if self._is_wanted and not context.secret_values.get(NOTIFY):
             context.warn("notify", f"pages do not arrive: {pages.LOST_URLS}")
-        if context.status.is_serving:  # adopted
+        if context.current.is_serving:  # adopted
             self.see_state()
 
     def see_state(self) -> None:
-        status, record = self._context.status, self._context.record
+        status, record = self._context.current, self._context.record
         if self._waiting:
             self._waiting.cancel()
         is_attended = not status.ready_at and record.verb in _TYPED and not record.foreground
@@ -45,8 +45,8 @@ class Paging:
         async with self._turn:
             alarm = await lifetime.in_thread(pages.standing, context.plan.name, context.record.replica)
         await asyncio.sleep(alarms.patience(alarm, kind, context.policy.stable_after))
-        url = context.record.door_url or context.status.url
-        self._send(kind, f"It serves at {url}." if kind is Kind.RECOVERED else context.status.reason)
+        url = context.record.door_url or context.current.url
+        self._send(kind, f"It serves at {url}." if kind is Kind.RECOVERED else context.current.reason)
 
     def _send(self, kind: Kind, cause: str) -> None:
         context = self._context
@@ -70,5 +70,5 @@ class Paging:
                 await lifetime.exit_of(courier)
 
         await lifetime.first_of(deliveries(), asyncio.sleep(_LAST_PATIENCE))
-        if self._context.status.state is State.STOPPED:
+        if self._context.current.state is State.STOPPED:
             await lifetime.ask_to_end(self._couriers, 1)

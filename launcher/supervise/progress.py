@@ -25,7 +25,7 @@ class Progress:
         if (phase := self._phases.see(line)) not in ("", self._phase):
             self.enter(phase)
         if size := re.search(self._context.plan.kind.kv_pattern, line):
-            self._context.publish(kv_cache_tokens=int(size[1].replace(",", "")))
+            self._context.update(kv_cache_tokens=int(size[1].replace(",", "")))
 
     def enter(self, phase: str) -> None:
         now = time.monotonic()
@@ -34,16 +34,16 @@ class Progress:
         self._phase, self._phase_began = phase, now
         if phase:
             self._context.downtime.enter(phase)
-        self._context.publish(phase=phase)
+        self._context.update(phase=phase)
         if not isinstance(self._group.children.get(ENGINE), RemoteChild):  # or else they are mirrored
-            self._context.publish(timings=dict(self._timings))
+            self._context.update(timings=dict(self._timings))
 
     async def tell_stalls(self) -> None:
         context = self._context
         try:
             async for found in stall.stalls(context, self._group):
                 self.is_stalled, text = bool(found), context.redact(found)
-                context.publish(phase=f"{self._phase}: {text}" if found else self._phase)
+                context.update(phase=f"{self._phase}: {text}" if found else self._phase)
                 context.warn("stall", found and f"The start makes no progress: {text}. {STALLED}")
                 if found:
                     context.note("no progress", detail=text)

@@ -36,7 +36,7 @@ async def until_token(context: Context, engine: LocalChild, api: "Api | None" = 
             await lifetime.in_thread((api or context.api).probe, context.policy.start_timeout)
             return
         except ProbeFailed as failure:
-            context.publish(last_probe=context.redact(str(failure)))
+            context.update(last_probe=context.redact(str(failure)))
             errors += failure.status not in _STILL_STARTING
             if errors >= _ERRORS_TO_GIVE_UP:
                 raise Failure(f"the engine gives no token: {failure}", engine.name, cause=Cause.NO_TOKEN) from None

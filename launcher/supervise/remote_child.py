@@ -70,7 +70,7 @@ class RemoteChild(Child):
             await lifetime.cancel(spare._watcher)
         self.begin()
         self.part = None
-        self.adopt(replace(spare.summary(), state="starting", started=self.started, log_offset=self.log.start))
+        self.adopt(replace(spare.process(), state="starting", started=self.started, log_offset=self.log.start))
         spare.part_id, spare.part, spare._watcher = "", None, None
         spare.set_state("stopped")
 
@@ -129,10 +129,10 @@ class RemoteChild(Child):
         self._machine, self._is_known_there = update["machine"], True
         self.log.append(update["log"])
         if self.name == ENGINE and self.is_running and not self.is_spare:
-            own = {kind: text for kind, text in self.context.status.warnings.items() if kind not in self._warned_of}
+            own = {kind: text for kind, text in self.context.current.warnings.items() if kind not in self._warned_of}
             theirs = {kind: text for kind, text in part.warnings.items() if kind != "standby"}
             self._warned_of = tuple(theirs)
-            self.context.publish(warnings=own | theirs, **{key: getattr(part, key) for key in MIRRORED})
+            self.context.update(warnings=own | theirs, **{key: getattr(part, key) for key in MIRRORED})
         if part.is_lost:
             self.report_exit(f"on {self.program.node}: {part.reason}", cause=Cause.LOST)
         elif part.has_ended or (part.state is State.STOPPING and self.is_running):
@@ -181,7 +181,7 @@ class RemoteChild(Child):
     async def _call(self, do: str, timeout: float, **arguments: Any) -> None:
         await lifetime.in_thread(partial(self.context.plan.link.call, self.program.node, do, timeout, **arguments))
 
-    def summary(self) -> Process:
+    def process(self) -> Process:
         pid = self.part.processes[0].pid if self.part and self.part.processes else None
-        there = replace(super().summary(), pid=pid, node=self.program.node, gpus=self.part.gpus if self.part else ())
+        there = replace(super().process(), pid=pid, node=self.program.node, gpus=self.part.gpus if self.part else ())
         return replace(there, machine=self._machine, part_id=self.part_id, part_offset=self._offset)

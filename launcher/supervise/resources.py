@@ -77,17 +77,17 @@ async def _take_turn(context: Context, group: Group) -> str:
 
 async def wait_for(context: Context, group: Group, patience: float) -> None:
     """Memory can return minutes after an exit, so this polls instead of trusting a fixed pause."""
-    while not context.status.ready_at and (reason := await lifetime.in_thread(predecessor, context)):
-        context.publish(phase=reason)
+    while not context.current.ready_at and (reason := await lifetime.in_thread(predecessor, context)):
+        context.update(phase=reason)
         await asyncio.sleep(_FIRST_POLL * 2)
     deadline, pause = time.monotonic() + patience, _FIRST_POLL
     while reason := await _take_turn(context, group):
         if time.monotonic() > deadline:
             raise Busy(reason)
-        context.publish(phase=f"waiting: {reason}", blocked=True)
+        context.update(phase=f"waiting: {reason}", blocked=True)
         context.driver.let_go()
         await asyncio.sleep(pause * random.uniform(0.5, 1))  # two that gave way to each other must not meet again
         pause = min(_SLOWEST_POLL, pause * 1.5)
-    context.publish(blocked=False)
+    context.update(blocked=False)
     with suppress(Busy):
         await context.driver.ask(context.driver.xids.take, list[int]())  # earlier ones are not this start's

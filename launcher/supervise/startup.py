@@ -68,7 +68,7 @@ class Startup:
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
         self._gates = gates.LogGates(context.policy, bool(group.engine) and not self._source.wakes)
-        self._progress, self._garbage = Progress(context, group), (context.status.health or {}).get("garbage", "")
+        self._progress, self._garbage = Progress(context, group), (context.current.health or {}).get("garbage", "")
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
@@ -76,13 +76,13 @@ class Startup:
         is_new = not any(child.is_running for child in group.children.values())
         context.cores.forget()
         if group.engine:
-            context.publish(health={"serving": False, "asleep": False})
+            context.update(health={"serving": False, "asleep": False})
         if is_new:
             await resources.wait_for(context, group, patience)
-            if not context.status.ready_at:
+            if not context.current.ready_at:
                 await context.downtime.take_over()
             if (
-                context.status.restarts
+                context.current.restarts
                 and not self._source.wakes
                 and any(program.is_rank for program in context.plan.local)
             ):
@@ -98,12 +98,12 @@ class Startup:
             await lifetime.cancel(stalls)
         self._progress.enter("")
         if group.engine:
-            context.publish(health={"serving": True, "asleep": False, "garbage": self._garbage})
-        context.publish(start_seconds=round(time.monotonic() - began, 3), last_probe="")
+            context.update(health={"serving": True, "asleep": False, "garbage": self._garbage})
+        context.update(start_seconds=round(time.monotonic() - began, 3), last_probe="")
         group.keep_lease(loading=False)
 
     def _too_late(self) -> Failure:
-        status, is_stalled = self._context.status, self._progress.is_stalled
+        status, is_stalled = self._context.current, self._progress.is_stalled
         late = next((name for name, ready in self._ready.items() if not ready.is_set()), "the warm-up")
         limit = f"{units.span(self._policy.start_timeout)} (LAUNCH_START_TIMEOUT)"
         reason = f"{late} was not ready within {limit}; last: {status.last_probe or status.phase}"
@@ -135,7 +135,7 @@ class Startup:
         revision = await lifetime.in_thread(
             model_revision, context.plan.model, program.argv, context.environ | program.env
         )
-        context.publish(model_revision=revision)
+        context.update(model_revision=revision)
         for kind, text in (await lifetime.in_thread(inspection.warnings, context)).items():
             context.warn(kind, text)
         before, self._garbage = self._garbage, await lifetime.in_thread(inspection.garbage, context)

@@ -36,7 +36,7 @@ class Message:
 
 class Supervisor:
     def __init__(self, context: Context, handover: Json | None = None) -> None:
-        self.context, status = context, context.status
+        self.context, status = context, context.current
         self.group = Group(context)
         self.upkeep = Upkeep(context, self.group)
         self.inbox: asyncio.Queue[Message] = asyncio.Queue()
@@ -119,7 +119,7 @@ class Supervisor:
             facts["is_lost"] = facts["cause"] is Cause.LOST
         if action:
             facts |= {"phase": "", "waiting": False, "blocked": False}
-        if machine.state is State.READY and not context.status.ready_at:
+        if machine.state is State.READY and not context.current.ready_at:
             facts["ready_at"] = units.timestamp()
             self._follow_ups.begin()
         if action is Action.EXIT:
@@ -127,8 +127,8 @@ class Supervisor:
         is_news = machine.state is not before.state or machine.restarts != before.restarts
         if machine.state is State.DEGRADED and is_news:
             facts["last_degradation"] = message.reason
-            facts["degradations"] = context.status.degradations + 1
-        context.publish(
+            facts["degradations"] = context.current.degradations + 1
+        context.update(
             state=machine.state, restarts=machine.restarts, streak=machine.streak, failing=machine.failing, **facts
         )
         if is_news:
@@ -149,7 +149,7 @@ class Supervisor:
         return {"cause": Cause.BUSY if facts["code"] == Busy.code else failure.cause} | facts
 
     def _announce(self, previous: str) -> None:
-        status = self.context.status
+        status = self.context.current
         change = {"state": status.state, "previous": previous, "reason": status.reason}
         self.context.note("state", **change, cause=status.cause, serving=(status.health or {}).get("serving"))
         run = {"name": status.name, "run_id": status.run_id, "url": status.url, "restarts": status.restarts}

@@ -35,7 +35,7 @@ class Watch:
         self._sick_since: dict[str, float] = {}
         self._served_at = time.time()
         self._gpus: list[gpus.Gpu] = []
-        self._was_serving = (context.status.health or {}).get("serving")
+        self._was_serving = (context.current.health or {}).get("serving")
 
     async def run(self) -> None:
         """Ends only by raising the Failure that takes the group down."""
@@ -122,9 +122,9 @@ class Watch:
         if context.record.verb != "part":
             return bool(hopeless) and not await holding.held(context)
         self._hopeless[source] = context.redact(hopeless)
-        if hopeless and not context.status.hopeless:
+        if hopeless and not context.current.hopeless:
             await evidence.collect(context, self._group, self._hopeless[source])
-        context.publish(hopeless=next(filter(None, self._hopeless.values()), ""))
+        context.update(hopeless=next(filter(None, self._hopeless.values()), ""))
         return False
 
     async def _check_program(self, child: Child, takes_census: bool) -> None:
@@ -179,17 +179,17 @@ class Watch:
                 self._troubles["gpu"] = next(unusable, "")
             except Busy as error:
                 self._gpus, self._troubles["gpu"] = [], str(error)
-            if context.status.health:
+            if context.current.health:
                 self._publish_health()
             await asyncio.sleep(self._policy.health_interval)
 
     def _publish_health(self) -> None:
-        ours = {member.pid for process in self._context.status.processes for member in process.family}
+        ours = {member.pid for process in self._context.current.processes for member in process.family}
         memory = [
             {"index": gpu.index, "used": gpu.used, "own": gpu.used_by(ours), "total": gpu.total} for gpu in self._gpus
         ]
         if self._health:
-            self._context.publish(health=(health := self._health.summary()) | {"gpu_memory": memory})
+            self._context.update(health=(health := self._health.summary()) | {"gpu_memory": memory})
             if health["serving"]:
                 self._context.downtime.tokens_came_back()
             else:
@@ -198,7 +198,7 @@ class Watch:
     def _report(self) -> None:
         troubles = (*self._program_troubles.values(), *self._troubles.values(), *self._context.drafts.alarms)
         reason = "; ".join(filter(None, troubles))
-        if (serving := (self._context.status.health or {}).get("serving")) != self._was_serving:
+        if (serving := (self._context.current.health or {}).get("serving")) != self._was_serving:
             self._context.note("serving", serving=serving)
             self._was_serving = serving
         self._post(Event.IMPAIRED if reason else Event.RECOVERED, self._context.redact(reason))

@@ -1,9 +1,12 @@
 """Upgrading from the release 0.1.0: under a live run, and over the state that it left at a power cut."""
 
 import re
+import shutil
 import subprocess
+import sys
 
 import pytest
+import release_program
 from harness import PROXY, REPO, free_port, is_alive
 from record_release import RECORDED, neutral_paths
 
@@ -65,6 +68,19 @@ def test_a_supervisor_of_the_release_is_replaced_and_comes_back_without_an_ensur
     machine.launch("a-p", "--replace", "--set", "FAKE_FAILS=broken", code=1)
     assert machine.word("a") == "first"
     assert not any(map(is_alive, [before["supervisor_pid"], *pids(before)]))
+
+
+@pytest.mark.parametrize("part", release_program.PARTS)
+def test_a_program_written_for_the_release_sees_the_same(machine, upgrade, part):
+    def sees():
+        seen = machine.launch(part, command=(sys.executable, release_program.__file__)).stdout.splitlines()
+        machine.launch("stop", "--all", "--now", code=None)
+        shutil.rmtree(machine.state, ignore_errors=True)
+        return seen
+
+    then = sees()
+    upgrade()
+    assert sees() == then != []
 
 
 def restore(machine, scene):

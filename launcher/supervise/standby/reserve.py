@@ -29,7 +29,7 @@ class Reserve:
         self.supply = Supply(context, self._publish)
         self.spares: dict[str, Spare[Any]] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
-        saved = context.status.standby
+        saved = context.current.standby
         for child in group.spares.values():  # only a sleeper outlasts its supervisor
             if saved and (saved.kind, saved.state) == (ASLEEP, READY) and isinstance(child, LocalChild):
                 self.add_sleeper(child, saved.installation).become(READY, saved.memory)
@@ -50,7 +50,7 @@ class Reserve:
         state = next(state for state in (NONE, PREPARING, READY) if state in states)
         kind = spares[0].kind if spares else self._context.policy.standby
         memory = sum(spare.memory for spare in spares)
-        self._context.publish(standby=Standby(kind, state, memory, sleeper.installation if sleeper else ""))
+        self._context.update(standby=Standby(kind, state, memory, sleeper.installation if sleeper else ""))
 
     def add_sleeper(self, child: LocalChild, installation: str) -> Sleeper:
         self.spares[child.name] = sleeper = Sleeper(self._context, child, self._publish, installation)
@@ -64,7 +64,7 @@ class Reserve:
 
     async def _keep(self, child: Child) -> None:
         context, pause = self._context, _FIRST_PAUSE
-        while context.status.is_serving or context.status.is_ahead:
+        while context.current.is_serving or context.current.is_ahead:
             began = time.monotonic()
             try:
                 spare = self.spares.get(child.name) or await self._make(child)
@@ -76,7 +76,7 @@ class Reserve:
                     await self.supply.avoid(error.avoid)
                     continue
                 self.supply.warn(str(error))
-            if self.supply.no_imported or (context.status.is_ahead and context.record.verb != "part"):
+            if self.supply.no_imported or (context.current.is_ahead and context.record.verb != "part"):
                 return
             pause = _FIRST_PAUSE if time.monotonic() - began > _LONGEST_PAUSE else min(_LONGEST_PAUSE, pause * 2)
             await asyncio.sleep(pause)
@@ -98,7 +98,7 @@ class Reserve:
 
     async def _put_sleeper_beside(self, child: LocalChild) -> bool:
         supply = self.supply
-        if self._context.status.is_ahead or not await supply.may_sleep():
+        if self._context.current.is_ahead or not await supply.may_sleep():
             return False
         if not await supply.has_room_beside():
             supply.no_sleeper = "it needs the GPUs' memory to start, which the engine holds"

@@ -35,7 +35,7 @@ class Spare(ABC, Generic[C]):
 
     async def become_ready(self) -> None:
         self.become(READY, await lifetime.in_thread(lambda: processes.memory(self.child.family())))
-        self.context.note("standby ready", kind=self.kind, pid=self.child.summary().pid)
+        self.context.note("standby ready", kind=self.kind, pid=self.child.process().pid)
 
     @property
     def is_usable(self) -> bool:

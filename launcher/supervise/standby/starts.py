@@ -34,7 +34,7 @@ class Starts(HeadStart):
     async def get_ahead(self) -> None:
         """Import while the predecessor still serves. A node's part goes on when the head calls it."""
         context, deadline = self._context, time.monotonic() + _LONGEST_AHEAD
-        context.publish(phase="importing ahead")
+        context.update(phase="importing ahead")
         self.reserve.prepare()
         if context.record.verb == "part":
             await context.called.wait()
@@ -43,7 +43,7 @@ class Starts(HeadStart):
                 if not await lifetime.in_thread(resources.predecessor, context):
                     break
                 await asyncio.sleep(_POLL)
-        context.publish(is_ahead=False, phase="")
+        context.update(is_ahead=False, phase="")
 
     async def bring_up(self, patience: float, is_planned: bool) -> None:
         """Only a start that `is_planned` takes the time to put a sleeper ahead of its engine."""
@@ -118,7 +118,7 @@ class Starts(HeadStart):
         assert isinstance(child, LocalChild)
         await self.reserve.take(child.name)
         await self.reserve.lose(child)
-        context.publish(phase=phase, health={"serving": False, "asleep": False})
+        context.update(phase=phase, health={"serving": False, "asleep": False})
         context.downtime.enter(phase)
         engine.change_places(child)
         sleeper = self.reserve.add_sleeper(child, self._installation)
