@@ -8,7 +8,7 @@ import psutil
 import pytest
 from fake_nodes import FakeNodes
 from harness import ENGINE, PROXY, STANDIN, free_port, is_alive, until
-from standbys import MODULE, events, importing, seen, standby_pid, stored
+from standbys import MODULE, events, importing, parked_on_nodes, seen, standby_pid, stored
 
 
 def crash(machine, restarts=1):
@@ -18,8 +18,8 @@ def crash(machine, restarts=1):
     return killed_at
 
 
-def head_starts(machine, since):
-    return {role for role, told in seen(machine).items() if told["imported_at"] < since}
+def head_starts(machine, since, prefix=""):
+    return {role for role, told in seen(machine, prefix).items() if told["imported_at"] < since}
 
 
 def test_an_engine_from_a_standby_sees_what_an_ordinary_one_does(machine):
@@ -265,12 +265,6 @@ def on_nodes(machine, *lines, name="a"):
     importing(machine, "LAUNCH_USE=nodes", *lines, name=name)
 
 
-def parked_on_nodes(machine, name="a"):
-    until(lambda: machine.status(name)["standby"]["state"] == "ready", 60)
-    parts = (json.loads(path.read_text()) for path in machine.state.glob("node/runs/*/status.json"))
-    return {part["spares"][0]["pid"] for part in parts if part.get("is_ahead") and not part.get("ended_at")}
-
-
 def ranks(machine, name="a"):
     return {machine.pid(rank, name) for rank in ("engine", "rank1")}
 
@@ -287,6 +281,16 @@ def test_each_rank_on_a_node_has_its_own(machine):
     os.kill(lost := parked.pop(), signal.SIGSTOP)
     machine.launch("restart")
     assert parked < ranks(machine) and not is_alive(lost)
+
+
+def test_a_rank_without_a_port_takes_notes_until_all_ranks_serve(machine):
+    on_nodes(machine, "FAKE_FOLLOWER_TAKES=1.5")
+    machine.launch("a")
+    for restarts in (1, 2):  # the second goes by the notes of a start from a standby
+        parked_on_nodes(machine)
+        (machine.folder / "follower-server.json").unlink()
+        killed_at = crash(machine, restarts)
+        assert head_starts(machine, killed_at, "follower-") == head_starts(machine, killed_at) == {"server", "helper"}
 
 
 def test_a_successor_on_nodes_imports_ahead(machine):

@@ -189,6 +189,9 @@ def _start(part: Run, request: Json) -> None:
         if adoption.adopt(old, needs_secrets=False):
             adoption.tell(old, "stop", now=True, why="left over")
             waiting.until_ended(old)
+    for old in serving:
+        with suppress(LaunchError):  # without its notes, a standby only has less of a head start
+            control.ask(old, "learn")
     with intent.lock():
         _refuse_cancelled(part)
         if is_ahead:

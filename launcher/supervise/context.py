@@ -53,6 +53,7 @@ class Context:
         self.downtime = Stopwatch(self)
         self.called = asyncio.Event()  # the head wants a part that is ahead to go on
         self.check_now: Callable[[], Awaitable[None]] | None = None
+        self.learn_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
         self._saved_milestones = _milestones(self.current)
         self._is_unsaved = asyncio.Event()

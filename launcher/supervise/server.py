@@ -13,7 +13,7 @@ from launcher.supervise.control import PROTOCOL
 from launcher.supervise.states import Event
 from launcher.supervise.supervisor import Message, Supervisor
 
-_VERBS = ("status", "follow", "check", "compare", "scrub", "go", "restart", "stop", "abandon")
+_VERBS = ("status", "follow", "check", "compare", "scrub", "go", "learn", "restart", "stop", "abandon")
 _MOST_UNREAD = 2**20  # a follower that has stopped reading gets no more
 
 
@@ -52,6 +52,8 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
         await asyncio.sleep(0.005)  # for the loop to act on what the check has found
     if do == "go":
         context.called.set()
+    if do == "learn" and context.learn_now:
+        await context.learn_now()
     if do == "restart":
         if len(context.secret_values) < len(context.plan.secrets):
             raise ConfigError("This run's secrets were not found again. Stop it, and start it anew.")

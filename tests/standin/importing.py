@@ -17,6 +17,10 @@ import time
 import engine
 
 
+def file_of(role, is_follower):
+    return os.path.join(os.environ["FAKE_SEEN"], f"{'follower-' * is_follower}{role}.json")
+
+
 def tell(role, modules):
     seen = {
         "argv": sys.argv,
@@ -32,7 +36,7 @@ def tell(role, modules):
         "modules": {module.__name__: module.SEEN for module in modules},
     }
     when = {"pid": os.getpid(), "imported_at": max(module.AT for module in modules)}
-    with open(os.path.join(os.environ["FAKE_SEEN"], f"{role}.json"), "w") as file:
+    with open(file_of(role, "--headless" in sys.argv), "w") as file:
         json.dump({"seen": seen, **when}, file)
 
 
@@ -45,6 +49,8 @@ def helper(pipe):
 
 
 if __name__ == "__main__":
+    if "--headless" in sys.argv:
+        time.sleep(float(engine.knob("follower_takes", 0)))
     first = importlib.import_module("of_server")
     importlib.util.find_spec("looked_for")
     assert "SET_BY_SERVER" not in os.environ
@@ -60,4 +66,6 @@ if __name__ == "__main__":
     del os.environ["FOR_HELPER"]
     assert ours.recv() == "up"
     tell("server", [first, second])
+    while "--nnodes" in sys.argv and not os.path.exists(file_of("server", is_follower=True)):
+        time.sleep(0.02)  # no rank serves before all have met
     engine.serve()

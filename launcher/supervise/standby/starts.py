@@ -26,6 +26,7 @@ class Starts(HeadStart):
         self._supply = self.reserve.supply
         self.used: set[str] = set()
         self._installation = ""  # as it was before the engine's start
+        context.learn_now = self._learn
 
     @property
     def wakes(self) -> bool:
@@ -60,13 +61,18 @@ class Starts(HeadStart):
             await group.clear()
             await Startup(context, group).run(patience)
             await self._supply.blame(blamed, why)
-        if group.spares and isinstance(engine := group.children[next(iter(group.spares))], LocalChild):
-            await self._supply.learn(engine)
+        # Any other rank is ready as soon as it runs. Its start is over when the head asks for its standby.
+        if engine := group.engine:
+            await self._learn()
             if is_planned and not self.wakes:
                 self._supply.no_sleeper = ""
                 if await self._supply.may_sleep() and not await self._supply.has_room_beside():
                     await self._put_to_sleep(engine)
                     await self._start_after_sleeper(patience)
+
+    async def _learn(self) -> None:
+        if isinstance(rank := self._group.children[next(iter(self._group.spares))], LocalChild):
+            await self._supply.learn(rank)
 
     def _why(self, failure: Failure) -> str:
         return str(evidence.explain(self._context, self._group, failure)["reason"])
