@@ -10,7 +10,7 @@ import tarfile
 
 import pytest
 from harness import PROXY, STANDIN, free_port, until
-from standbys import standby_pid
+from standbys import crash_into_the_standby, standby_pid
 
 from launcher.plan.machine import demo_dir
 
@@ -148,7 +148,9 @@ def test_containers_on_two_nodes(machine, podman, nodes):
     assert machine.word(name=run) == "patched"
 
 
-def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, podman):
+@pytest.fixture
+def boxed_vllm(demo, podman):
+    """The profile `real`: vLLM in a container, with an overlay."""
     podman.make_image("unused", f"PATH={demo_dir()}/bin:/usr/bin")
     target = "vllm/v1/engine/core.py"
     source = next(demo_dir().glob(f"lib/*/site-packages/{target}")).read_text()
@@ -158,6 +160,9 @@ def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo,
         f"LAUNCH_USE=box\nLAUNCH_CONTAINER_ARGS+='{mounts} --shm-size 1g'\nLAUNCH_ENGINE_CMD=vllm\nHF_HUB_OFFLINE=1\n"
     )
     demo.write("profiles/real.env", settings + f"LAUNCH_OVERLAYS=core.py={target}\n")
+
+
+def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, boxed_vllm):
     assert "not a vLLM 0.33.0 flag" in demo.launch("check", "vllm-real", "--set", "MAX_NUM_SEQ=1", code=2).stderr
     report = demo.json("sweep", "demo", "--set", "SWEEP_ARMS=vllm-real", "--set", "SWEEP_ROUNDS=1", code=0)
     assert [cell["ok"] for cell in report["cells"]] == [True, True]
@@ -176,3 +181,10 @@ def test_a_standby_waits_in_a_container_of_its_own(machine, podman):
         os.kill(machine.pid(), signal.SIGKILL)
         machine.reaches("ready", restarts=restarts)
         assert (machine.pid(), machine.word(), machine.facts()["argv"]) == (parked, "patched", arguments)
+
+
+@pytest.mark.long
+def test_real_vllm_comes_back_from_a_standby_in_a_container(demo, boxed_vllm):
+    demo.launch(run := "vllm-real-small-standby", "--set", "DTYPE=float32")
+    crash_into_the_standby(demo, run, lambda: os.kill(demo.pid(name=run), signal.SIGKILL))
+    assert demo.launch("logs", "-n", "0").stdout.count("Initializing a patched engine") == 2

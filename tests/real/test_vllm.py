@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from harness import REPO, until
-from standbys import standby_pid
+from standbys import crash_into_the_standby
 
 from launcher.config import names
 from launcher.config.expansion import fill
@@ -91,18 +91,20 @@ def test_faults_that_health_hides(demo):
 
 
 def test_an_engine_from_a_standby_gives_the_same_tokens(demo):
-    def greedy():
-        return demo.post(name=run, prompt="The capital of France is", max_tokens=24, temperature=0).json()["choices"]
-
-    # In bfloat16, near ties fall by what else is in the batch, such as a probe or a draft.
     demo.launch(run := "D-small-standby", "--set", "DTYPE=float32")
-    ordinary = greedy()
-    until(lambda: demo.status(run)["standby"]["state"] == "ready", START)
-    parked = psutil.Process(standby_pid(demo, run))
-    children = {child.pid for child in parked.children()}
-    os.kill(core(demo, run), signal.SIGKILL)
-    demo.reaches("ready", run, START, restarts=1)
-    assert (demo.pid(name=run), core(demo, run) in children, greedy()) == (parked.pid, True, ordinary)
+    parked = crash_into_the_standby(demo, run, lambda: os.kill(core(demo, run), signal.SIGKILL))
+    assert core(demo, run) in parked
+
+
+@pytest.mark.long
+def test_a_standby_has_the_overlay(demo):
+    source = (PACKAGES / (target := "vllm/v1/engine/core.py")).read_text()
+    demo.write("core.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
+    demo.launch(
+        run := "vllm-small-standby", "--set", "DTYPE=float32", "--set", f"LAUNCH_OVERLAYS=root/core.py={target}"
+    )
+    crash_into_the_standby(demo, run, lambda: os.kill(core(demo, run), signal.SIGKILL))
+    assert demo.launch("logs", "-n", "0").stdout.count("Initializing a patched engine") == 2
 
 
 def test_a_failed_start_names_the_cause_and_the_setting(demo):
@@ -194,15 +196,19 @@ def divisible_model():
     return subprocess.check_output([PYTHON, "-c", script], env=os.environ | QUIET, text=True).strip()
 
 
-@pytest.mark.long
-def test_two_ranks_over_ssh(divisible_model, private_network, demo, nodes):
+@pytest.fixture
+def two_ranks(divisible_model, private_network, demo, nodes):
     """In a network of its own, since torch listens for the other ranks on every address."""
-    run = "vllm-nodes-gpt"
     profile = (
         f"MODEL={divisible_model}\nMAX_MODEL_LEN=512\nVLLM_CPU_OMP_THREADS_BIND=nobind\nGPU_MEMORY_UTILIZATION=0.2\n"
     )
     demo.write("profiles/gpt.env", profile + "LAUNCH_UNSET=VLLM_ENABLE_V1_MULTIPROCESSING\n")
-    demo.launch(run)
+    return "vllm-nodes-gpt"
+
+
+@pytest.mark.long
+def test_two_ranks_over_ssh(two_ranks, demo):
+    demo.launch(run := two_ranks)
     assert demo.post(name=run, prompt="Hello", max_tokens=8, ignore_eos=True).json()["usage"]["completion_tokens"] == 8
     os.kill(demo.pid("rank1", run), signal.SIGKILL)
     demo.reaches("ready", run, START, restarts=1)
@@ -210,3 +216,12 @@ def test_two_ranks_over_ssh(divisible_model, private_network, demo, nodes):
     assert demo.post(name=run, prompt="Hello", max_tokens=8).status_code == 200
     demo.launch("stop")
     demo.assert_clean()
+
+
+@pytest.mark.long
+def test_each_rank_has_a_standby_on_its_node(two_ranks, demo):
+    demo.launch(run := f"{two_ranks}-standby", "--set", "DTYPE=float32")
+    parked = crash_into_the_standby(demo, run, lambda: os.kill(demo.pid("rank1", run), signal.SIGKILL))
+    for rank in ("engine", "rank1"):
+        workers = re.findall(r"Worker_TP\d pid=(\d+)", demo.launch("logs", "--process", rank, "-n", "0").stdout)
+        assert int(workers[-1]) in parked
