@@ -182,7 +182,8 @@ class Machine:
 
     def assert_clean(self):
         """No orphan, no stuck lease, no unreadable record, and no fault in a supervisor."""
-        assert [process.cmdline() for process in self.processes()] == []
+        left = [process.as_dict(["pid", "ppid", "status", "cmdline"]) for process in self.processes()]
+        assert not left, left
         assert "lease:" not in self.launch("status", code=None).stdout
         for folder in self.state.glob("runs/*"):
             assert json.loads((folder / "record.json").read_text())["format"] == 1

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ENGINE, REPO
+from harness import ENGINE, REPO, until
 
 from launcher.overlay.lock import Lock, Roots
 
@@ -103,6 +103,19 @@ def test_an_engine_edited_by_hand_shows_in_restart_diff_and_replay(machine, engi
     assert len(list(machine.state.glob("fingerprints/*"))) == 2
     machine.write("site-packages/vllm/new.py", "# again\n")
     assert "installed engine has changed" in machine.launch("restart").stderr
+
+
+def test_a_stop_ends_the_inquiry_into_a_changed_engine(machine, engine):
+    machine.launch("a")
+    asked, known = machine.folder / "asked", [path.read_text() for path in machine.state.glob("engines/*")]
+    hangs = f"import sys, time\nif sys.argv == ['-c']: open({str(asked)!r}, 'w'); time.sleep(600)\n"
+    with (machine.root / "site-packages/vllm/__init__.py").open("a") as package:
+        package.write(hangs)
+    os.kill(machine.pid(), signal.SIGKILL)
+    until(asked.exists)
+    machine.launch("stop")
+    until(lambda: not machine.processes())
+    assert [path.read_text() for path in machine.state.glob("engines/*")] == known  # and not that the engine is broken
 
 
 def test_variables_that_an_overlay_reads_raise_no_warning(machine, engine):

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +65,8 @@ async def supervise(run: Run, listener: socket.socket) -> None:
     context.background(_load_once_the_engine_runs(context))
     await supervisor.run(handover["is_adoption"])
     await asyncio.sleep(0)
+    with suppress(ProcessLookupError):  # helper commands that a thread still waits for; all else has its own group
+        os.killpg(os.getpid(), signal.SIGTERM)
     os._exit(0)  # a probe of a frozen engine may still hang in its thread
 
 
