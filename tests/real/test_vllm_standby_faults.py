@@ -10,7 +10,7 @@ from standbys import events, standby_pid
 
 RUN, START = "vllm-small-standby", 400
 
-pytestmark = [pytest.mark.real, pytest.mark.engine, pytest.mark.long]
+pytestmark = pytest.mark.long
 
 
 def parked(demo):
