@@ -30,7 +30,7 @@ def stored(machine, name="a"):
     return json.loads((machine.state / "runs" / machine.status(name)["run_id"] / "status.json").read_text())
 
 
-def standby_pid(machine, name="a", kind="imported", other_than=None):
+def standby_pid(machine, name="a", kind="imported", other_than=None, timeout=60):
     """Once it is ready."""
 
     def ready():
@@ -38,7 +38,7 @@ def standby_pid(machine, name="a", kind="imported", other_than=None):
         is_ready = (status["standby"]["kind"], status["standby"]["state"]) == (kind, "ready")
         return is_ready and status["state"] == "ready" and (pid := status["spares"][0]["pid"]) != other_than and pid
 
-    return until(ready, 60)
+    return until(ready, timeout)
 
 
 def parked_on_nodes(machine, name="a", timeout=60):

@@ -14,6 +14,7 @@ import pytest
 from harness import REPO, free_port, until
 
 from launcher.host import ports
+from launcher.plan.machine import demo_dir
 
 CLONE_NEWNET = 0x40000000
 
@@ -44,6 +45,15 @@ def demo(machine, engine_cache):
         (machine.state / name).symlink_to(engine_cache / name)
     machine.write("profiles/small.env", "KV_CACHE_MEMORY_BYTES=512M\n")
     return machine
+
+
+@pytest.fixture
+def patched_core(demo):
+    """Writes core.py, which logs "Initializing a patched engine". Returns the file of vLLM's that it stands for."""
+    target = "vllm/v1/engine/core.py"
+    source = next(demo_dir().glob(f"lib/*/site-packages/{target}")).read_text()
+    demo.write("core.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
+    return target
 
 
 @pytest.fixture

@@ -149,17 +149,14 @@ def test_containers_on_two_nodes(machine, podman, nodes):
 
 
 @pytest.fixture
-def boxed_vllm(demo, podman):
+def boxed_vllm(demo, podman, patched_core):
     """The profile `real`: vLLM in a container, with an overlay."""
     podman.make_image("unused", f"PATH={demo_dir()}/bin:/usr/bin")
-    target = "vllm/v1/engine/core.py"
-    source = next(demo_dir().glob(f"lib/*/site-packages/{target}")).read_text()
-    demo.write("core.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
     mounts = "".join(f" -v {folder}:{folder}:ro" for folder in {demo_dir(), sys.base_prefix} - {"/usr"})
     settings = (
         f"LAUNCH_USE=box\nLAUNCH_CONTAINER_ARGS+='{mounts} --shm-size 1g'\nLAUNCH_ENGINE_CMD=vllm\nHF_HUB_OFFLINE=1\n"
     )
-    demo.write("profiles/real.env", settings + f"LAUNCH_OVERLAYS=core.py={target}\n")
+    demo.write("profiles/real.env", settings + f"LAUNCH_OVERLAYS=core.py={patched_core}\n")
 
 
 def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, boxed_vllm):

@@ -97,12 +97,9 @@ def test_an_engine_from_a_standby_gives_the_same_tokens(demo):
 
 
 @pytest.mark.long
-def test_a_standby_has_the_overlay(demo):
-    source = (PACKAGES / (target := "vllm/v1/engine/core.py")).read_text()
-    demo.write("core.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
-    demo.launch(
-        run := "vllm-small-standby", "--set", "DTYPE=float32", "--set", f"LAUNCH_OVERLAYS=root/core.py={target}"
-    )
+def test_a_standby_has_the_overlay(demo, patched_core):
+    overlay = f"LAUNCH_OVERLAYS=root/core.py={patched_core}"
+    demo.launch(run := "vllm-small-standby", "--set", "DTYPE=float32", "--set", overlay)
     crash_into_the_standby(demo, run, lambda: os.kill(core(demo, run), signal.SIGKILL))
     assert demo.launch("logs", "-n", "0").stdout.count("Initializing a patched engine") == 2
 
@@ -114,13 +111,11 @@ def test_a_failed_start_names_the_cause_and_the_setting(demo):
 
 
 @pytest.mark.long
-def test_an_overlay_shows_inside_the_engine_core(demo):
+def test_an_overlay_shows_inside_the_engine_core(demo, patched_core):
     def hashes():
         return {path: hashlib.sha256(path.read_bytes()).digest() for path in PACKAGES.glob("vllm/**/*.py")}
 
-    target, before = "vllm/v1/engine/core.py", hashes()
-    source = (PACKAGES / target).read_text()
-    patched = demo.write("patched.py", source.replace("Initializing a V1 LLM engine", "Initializing a patched engine"))
+    target, patched, before = patched_core, demo.root / "core.py", hashes()
     labels = ["--label", f"a/{target}", "--label", f"b/{target}"]
     patch = demo.write(
         "core.patch",
@@ -145,7 +140,7 @@ def test_an_overlay_shows_inside_the_engine_core(demo):
     other_engine = demo.root / "upgraded"
     (other_engine / "vllm/v1/engine").mkdir(parents=True)
     (other_engine / "vllm/__init__.py").touch()
-    (other_engine / target).write_text(source + " ")
+    (other_engine / target).write_text((PACKAGES / target).read_text() + " ")
     assert f"{target} has drifted" in demo.launch(*built, "--set", f"PYTHONPATH={other_engine}", code=2).stderr
     for path, launch in ((patch, ("vllm-mine",)), (demo.root / "built/overlay" / target, built)):
         path.write_text(path.read_text() + " ")

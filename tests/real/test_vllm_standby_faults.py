@@ -14,8 +14,12 @@ pytestmark = pytest.mark.long
 
 
 def parked(demo):
-    until(lambda: demo.status(RUN)["standby"]["state"] == "ready", START)
-    return psutil.Process(standby_pid(demo, RUN))
+    return psutil.Process(standby_pid(demo, RUN, timeout=START))
+
+
+def its_core(server):
+    """A parked one has no title yet."""
+    return max(server.children(), key=lambda child: child.memory_info().rss)
 
 
 def answers(demo):
@@ -23,9 +27,6 @@ def answers(demo):
 
 
 def test_a_spoilt_standby_costs_only_its_head_start(demo):
-    def its_core(server):
-        return max(server.children(), key=lambda child: child.memory_info().rss)
-
     spoilers = [
         lambda server: server.kill(),
         lambda server: server.suspend(),
@@ -53,6 +54,5 @@ def test_a_successor_imports_while_the_engine_serves(demo):
     unused, old = parked(demo), demo.status(RUN)["run_id"]
     demo.launch(RUN, "--replace", "--set", "MAX_NUM_SEQS=3")
     assert answers(demo) and events(demo, "started from a standby", RUN) and not is_alive(unused.pid)
-    server = psutil.Process(demo.pid(name=RUN))
-    core = max(server.children(), key=lambda child: child.memory_info().rss)
+    core = its_core(psutil.Process(demo.pid(name=RUN)))
     assert core.create_time() < demo.json("runs", old)["down_since"]
