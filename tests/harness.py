@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import httpx
@@ -34,6 +36,9 @@ SERVICE_PROXY_CMD=${LAUNCH_PYTHON} -m launcher.demo.proxy
 SERVICE_PROXY_READY=log:listening on
 """
 NO_NVML = 12
+# Tests do not see each other's leases, so each has ports of its own, below those that the kernel hands out.
+PORT_BLOCKS, FIXED_PORTS, RECENT_PORTS = range(10000, 25000, 100), range(30100, 32700), 30
+_claims = []
 _http = httpx.Client(trust_env=False, verify=False, timeout=120)
 
 
@@ -46,11 +51,25 @@ def until(condition, timeout=30):
     return value
 
 
+def claim(numbers):
+    """One that no other test has, in any process, while the returned socket is open."""
+    holder = socket.socket(socket.AF_UNIX)
+    for number in random.SystemRandom().sample(numbers, len(numbers)):
+        with contextlib.suppress(OSError):
+            holder.bind(f"\0launch-test-port-{number}")
+            return number, holder
+    raise AssertionError(f"other tests hold all of {numbers}")
+
+
 def free_port():
-    """It is left in TIME_WAIT, so that the kernel gives it to no other test for a minute."""
-    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
-        probe.accept()[0].close()
-        return probe.getsockname()[1]
+    port, holder = claim(FIXED_PORTS)
+    _claims.append(holder)
+    if len(_claims) > RECENT_PORTS:
+        _claims.pop(0).close()
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.bind(("127.0.0.1", port))
+        return port
+    return free_port()
 
 
 def is_alive(pid):
@@ -67,11 +86,14 @@ class Machine:
         inherited = {
             name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_", "LAUNCH_DEMO"))
         }
+        first_port, holder = claim(PORT_BLOCKS)
+        weakref.finalize(self, holder.close)
         self.env = inherited | {
             "PATH": os.environ["PATH"],
             "LAUNCH_ROOT": str(self.root),
             "LAUNCH_STATE": str(self.state),
             "LAUNCH_LEASES": str(folder / "leases"),
+            "LAUNCH_AUTO_PORTS": f"{first_port}-{first_port + PORT_BLOCKS.step - 1}",
             "FAKE_KNOBS": str(folder / "knobs.json"),
             "FAKE_BENCH_LOG": str(folder / "bench.jsonl"),
             "TEST_MACHINE": str(folder),  # every process of this test inherits it

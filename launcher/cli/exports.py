@@ -15,7 +15,7 @@ from launcher.host.processes import user_name
 from launcher.plan.model import Plan
 
 _LONGEST_CRON_COMMAND = 950
-_CALLERS_OWN = ("LAUNCH_LEASES", "LAUNCH_DEMO")
+_CALLERS_OWN = ("LAUNCH_LEASES", "LAUNCH_AUTO_PORTS", "LAUNCH_DEMO")
 
 
 @dataclass(frozen=True)

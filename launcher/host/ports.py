@@ -2,15 +2,20 @@
 
 import errno
 import os
+import random
 import socket
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.errors import ConfigError
+from launcher import units
+from launcher.errors import Busy, ConfigError
 from launcher.host import processes
 
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+AUTO_PORTS = "LAUNCH_AUTO_PORTS"
+# Linux gives any connection, and any bind to port 0, a port of 32768-60999, even one that an engine is about to bind.
+_ABOVE_EPHEMERAL = "61000-65535"
 _LISTENING, _ROW_BYTES = "0A", 150
 
 
@@ -23,27 +28,37 @@ def url(host: str, port: int | str, tls: bool = False) -> str:
     return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _bind(host: str, port: int) -> int | None:
+def _can_bind(host: str, port: int, reuses_address: bool) -> bool:
     """Without SO_REUSEPORT, which would let two servers share the port unnoticed."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses_address)
             probe.bind((host, port))
-            return int(probe.getsockname()[1])
+            return True
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            return None
+            return False
         raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. Check HOST and PORT.") from None
 
 
 def is_free(host: str, port: int) -> bool:
-    return _bind(host, port) is not None
+    return _can_bind(host, port, reuses_address=True)
 
 
 def pick(host: str, taken: Container[int]) -> int:
-    while (port := _bind(host, 0)) is None or port in taken:
-        pass
-    return port
+    """A port with no socket at all: vLLM binds long before it listens, and not every service reuses addresses."""
+    text = os.environ.get(AUTO_PORTS) or _ABOVE_EPHEMERAL
+    try:
+        candidates = units.indices(text)
+    except ValueError:
+        candidates = []
+    if not candidates or not 0 < min(candidates) <= max(candidates) < 2**16:
+        raise ConfigError(f"{AUTO_PORTS}={text}: expected ports from 1 to 65535, each once, as in {_ABOVE_EPHEMERAL}.")
+    random.shuffle(candidates)  # launchers in two containers do not see each other's leases
+    for port in candidates:
+        if port not in taken and _can_bind(host, port, reuses_address=False):
+            return port
+    raise Busy(f"No port of {text} is free on {host}. Give {AUTO_PORTS} a wider range.")
 
 
 def accepts(host: str, port: int) -> bool:

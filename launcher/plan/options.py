@@ -88,7 +88,7 @@ KEYS = (
     *(f"LAUNCH_{name.upper()}" for name in (*_POLICY, *_OTHER.split())),
     *(f"SWEEP_{name}" for name in _SWEEP.split()),
 )
-_OF_THE_CALLER = ("LAUNCH_ROOT", "LAUNCH_SITE", "LAUNCH_STATE", "LAUNCH_LEASES", "LAUNCH_DEMO", "LAUNCH_HOSTS")
+_OF_THE_CALLER = tuple(f"LAUNCH_{name}" for name in ("ROOT", "SITE", "STATE", "LEASES", "AUTO_PORTS", "DEMO", "HOSTS"))
 
 
 def has_secret_webhook(settings: Settings) -> bool:
