@@ -39,7 +39,10 @@ class Link:
 
     def receive(self) -> dict[str, Any]:
         with suppress(OSError, ValueError):
-            text, files, _, _ = socket.recv_fds(self._line, MOST_BYTES, _MOST_FILES)
+            try:
+                text, files, _, _ = socket.recv_fds(self._line, MOST_BYTES, _MOST_FILES)
+            except ConnectionResetError:  # it left a message of ours unread; its own last one is still to come
+                return self.receive()
             return {"files": files, **json.loads(text)}
         return {"is": GIVES_UP, "why": "one of its processes has ended"}
 

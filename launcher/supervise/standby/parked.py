@@ -69,9 +69,10 @@ class Parked(Spare[LocalChild]):
         return self._line
 
     async def _hear(self) -> str:
-        text = b""
-        with suppress(ConnectionError):
+        try:
             text = await asyncio.get_running_loop().sock_recv(await self._connected(), link.MOST_BYTES)
+        except ConnectionResetError:  # it left our order unread; its reason is still to come
+            return await self._hear()
         message = json.loads(text) if text else {"is": link.GIVES_UP, "why": "it has ended"}
         if message["is"] == link.GIVES_UP:
             raise Lost(message["why"], "is_lasting" in message, message.get("avoid", ""))
