@@ -2,6 +2,8 @@ import socket
 from pathlib import Path
 
 import pytest
+from door_parts import needs_haproxy
+from fake_nodes import FakeNodes
 from harness import PROXY, free_port
 
 from launcher.host import ports
@@ -39,6 +41,33 @@ def test_a_run_keeps_to_the_range_and_a_full_one_is_refused_before_the_start(mac
     placement = machine.json("runs", "a")["placement"]
     assert {placement["port"], placement["spare_port"]} == allowed
     assert "Give LAUNCH_AUTO_PORTS a wider range" in machine.launch("b", code=75).stderr
+
+
+@needs_haproxy
+@pytest.mark.parametrize("name", ["a", "a-nodes"])
+def test_an_engine_does_not_pick_the_port_of_its_door(machine, name):
+    FakeNodes(machine)
+    machine.config("a", "LAUNCH_DOOR=1")
+    assert "No port of" in machine.launch(name, env={"LAUNCH_AUTO_PORTS": str(free_port())}, code=75).stderr
+
+
+@needs_haproxy
+@pytest.mark.parametrize("door", [0, 1])
+def test_the_port_of_a_door_that_is_down_is_kept_for_it(machine, door):
+    machine.config("a", "LAUNCH_DOOR=1", f"PORT={(port := free_port())}")
+    machine.config("b", f"LAUNCH_DOOR={door}")
+    machine.launch("a")
+    machine.power_cut()
+    assert "No port of" in machine.launch("b", env={"LAUNCH_AUTO_PORTS": str(port)}, code=75).stderr
+
+
+def test_the_port_of_an_engine_that_its_node_has_yet_to_start_is_kept_for_it(machine):
+    FakeNodes(machine)
+    machine.env["LAUNCH_AUTO_PORTS"] = str(free_port())
+    machine.config("a", "SERVICE_FIRST_CMD=sleep 600", "SERVICE_FIRST_READY=log:never")
+    machine.config("b")
+    machine.launch("a-nodes", "--no-wait")
+    assert "No port of" in machine.launch("b", code=75).stderr
 
 
 @pytest.mark.parametrize("text", ["many", "0-9", "65536", "62000-61000", "61000,61000"])

@@ -103,7 +103,8 @@ def check(request: Json) -> Json:
     findings.raise_errors()
     leaving = [lease.id for lease in leases.live() if lease.group in request["leaving"]]
     leaving += [run.read_record().lease_id for run in _leftovers(plan, request)]
-    chosen = placement.place(plan, *displacement.split_leases([*leaving, *_lingering(plan, request)]), os.environ)
+    held, free = displacement.split_leases([*leaving, *_lingering(plan, request)])
+    chosen = placement.place(plan, held, free, os.environ, request.get("promised", ()))
     engine = _engine(plan)
     files = diff.engine_facts(engine)["engine files"]
     build = f"{engine['version']} ({storage.digest(files)[:12]})" if files else ""

@@ -2,6 +2,7 @@
 
 import base64
 import socket
+from collections.abc import Iterable
 
 from launcher import storage
 from launcher.errors import Busy, Findings, LaunchError
@@ -19,7 +20,7 @@ def origin() -> str:
     return f"{socket.gethostname()}:{storage.state_dir()}"
 
 
-def check(plan: Plan, leaving: list[str], findings: Findings) -> Placement | None:
+def check(plan: Plan, leaving: list[str], findings: Findings, promised: Iterable[int] = ()) -> Placement | None:
     """Also copies the overlay to each node. Returns the engine's address, if that is on one of them."""
     if not plan.remote:
         return None
@@ -32,6 +33,7 @@ def check(plan: Plan, leaving: list[str], findings: Findings) -> Placement | Non
     def ask(program: Program) -> Json | LaunchError:
         try:
             arguments = {"plan": plan.part(program), "leaving": leaving, "origin": origin(), "siblings": siblings}
+            arguments["promised"] = sorted(promised)  # this machine may be one of the nodes
             answer: Json = plan.link.call(
                 program.node, "check", _TIMEOUT, files=files if program.is_rank else {}, **arguments
             )

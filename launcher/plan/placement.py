@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -103,15 +103,17 @@ def gpu_obstacle(plan: Plan, program: Program, held: list[Lease], gpu: Gpu, advi
     return ""
 
 
-def place(plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[str, str]) -> Placement:
-    """`held` are the leases to respect; what `leaving` holds counts as free. Raises Busy."""
+def place(
+    plan: Plan, held: list[Lease], leaving: list[Lease], environ: Mapping[str, str], promised: Iterable[int] = ()
+) -> Placement:
+    """It respects the leases `held` and the ports `promised`; what `leaving` holds counts as free. Raises Busy."""
     if not leaving and (shortage := memory_shortage(plan)):
         raise Busy(f"LAUNCH_MIN_FREE_RAM: {shortage}.")
     for port, host in fixed_ports(plan).items():
         is_leaving = any(port in lease.ports for lease in leaving)
         if not is_leaving and (obstacle := port_obstacle(host, port, held)):
             raise Busy(obstacle)
-    taken = {*fixed_ports(plan), *(port for lease in (*held, *leaving) for port in lease.ports)}
+    taken = {*fixed_ports(plan), *promised, *(port for lease in (*held, *leaving) for port in lease.ports)}
     port = plan.port or (ports.pick(plan.host, taken) if plan.server in plan.local else 0)
     wants_spare = "${LAUNCH_SPARE_PORT}" in storage.to_json(plan.programs)
     chosen = _choose_gpus(plan, held, leaving, environ.get("CUDA_VISIBLE_DEVICES"))
