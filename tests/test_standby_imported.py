@@ -44,6 +44,15 @@ def test_an_engine_from_a_standby_sees_what_an_ordinary_one_does(machine):
     assert not events(machine, "standby lost")
 
 
+def test_garbage_collections_pass_over_what_was_imported_ahead(machine):
+    importing(machine)
+    machine.launch("a")
+    assert [told["is_collected"] for told in seen(machine).values()] == [True, True]
+    standby_pid(machine)
+    crash(machine)
+    assert [told["is_collected"] for told in seen(machine).values()] == [False, False]
+
+
 def test_a_restart_uses_it_and_brings_the_proxy_back(machine):
     importing(machine, PROXY)
     machine.launch("a")

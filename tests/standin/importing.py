@@ -5,6 +5,7 @@ test's. Each process writes what it saw into FAKE_SEEN.
 """
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import json
@@ -36,6 +37,7 @@ def tell(role, modules):
         "modules": {module.__name__: module.SEEN for module in modules},
     }
     when = {"pid": os.getpid(), "imported_at": max(module.AT for module in modules)}
+    when["is_collected"] = any(tracked is modules[0] for tracked in gc.get_objects())
     with open(file_of(role, "--headless" in sys.argv), "w") as file:
         json.dump({"seen": seen, **when}, file)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import select
@@ -65,6 +66,7 @@ class Parking:
             sys.meta_path.insert(0, self)
             self._import([step for step in steps if step[0] == IMPORT and step[1] not in avoided], is_own)
             sys.meta_path.remove(self)
+            gc.freeze()  # vLLM collects garbage again and again as it starts, and would walk every module each time
             if self._start_cuda:
                 sys.modules["torch._C"]._cuda_init = self._start_cuda  # type: ignore[attr-defined]
             if not self._order:
