@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.config.expansion import fill
 from launcher.host import containers, ports
 from launcher.host.containers import Container
-from launcher.plan import mounts
+from launcher.plan import kernels, mounts
 from launcher.plan.model import OFF, Plan, Program
 from launcher.plan.placement import Placement
 
@@ -73,6 +73,8 @@ def invocation(
     seen = {**environ, **env}
     if program.is_rank and seen.get("VLLM_TARGET_DEVICE") == "cpu" and seen.get("CUDA_VISIBLE_DEVICES") == "":
         env["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty one for a Ray worker's, and then needs Triton
+    if program.is_rank and gpus and secret_values is not None:
+        env |= kernels.lasting_cache(plan, seen)
     if program.is_rank and "/" in argv[0]:  # the engine runs tools, such as ninja, from its own environment
         env["PATH"] = os.pathsep.join((os.path.dirname(argv[0]), seen.get("PATH", os.defpath)))
     if program.is_rank and plan.overlay:

@@ -56,11 +56,11 @@ def _set_up(machine):
         site.write("\n".join([*lines, ""]))
 
 
-def _bare(machine, settings):
+def _bare(machine, settings, kernels):
     """Seconds from its start to a token, and its greedy outputs. It has no crash to clean up after."""
     shown = machine.json("show", "vllm", *settings)
     url, began = f"http://127.0.0.1:{shown['argv'][shown['argv'].index('--port') + 1]}", time.perf_counter()
-    env = machine.env | shown["env"]
+    env = machine.env | shown["env"] | kernels
     with open(machine.folder / "bare.log", "a") as log:
         engine = subprocess.Popen(shown["argv"], env=env, stdout=log, stderr=log, start_new_session=True)
     try:
@@ -108,12 +108,14 @@ def _crash(machine, name, kind, victim="server"):
 def _compare(machine, name, kind, target, *settings):
     """Of a run that is up. Crashes and bare starts take turns, so that a drift in speed meets both."""
     ours, theirs = [], []
+    seen = psutil.Process(machine.pid(name=name)).environ()
+    kernels = {key: seen[key] for key in seen if key == "TRITON_CACHE_DIR"}  # or the peer would build its own
     for number in range(ROUNDS):
         if number:
             machine.launch(name)
         ours.append(_crash(machine, name, kind, ("server", "core")[number % 2]))
         print(f"launch stop: {timed(machine.launch, 'stop'):.1f} s", flush=True)
-        theirs.append(_bare(machine, settings))
+        theirs.append(_bare(machine, settings, kernels))
     assert all(outputs == theirs[0][1] for _, outputs in ours), (ours, theirs)
     seconds = {kind: median(seconds for seconds, _ in ours), "vllm serve": median(seconds for seconds, _ in theirs)}
     show("SIGKILL to first token, with equal greedy outputs", seconds, "s", "vllm serve", target)
@@ -122,7 +124,6 @@ def _compare(machine, name, kind, target, *settings):
 def imported(machine: Machine) -> None:
     _set_up(machine)
     machine.launch(name := "vllm-standby")
-    _crash(machine, name, "imported")  # not counted: the start after a cold compile builds its Triton kernels again
     _compare(machine, name, "imported", 0.6 if ON_GPU else 0.45)
 
 
