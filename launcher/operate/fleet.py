@@ -2,11 +2,11 @@
 
 import base64
 import socket
-from collections.abc import Iterable
 
 from launcher import storage
 from launcher.errors import Busy, Findings, LaunchError
 from launcher.host import ports
+from launcher.operate import intent
 from launcher.plan.model import ENGINE, Plan, Program
 from launcher.plan.placement import Placement
 from launcher.records import runs
@@ -20,7 +20,7 @@ def origin() -> str:
     return f"{socket.gethostname()}:{storage.state_dir()}"
 
 
-def check(plan: Plan, leaving: list[str], findings: Findings, promised: Iterable[int] = ()) -> Placement | None:
+def check(plan: Plan, leaving: list[str], findings: Findings, door_port: int = 0) -> Placement | None:
     """Also copies the overlay to each node. Returns the engine's address, if that is on one of them."""
     if not plan.remote:
         return None
@@ -29,11 +29,12 @@ def check(plan: Plan, leaving: list[str], findings: Findings, promised: Iterable
     contents = plan.overlay.contents() if plan.overlay else {}
     files = {target: base64.b64encode(content).decode() for target, content in contents.items()}
     siblings = [run.id for run in runs.unfinished() if run.id not in leaving] if plan.door else []
+    promised = sorted({*intent.promised_ports(), door_port})  # this machine may be one of the nodes
 
     def ask(program: Program) -> Json | LaunchError:
         try:
             arguments = {"plan": plan.part(program), "leaving": leaving, "origin": origin(), "siblings": siblings}
-            arguments["promised"] = sorted(promised)  # this machine may be one of the nodes
+            arguments["promised"] = promised
             answer: Json = plan.link.call(
                 program.node, "check", _TIMEOUT, files=files if program.is_rank else {}, **arguments
             )

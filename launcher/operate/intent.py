@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from launcher import storage
 from launcher.errors import Damaged, LaunchError
-from launcher.records.runs import Run, names_in
+from launcher.records.runs import Run, names_in, unfinished
 from launcher.storage import Json
 
 if TYPE_CHECKING:
@@ -130,4 +130,13 @@ def damage() -> dict[str, str]:
             read(name)
         except LaunchError as error:
             found[name] = f"{error} `launch {name}` or `launch stop {name}` writes it anew."
+    return found
+
+
+def promised_ports() -> set[int]:
+    """Chosen, but perhaps without a lease: a door that is not open, and an engine whose node has yet to start it."""
+    found = {entry.door_port for entry in every() if entry.wanted}
+    for run in unfinished():
+        with suppress(LaunchError, OSError, TypeError, ValueError):  # a damaged record blocks no other run
+            found.add(int(run.placement.port))
     return found

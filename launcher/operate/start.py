@@ -40,7 +40,7 @@ def start_replica(
     with intent.lock():
         world = observe().with_intent(wanted)
     leaving = _leaving(world, wanted, replica, setup, waits_for_others)
-    fixed = fleet.check(plan, leaving, findings, {*promised_ports(), wanted.door_port})
+    fixed = fleet.check(plan, leaving, findings, wanted.door_port)
     beside = [run_id for run_id in world.predecessors(wanted, replica) if run_id not in leaving]
     way_back = [entry.run_id for entry in world.way_back(wanted)]
     request = replace(request, plan=plan).with_facts(
@@ -68,21 +68,12 @@ def start_replica(
 
 def start_arm(request: Request, credentials: Mapping[str, Credentials]) -> Run:
     """A sweep's run has no intent. If the sweep is killed, its end brings production back."""
-    fixed = fleet.check(request.plan, [], Findings(), promised_ports())
+    fixed = fleet.check(request.plan, [], Findings())
     _load_driver(request.plan)
     with intent.lock():
         run = create(request.with_facts(follow_up=bool(credentials)), Run(runs.new_id()), [], fixed)
         _hand_over(run, request, dict(credentials))
     return run
-
-
-def promised_ports() -> set[int]:
-    """Chosen, but perhaps without a lease: a door that is not open, and an engine whose node has yet to start it."""
-    found = {entry.door_port for entry in intent.every() if entry.wanted}
-    for run in runs.unfinished():
-        with suppress(LaunchError, OSError, TypeError, ValueError):  # a damaged record blocks no other run
-            found.add(int(run.placement.port))
-    return found
 
 
 def _load_driver(plan: Plan) -> None:
@@ -142,7 +133,7 @@ def create(
     plan = request.plan
     facts: Json = {"lease_id": run.id, "group": run.id} | request.facts
     replaces = [*(old.id for old in displaced), *doors]
-    promised = {*promised_ports(), facts.get("door_port", 0), fixed.port if fixed else 0}
+    promised = {*intent.promised_ports(), facts.get("door_port", 0), fixed.port if fixed else 0}
     with leases.locked():
         leases.discard_lapsed()
         held, free = displacement.split_leases([*replaces, facts["lease_id"]], returning)

@@ -220,4 +220,4 @@ def _door_port(request: Request, own: Intent | None) -> int:
         return plan.port if plan.door else 0
     if own and own.wanted and own.door_port:
         return own.door_port
-    return ports.pick(plan.host, {*start.promised_ports(), *(port for lease in leases.live() for port in lease.ports)})
+    return ports.pick(plan.host, {*intent.promised_ports(), *(port for lease in leases.live() for port in lease.ports)})
