@@ -52,7 +52,7 @@ def pick(host: str, taken: Container[int]) -> int:
         candidates = units.indices(text)
     except ValueError:
         candidates = []
-    if not candidates or not 0 < min(candidates) <= max(candidates) < 2**16:
+    if not candidates or 0 in candidates:
         raise ConfigError(f"{AUTO_PORTS}={text}: expected ports from 1 to 65535, each once, as in {_ABOVE_EPHEMERAL}.")
     random.shuffle(candidates)  # launchers in two containers do not see each other's leases
     for port in candidates:
