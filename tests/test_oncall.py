@@ -63,6 +63,17 @@ def test_another_run_brings_the_recovery_and_the_incident_spans_both(machine, pa
     assert "ends in .tar.gz" in machine.launch("incident", "--out", "notes.md", code=2).stderr
 
 
+def test_an_outage_soon_after_a_stop_and_a_start_is_paged_too(machine, pager):
+    machine.config("a", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_MAX_RESTARTS=0")
+    for outages in (1, 2):
+        machine.launch("a")
+        os.kill(machine.pid(), signal.SIGKILL)
+        machine.reaches("failed")
+        until(lambda outages=outages: len(pager.heard) == outages)
+        machine.launch("stop", "a")
+    assert pager.told() == ["is down", "is down"]
+
+
 def test_a_lasting_degradation_pages_and_a_pager_that_refuses_shows_in_status(machine, pager):
     machine.config("a", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_STABLE_AFTER=1", "LAUNCH_HEALTH_FAILURES=10000")
     machine.launch("a")
@@ -198,6 +209,23 @@ def test_replicas_are_told_apart_in_pages_logs_and_the_incident(machine, pager):
         assert expected in account
     logs = machine.launch("logs").stdout
     assert [logs.count(f"replica {number} | --- started") for number in (0, 1)] == [1, 2]
+
+
+@pytest.mark.skipif(not shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin"), reason="needs HAProxy")
+def test_replicas_that_crash_together_are_one_page_and_one_recovery(machine, pager):
+    machine.config(
+        "a", f"PORT={free_port()}", "LAUNCH_REPLICAS=4", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_STABLE_AFTER=1",
+        "LAUNCH_MAX_RESTARTS=50",
+    )  # fmt: skip
+    machine.launch("a")
+    machine.knobs(fails="ValueError: not yet")
+    for replica in machine.status()["replicas"]:
+        os.kill(replica["processes"][0]["pid"], signal.SIGKILL)
+    until(lambda: all(replica["restarts"] >= 2 for replica in machine.status()["replicas"]))
+    machine.knobs()
+    until(lambda: any(page["type"] == "success" for page in pager.heard), timeout=90)
+    assert [page["type"] for page in pager.heard] == ["failure", "success"]
+    assert pager.heard[1]["title"].startswith("a (replicas 0, 1, 2, 3) on ")
 
 
 def test_a_supervisor_found_dead_and_a_rollback_are_paged(machine, pager):

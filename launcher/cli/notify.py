@@ -21,7 +21,7 @@ def notify(name: Name, sets: Sets = None, site: Site = None, root: Root = None, 
     from launcher.host.processes import user_name
     from launcher.notify import messages, store
     from launcher.notify.alarms import Kind
-    from launcher.notify.targets import parse
+    from launcher.notify.targets import Delivery, parse
     from launcher.oncall import rows
 
     running = next((row for row in rows.gather(alias or name)[0] if row["state"] != "stopped"), None)
@@ -31,13 +31,14 @@ def notify(name: Name, sets: Sets = None, site: Site = None, root: Root = None, 
         raise ConfigError(
             f"{name} does not set {NOTIFY}. Give it Apprise URLs, such as slack://TOKEN_A/TOKEN_B/TOKEN_C."
         )
-    message = messages.write(Kind.TEST, called, f"A test by {user_name()}. Nothing is wrong.", "launch status")
+    cause = f"A test by {user_name()}. Nothing is wrong."
+    message = messages.write(Kind.TEST, called, cause, "launch status", (messages.new_key(),))
     is_its_own = not sets  # other URLs say nothing of the run's
     if is_its_own:
         store.forget_failures(called)
     problems = []
     for target in parse(urls):
-        problems.append(problem := target.send(message))
+        problems.append(problem := Delivery(target, message).attempt())
         print(f"failed: {problem}" if problem else f"sent: {target}", flush=True)
         if running and is_its_own:
             store.note_delivery(called, target.number, problem)

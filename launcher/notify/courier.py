@@ -2,28 +2,29 @@
 
 import json
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from launcher.errors import ConfigError
-from launcher.notify import store
+from launcher.notify import outbox, store
 from launcher.notify.messages import Message
-from launcher.notify.targets import Target, parse
+from launcher.notify.targets import LONGEST_ATTEMPT, Delivery, Target, parse
 
 PAUSES = (1, 2, 4, 8, 15, 30, *[60] * 9)  # ten minutes, which outlasts a switch's reboot
 _LASTING = 3  # attempts, after which `status` tells of it
 
 
 def deliver(name: str, target: Target, message: Message, pauses: tuple[float, ...] = PAUSES) -> None:
-    """Pages for one URL take turns, so that a recovery does not overtake the crash that is still being retried."""
-    with store.turn(store.url_folder(name, target.number)):
-        for attempt, pause in enumerate((0, *pauses), 1):
-            time.sleep(pause)
-            problem = target.send(message)
-            if not problem or attempt >= _LASTING:
-                store.note_delivery(name, target.number, problem)
-            if not problem:
-                return
+    """A page waits only for an attempt in flight on its own subject. The earlier page is then retried no more."""
+    delivery = Delivery(target, message)
+    place = outbox.Place(name, target.number, delivery.has_incidents)
+    outbox.until(place.is_next, LONGEST_ATTEMPT)
+    for attempt, pause in enumerate((*pauses, 0), 1):
+        problem = delivery.attempt()
+        if not problem or attempt >= _LASTING:
+            store.note_delivery(name, target.number, problem)
+        if not problem or outbox.until(place.is_stale, pause):
+            break
+    place.leave()
 
 
 def main() -> None:

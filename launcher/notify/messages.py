@@ -1,5 +1,6 @@
 """What a page says: where, what, why, and what to type."""
 
+import os
 import socket
 import textwrap
 import time
@@ -20,13 +21,19 @@ class Message:
     title: str
     body: str
     level: str  # Apprise's
+    keys: tuple[str, ...] = ()  # These name the incidents that it opens or resolves.
 
 
-def write(kind: Kind, subject: str, cause: str, command: str) -> Message:
+def new_key() -> str:
+    """No key is used twice, so an incident that somebody has left open cannot swallow a later page."""
+    return f"launch-{os.urandom(12).hex()}"
+
+
+def write(kind: Kind, subject: str, cause: str, command: str, keys: tuple[str, ...]) -> Message:
     host = socket.gethostname()
     lines = (
         textwrap.shorten(cause, _LONGEST_CAUSE, placeholder=" …"),
         _OUTLOOKS.get(kind),
         f"At {time.strftime('%Y-%m-%d %H:%M:%S %Z')}. On {host}, run: {command}",
     )
-    return Message(f"{subject} on {host} {kind}", "\n".join(filter(None, lines)), _LEVELS.get(kind, "warning"))
+    return Message(f"{subject} on {host} {kind}", "\n".join(filter(None, lines)), _LEVELS.get(kind, "warning"), keys)

@@ -8,18 +8,20 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from launcher import storage, units
 from launcher.config import secrets
 from launcher.errors import LaunchError
 from launcher.host.processes import MARKER, Identity
-from launcher.notify import alarms, messages, store
-from launcher.notify.alarms import Alarm, Kind
+from launcher.notify import alarms, messages, outbox, store
+from launcher.notify.alarms import Alarms, Kind, Notice, Origin
 from launcher.plan.model import Plan
 from launcher.records.runs import Run
 
 LOST_URLS = f"{secrets.NOTIFY} came from --set or a shell, and was not found again. Put it in a file"
+_ALARMS = "alarms.json"
 
 
 def is_wanted(plan: Plan) -> bool:
@@ -40,46 +42,54 @@ def page(
     if not is_wanted(plan) and not (secret_values or {}).get(secrets.NOTIFY):
         return None
     name, values = name or plan.name, secret_values or found_again(plan)
-    replica = None if kind is Kind.ROLLED_BACK else _replica(run_id)
     if not (urls := values.get(secrets.NOTIFY)):
         store.note_delivery(name, 1, LOST_URLS)
         return None
-    with store.turn(store.folder(name)):
-        before, now = standing(name, replica), time.time()
-        alarm, is_news = alarms.decide(before, kind, now, plan.policy.stable_after)
-        if not is_news:
-            return None
-        if kind is Kind.RECOVERED:
-            cause = f"{cause} The first page was {units.span(max(0, now - before.since))} ago."
-        command = _with_state_folder(command or f"launch incident {run_id or name}")
-        subject = name if replica is None else f"{name} (replica {replica})"
-        message = messages.write(kind, subject, secrets.redact(cause, values.values()), command)
-        try:
-            courier = _dispatch(name, urls, message)
-        except OSError as error:
-            store.note_delivery(name, 1, f"no process could be started to deliver them: {error}")
-            return None
-        with suppress(OSError):
-            storage.write_json(_alarm_path(name, replica), alarm)
+    origin, courier = _origin(run_id), None
+    with store.turn(name):
+        before, now = told(name), time.time()
+        after, notice = alarms.decide(before, kind, origin, now, plan.policy.stable_after, messages.new_key())
+        if notice:
+            if kind is Kind.RECOVERED:
+                cause = f"{cause} The first page was {units.span(max(0, now - notice.since))} ago."
+            elif notice.replicas and origin.replicas > 1:
+                cause = f"{cause.rstrip('. ')}. Other replicas that fail with it send no page of their own."
+            command = _with_state_folder(command or f"launch incident {run_id or name}")
+            subject = _subject(name, notice.replicas, origin)
+            message = messages.write(kind, subject, secrets.redact(cause, values.values()), command, notice.keys)
+            try:
+                courier = _dispatch(name, urls, message, notice)
+            except OSError as error:
+                store.note_delivery(name, 1, f"no process could be started to deliver them: {error}")
+                return None
+        if after != before:
+            store.save(name, _ALARMS, after)
     return courier
 
 
-def standing(name: str, replica: int | None) -> Alarm:
+def told(name: str) -> Alarms:
+    return store.load(name, _ALARMS, Alarms)
+
+
+def _origin(run_id: str) -> Origin:
     with suppress(*store.UNREADABLE):
-        return storage.decode(Alarm, storage.read_json(_alarm_path(name, replica)))
-    return Alarm()
+        if run_id:
+            record = (run := Run(run_id)).read_record()
+            started = datetime.fromisoformat(record.started_at).timestamp()
+            return Origin(record.replica, run.setup.replicas, started, record.verb == "ensure" or not _has_served(run))
+    return Origin()
 
 
-def _alarm_path(name: str, replica: int | None) -> Path:
-    """One for each replica, so that a sound one never passes for the recovery of another."""
-    return store.folder(name) / f"alarm-{replica or 0}.json"
-
-
-def _replica(run_id: str) -> int | None:
+def _has_served(run: Run) -> bool:
     with suppress(*store.UNREADABLE):
-        if run_id and (run := Run(run_id)).setup.replicas > 1:
-            return run.read_record().replica
-    return None
+        return bool(run.read_status().ready_at)
+    return False
+
+
+def _subject(name: str, replicas: tuple[int, ...], origin: Origin) -> str:
+    if not replicas or origin.replicas == 1:
+        return name
+    return f"{name} ({'replica' if len(replicas) == 1 else 'replicas'} {', '.join(map(str, replicas))})"
 
 
 def found_again(plan: Plan) -> dict[str, str]:
@@ -100,14 +110,16 @@ def _with_state_folder(command: str) -> str:
     return command if is_default else f"LAUNCH_STATE={shlex.quote(str(folder))} {command}"
 
 
-def _dispatch(name: str, urls: str, message: messages.Message) -> Identity:
+def _dispatch(name: str, urls: str, message: messages.Message, notice: Notice) -> Identity:
     """Its own session and marker let it outlive the run whose end it reports."""
     courier = subprocess.Popen(
         [sys.executable, "-P", "-m", "launcher.notify.courier"],
         env=os.environ | {MARKER: "courier", "LAUNCH_STATE": str(storage.state_dir())}, cwd="/",
         stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
     )  # fmt: skip
+    identity = Identity.of(courier.pid)
+    outbox.add(name, outbox.Entry(identity, notice.keys, notice.replicas))  # The courier waits for its input till then.
     assert courier.stdin
     with courier.stdin:
         courier.stdin.write(storage.to_json({"name": name, "urls": urls, "message": message}).encode())
-    return Identity.of(courier.pid)
+    return identity

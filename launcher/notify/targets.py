@@ -1,17 +1,17 @@
 """The URLs of LAUNCH_NOTIFY, through Apprise."""
 
+import contextvars
 import logging
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from launcher.config import secrets
 from launcher.errors import ConfigError
+from launcher.notify import incidents
 from launcher.notify.messages import Message
 
-if TYPE_CHECKING:
-    import apprise
-
-_TIMEOUT = 30
+LONGEST_ATTEMPT = 120  # One URL may have many recipients, which Apprise serves in turn.
+_READ_TIMEOUT = 30  # With Apprise's own 4 s, a slow service would get each page again and again.
 _UNKNOWN = "is not a URL that Apprise takes. A plain webhook is json://HOST/PATH, or jsons:// with TLS"
 
 
@@ -24,25 +24,58 @@ class Target:
         scheme, has_scheme, _ = self.url.partition("://")
         return f"URL {self.number} ({scheme}://…)" if has_scheme else f"URL {self.number}"
 
-    def connect(self) -> "apprise.Apprise":
-        """Empty for a URL that Apprise refuses. A redirect, as to a login page, is no delivery."""
+    def service(self) -> Any:
+        """None for a URL that Apprise refuses. A redirect, as to a login page, is no delivery."""
         import apprise
 
-        sender = apprise.Apprise(asset=apprise.AppriseAsset(http_redirects=False))
-        sender.add([self.url])
-        return sender
+        asset = apprise.AppriseAsset(http_redirects=False, service_timeout=LONGEST_ATTEMPT)
+        if (service := apprise.Apprise.instantiate(self.url, asset)) is not None:
+            service.retry = 0  # Apprise's own retries would forget between our attempts who has the page.
+            if "rto=" not in self.url:
+                service.socket_read_timeout = _READ_TIMEOUT
+        return service
 
-    def send(self, message: Message) -> str:
+
+class Delivery:
+    """One page for one URL. A later attempt skips the recipients and the incidents that have had the page."""
+
+    def __init__(self, target: Target, message: Message) -> None:
+        self._target, self._message, self._service = target, message, target.service()
+        self.has_incidents = bool(incidents.key_attribute(self._service))
+        keys = message.keys if self.has_incidents else ()
+        self._copies = {key: _remembering_recipients() for key in keys or ("",)}
+
+    def attempt(self) -> str:
         """What went wrong; nothing if it arrived."""
-        if not (sender := self.connect()):
-            return f"{self} {_UNKNOWN}"
-        said: list[str] = []
-        if sender.notify(
-            message.body, message.title, message.level, body_format="text", timeout=_TIMEOUT,
+        if self._service is None:
+            return f"{self._target} {_UNKNOWN}"
+        problems = [context.run(self._send, key) for key, context in self._copies.items()]
+        return next(filter(None, problems), "")
+
+    def _send(self, key: str) -> str:
+        import apprise
+
+        message, said = self._message, list[str]()
+        if key:
+            incidents.address(self._service, message, key)
+        if apprise.Apprise([self._service]).notify(
+            message.body, message.title, message.level, body_format="text",
             log_callback=lambda entry, _: said.append(entry.message), log_level=logging.WARNING,
         ):  # fmt: skip
             return ""
-        return f"{self}: {secrets.redact(said[-1], [self.url]).rstrip('.') if said else 'no answer'}"
+        return f"{self._target}: {secrets.redact(said[-1], [self._target.url]).rstrip('.') if said else 'no answer'}"
+
+
+def _remembering_recipients() -> contextvars.Context:
+    """A context in which Apprise records who has accepted a page, as it does between its own retries."""
+    from apprise.plugins import base
+
+    context = contextvars.Context()
+    # These names are private. Should Apprise drop them, a page is better repeated than lost.
+    for name, empty in (("_delivery_tracker", set[object]()), ("_delivery_memo", {})):
+        if variable := getattr(base, name, None):
+            context.run(variable.set, empty)
+    return context
 
 
 def parse(text: str) -> list[Target]:
@@ -57,6 +90,6 @@ def parse(text: str) -> list[Target]:
 def problems(text: str) -> list[str]:
     """It contacts nothing."""
     try:
-        return [f"{secrets.NOTIFY}: {target} {_UNKNOWN}." for target in parse(text) if not target.connect()]
+        return [f"{secrets.NOTIFY}: {target} {_UNKNOWN}." for target in parse(text) if target.service() is None]
     except ConfigError as error:
         return [str(error)]

@@ -43,8 +43,8 @@ class Paging:
     async def _send_if_it_lasts(self, kind: Kind) -> None:
         context = self._context
         async with self._turn:
-            alarm = await lifetime.in_thread(pages.standing, context.plan.name, context.record.replica)
-        await asyncio.sleep(alarms.patience(alarm, kind, context.policy.stable_after))
+            told = await lifetime.in_thread(pages.told, context.plan.name)
+        await asyncio.sleep(alarms.patience(told.of(context.record.replica), kind, context.policy.stable_after))
         url = context.record.door_url or context.current.url
         self._send(kind, f"It serves at {url}." if kind is Kind.RECOVERED else context.current.reason)
 
