@@ -74,6 +74,17 @@ def test_an_outage_soon_after_a_stop_and_a_start_is_paged_too(machine, pager):
     assert pager.told() == ["is down", "is down"]
 
 
+def test_a_stop_ends_the_retries_of_a_run_that_has_failed(machine, pager):
+    machine.config("a", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_MAX_RESTARTS=0")
+    machine.launch("a")
+    pager.status, supervisor = 500, machine.pid("supervisor")
+    os.kill(machine.pid(), signal.SIGKILL)
+    until(lambda: not is_alive(supervisor))
+    assert machine.processes()
+    machine.launch("stop", "a")
+    assert not machine.processes()
+
+
 def test_a_lasting_degradation_pages_and_a_pager_that_refuses_shows_in_status(machine, pager):
     machine.config("a", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_STABLE_AFTER=1", "LAUNCH_HEALTH_FAILURES=10000")
     machine.launch("a")

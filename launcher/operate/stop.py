@@ -8,6 +8,7 @@ from launcher.door import control as door
 from launcher.errors import Damaged, LaunchError, NotRunning, combined, did_you_mean
 from launcher.host import leases, processes
 from launcher.host.leases import Lease
+from launcher.notify import outbox
 from launcher.operate import adoption, changes, intent, overview, repair, waiting
 from launcher.operate.intent import Intent
 from launcher.operate.observe import observe
@@ -62,6 +63,7 @@ def stop(
             _stop_forgotten(name, now)
             with suppress(OSError):
                 reconciler.run([name])
+            outbox.end_deliveries(name)
             stopped.append(name)
         except LaunchError as error:
             errors.append(error)
