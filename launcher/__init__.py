@@ -2,6 +2,6 @@
 
 from launcher.forwarding import install
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 install()

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from launcher import storage, units
 from launcher.config.secrets import NOTIFY
 from launcher.errors import Busy, ConfigError, Finding, LaunchError, NotRunning
+from launcher.oncall import rows
 from launcher.operate import intent, overview, sources
 from launcher.records.holds import Hold
 from launcher.records.status import Process, State, Status
@@ -65,6 +66,14 @@ class RunInfo:
     door: Json | None = None
     replicas: tuple[Json, ...] = ()
     is_new: bool = False  # the call that returned this has started it
+    cause: str | None = None
+    serving: bool | None = None
+    standby: Json | None = None
+    downtime: Json | None = None
+    host_memory: Json | None = None
+    crashes: int = 0
+    changed_files: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,7 @@ def _reconciler(say: Say, progress: Progress, is_unattended: bool = False) -> "R
 
 
 def _info(name: str, is_new: bool = False) -> RunInfo:
-    return replace(storage.decode(RunInfo, overview.describe(overview.find(name))), is_new=is_new)
+    return replace(storage.decode(RunInfo, rows.of_run(overview.find(name))), is_new=is_new)
 
 
 def _request(source: "Source", name: str, verb: str, say: Say) -> "Request":
@@ -126,7 +135,9 @@ def _launch(
     for finding in request.findings:
         reconciler.say(str(finding))
     if foreground:
-        begun = starting.stay(reconciler, request, options, takes_over="NOTIFY_SOCKET" in request.environ)
+        from launcher.operate.owner import Owner
+
+        begun = Owner(reconciler, request.plan.name, is_unit="NOTIFY_SOCKET" in request.environ).run(request, options)
     else:
         begun = starting.up(reconciler, request, options, wait)
     if not begun.is_new:
@@ -203,17 +214,23 @@ def stop(
 
 def restart(
     name: str | None = None, *, reload: bool = False, now: bool = False, no_deep: bool = False, no_wait: bool = False,
-    site: str | None = None, root: Root = None, say: Say = _ignore, progress: Progress = _ignore,
+    follow: bool = False, site: str | None = None, root: Root = None, say: Say = _ignore, progress: Progress = _ignore,
 ) -> RunInfo:  # fmt: skip
     """Restart with the running Plan and environment, or with `reload` from the files as they are today."""
     from launcher.operate import restart as restarting
+    from launcher.operate.observe import observe
     from launcher.operate.up import Options
 
+    if follow and name and (heir := observe().heir(name)):
+        name = heir.name
     run, reconciler = overview.find(name, stopped_too=len(intent.names()) == 1), _reconciler(say, progress)
     if reload:
         source = restarting.source_to_reload(run, Path(root) if root else None, site)
         options = Options(displace=True, anywhere=True, deep=not no_deep, now=now, anew=True)
-        return _launch(reconciler, _request(source, run.plan.name, "reload", say), options, not no_wait)
+        request = _request(source, run.plan.name, "reload", say)
+        for text in request.plan.source.sets:
+            say(f"note: --set {text} is kept. To drop it: launch {source.name} --replace")
+        return _launch(reconciler, request, options, not no_wait)
     for note in (*restarting.file_drift(run), *restarting.engine_drift(run)):
         say(f"note: {note}")
     restarting.restart(reconciler, run, now, not no_wait)
@@ -275,7 +292,7 @@ def release(name: str = "") -> Released:
 
 def status(name: str | None = None) -> tuple[RunInfo, ...]:
     """What is live or should be."""
-    return (_info(name),) if name else tuple(storage.decode(RunInfo, overview.describe(r)) for r in overview.current())
+    return (_info(name),) if name else tuple(storage.decode(RunInfo, rows.of_run(r)) for r in overview.current())
 
 
 def runs(

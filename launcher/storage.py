@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import re
 import stat
 import time
 import types
@@ -91,6 +92,19 @@ def read_json(path: Path) -> Json:
     if is_newer:
         raise LaunchError(f"{path} was written by a newer launcher. Upgrade this one.")
     return data
+
+
+def read_lines(path: Path, most_bytes: int) -> Iterator[Json]:
+    """The objects at the end of a file of JSON lines. A line that is damaged, as by a full disk, is skipped."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - most_bytes))
+            tail = file.read(most_bytes)
+    except FileNotFoundError:
+        return
+    for line in re.finditer(rb'^\{".*', tail, re.MULTILINE):
+        with suppress(ValueError, RecursionError):
+            yield json.loads(line[0])
 
 
 _hints = functools.cache(get_type_hints)

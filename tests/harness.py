@@ -169,8 +169,11 @@ class Machine:
             return pids[process]
         return pids["engine"] and next((child.pid for child in psutil.Process(pids["engine"]).children()), None)
 
+    def fetch(self, url, headers=None):
+        return _http.get(url, headers=headers)
+
     def get(self, path, name="a"):
-        return _http.get(self.status(name)["url"] + path)
+        return self.fetch(self.status(name)["url"] + path)
 
     def facts(self, name="a"):
         return self.get("/facts", name).json()

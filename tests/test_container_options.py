@@ -28,6 +28,8 @@ elif words[0] == "run":
     given = lambda flag: [value for option, value in zip(options, options[1:]) if option == flag]
     lines = [line for path in given("--env-file") for line in open(path).read().splitlines()] + given("-e")
     env = dict(line.split("=", 1) if "=" in line else (line, os.environ.get(line, "")) for line in lines)
+    outside = {mount.split(":")[1]: mount.split(":")[0] for mount in given("-v")}
+    env["PYTHONPATH"] = ":".join(outside.get(path, path) for path in env.get("PYTHONPATH", "").split(":"))
     seen = {
         "modes": [os.stat(path).st_mode & 0o777 for path in given("--env-file")],
         "missing": [mount for mount in given("-v") if not os.path.exists(mount.split(":")[0])],

@@ -241,10 +241,9 @@ def test_a_start_without_progress_says_so(machine):
 
 
 @pytest.mark.parametrize("line", ["FAKE_TOKEN_IDS=0", "FAKE_TOKEN_IDS=5 0 0 0 0 0 0 0", "FAKE_WORD=!"])
-def test_an_engine_that_answers_only_exclamation_marks_is_degraded(machine, line):
-    up(machine, line)
-    until(lambda: stored(machine)["state"] == "degraded")
-    assert "!!!!" in stored(machine)["reason"].replace(" ", "")
+def test_an_engine_that_answers_only_exclamation_marks_fails_its_start(machine, line):
+    machine.config("a", line)
+    assert "!!!!" in machine.launch("a", code=1).stderr.replace(" ", "")
 
 
 @pytest.mark.parametrize(
@@ -260,20 +259,20 @@ def test_garbage_that_sets_in_later_degrades_until_it_passes(machine, kind, knob
 
 
 def test_repetition_is_an_alarm_only_where_this_plan_did_better(machine):
-    for ids, state in (("7", "ready"), ("1 2 3 4 5", "ready"), ("5 4 3 9", "ready"), ("7", "degraded")):
+    for ids in ("7", "1 2 3 4 5", "5 4 3 9"):
         machine.knobs(token_ids=ids)
         checks_pass(up(machine), 1)
-        assert stored(machine)["state"] == state
-        reason = stored(machine)["reason"]
+        assert stored(machine)["state"] == "ready"
         machine.launch("stop", "--now")
+    machine.knobs(token_ids="7")
+    reason = machine.launch("a", code=1).stderr
     assert "w7 w7" in reason
     assert "w1 w2" in reason
 
 
-@pytest.mark.parametrize("ignores_key", ["", "1"])
-def test_an_engine_that_answers_without_its_key_is_told_on(machine, ignores_key):
-    machine.config("a", "API_KEY=hunter2-hunter2", f"FAKE_IGNORES_KEY={ignores_key}")
-    assert ("WITHOUT ITS API KEY" in machine.launch("a").stderr) == bool(ignores_key)
+def test_an_engine_that_answers_without_its_key_fails_its_start(machine):
+    machine.config("a", "API_KEY=hunter2-hunter2", "FAKE_IGNORES_KEY=1")
+    assert "answers without its API key" in machine.launch("a", code=1).stderr
 
 
 def test_the_warm_up_can_have_a_long_prompt(machine):

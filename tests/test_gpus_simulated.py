@@ -103,10 +103,9 @@ def test_no_driver(machine, error, options, code):
     assert machine.launch("a", *options, code=None).returncode == code
 
 
-@pytest.mark.parametrize(("device", "hidden_by"), [("cuda", ""), ("cpu", "-1")])
-def test_no_gpu_is_spelt_so_that_vllm_on_a_cpu_survives(machine, device, hidden_by):
-    machine.config("a", f"VLLM_TARGET_DEVICE={device}", "LAUNCH_GPUS=none")
-    assert machine.json("show", "a")["env"]["CUDA_VISIBLE_DEVICES"] == hidden_by
+def test_no_gpu_is_spelt_so_that_vllm_on_a_cpu_survives(machine):
+    machine.config("a", "LAUNCH_GPUS=none")
+    assert machine.json("show", "a")["env"]["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
 def test_gb10_counts_the_hosts_memory(machine):

@@ -56,7 +56,8 @@ def test_another_run_brings_the_recovery_and_the_incident_spans_both(machine, pa
         assert expected in said.stdout
     with tarfile.open(machine.folder / "ticket.tar.gz") as archive:
         files = {entry.name: archive.extractfile(entry).read() for entry in archive}
-    assert files["incident/incident.md"].decode() == said.stdout
+    for expected in ("signal 9", "settings: SEED: 1 -> 2", "**Now:** ready"):
+        assert expected in files["incident/incident.md"].decode()
     assert any(name.startswith(f"incident/{failed}/evidence/") for name in files)
     assert b"Resolved architecture" in files[f"incident/{failed}/engine.log"]
     assert not any(b"hunter2" in content or b"pager-token" in content for content in files.values())
@@ -172,12 +173,16 @@ def test_an_edit_shows_in_status_and_diff_compares_the_run_with_its_files(machin
     machine.launch(
         "a", "--name", "prod", "--set", f"PORT={port}", "--set", "API_KEY=hunter2", env={"NCCL_DEBUG": "INFO"}
     )
-    assert (machine.status("prod")["changed_files"], machine.json("diff", "prod")) == ([], [])
+    overrides = [("PORT", str(port), "auto"), ("API_KEY", "<secret>", None)]
+
+    def changes(*words):
+        return [(row["name"], row["a"], row["b"]) for row in machine.json("diff", *words)]
+
+    assert (machine.status("prod")["changed_files"], changes("prod")) == ([], overrides)
     path = machine.config("a", "SEED=2")
     assert f"{path} since the start. See: launch diff prod" in machine.launch("status").stdout
     for words in (["prod"], ["prod", "prod"]):
-        changes = [(row["name"], row["a"], row["b"]) for row in machine.json("diff", *words)]
-        assert changes == [("SEED", "1", "2"), ("--seed", "1", "2")]
+        assert changes(*words) == [("SEED", "1", "2"), ("--seed", "1", "2"), *overrides]
 
 
 def test_the_live_run_is_listed_first_after_the_clock_went_back(machine):

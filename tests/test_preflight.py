@@ -2,65 +2,14 @@
 
 import json
 import os
-import shutil
 
 import pytest
 from fake_nodes import FakeNodes
-from harness import ENGINE, STANDIN
+from imitation import GIB, SHARDS, Bench
 
 from launcher.errors import ConfigError, LaunchError
 from launcher.preflight import deep, fit, problems
-from launcher.preflight.fetch import fetch
 from launcher.preflight.interpreter import harmless
-
-GIB = 2**30
-SHARDS = {"model-1.safetensors": GIB // 4, "model-2.safetensors": GIB // 4, "model.safetensors.index.json": 9}
-REPOSITORY = {"config.json": 9, "tokenizer.json": 9, **SHARDS, "pytorch_model.bin": GIB, "onnx/model.safetensors": GIB}
-
-
-class Bench:
-    """A set-up on the imitation, whose own settings begin at line 2 of configs/a.env."""
-
-    def __init__(self, machine, composed):
-        self.machine, self._composed, self.said = machine, composed, []
-        self.packages = shutil.copytree(STANDIN / "askable", machine.folder / "packages")
-        self.model = machine.write("model/config.json", "{}").parent
-        self.weigh(1)
-        self.hub, self.cache = machine.folder / "hub.json", machine.folder / "cache"
-        self.hub.write_text(json.dumps({"acme/tiny": REPOSITORY, "acme/gated": REPOSITORY}))
-        machine.write(
-            "profiles/askable.env",
-            f"LAUNCH_ENGINE_CMD={ENGINE}\nMODEL={self.model}\nPORT=auto\nPYTHONPATH={self.packages}\nTMPDIR=/tmp\n"
-            f"ENV_FAKE_BUILDS={machine.folder}/builds\nENV_FAKE_HUB={self.hub}\nHF_HUB_CACHE={self.cache}\n",
-        )
-
-    def weigh(self, gib):
-        with (self.model / "model.safetensors").open("wb") as sparse:
-            sparse.truncate(gib * GIB)
-
-    def compose(self, *lines, name="a"):
-        self.machine.write("configs/a.env", "\n".join(["LAUNCH_USE=askable", *lines, ""]))
-        composition = self._composed(name=name)
-        composition.findings.raise_errors()
-        return composition
-
-    def check(self, *lines, **options):
-        found = self.compose(*lines, **options)
-        return list(map(str, deep.check(found.plan, found.variables.secret_values, found.settings.where)))
-
-    def fetch(self, *lines, **options):
-        found = self.compose(*lines, **options)
-        fetch(found.plan, found.variables.secret_values, self.said.append)
-
-    def fetched(self, cache=None):
-        return sorted(path.name for path in (cache or self.cache).glob("*/snapshots/*/*"))
-
-    def builds(self):
-        return list(map(json.loads, (self.machine.folder / "builds").read_text().splitlines()))
-
-    def doctor(self, *lines, code=0):
-        self.compose(*lines)
-        return self.machine.json("doctor", "a", code=code)
 
 
 @pytest.fixture
@@ -76,7 +25,7 @@ def bench(machine, composed):
         (["MAX_NUM_SEQS=2", "QUANTIZATION=awq"], "error: configs/a.env:3: QUANTIZATION=awq: vLLM refuses"),
         (["ENABLE_AUTO_TOOL_CHOICE=1", "TOOL_CALL_PARSER=qwen3-coder"], "Did you mean qwen3_coder?"),
         (["MODEL=acme/tyni"], "error: configs/a.env:2: MODEL=acme/tyni: it is no folder, and the hub answers 404"),
-        (["LORA_MODULES=sql=/no/adapter"], "error: configs/a.env:2: LORA_MODULES=sql=/no/adapter: there is no such"),
+        (["LORA_MODULES=sql=/no/adapter", "ENABLE_LORA=1"], "a.env:2: LORA_MODULES=sql=/no/adapter: there is no such"),
         (["SSL_CERTFILE=none.pem"], "error: configs/a.env:2: SSL_CERTFILE=none.pem: the engine cannot read it"),
         (["VLLM_RPC_BASE_PATH=/no/folder"], "error: configs/a.env:2: VLLM_RPC_BASE_PATH=/no/folder: vLLM's sockets"),
         (["MAX_NUM_SEQS=64", "MAX_NUM_BATCHED_TOKENS=8"], "error: configs/a.env:3: MAX_NUM_BATCHED_TOKENS=8: vLLM"),
@@ -213,9 +162,8 @@ def test_fetch_gets_a_gated_drafter_where_the_engine_will_look(bench):
     lines = ["SPECULATIVE_CONFIG__MODEL=acme/gated", f"DOWNLOAD_DIR={bench.machine.folder}/weights"]
     with pytest.raises(ConfigError, match="needs HF_TOKEN"):
         bench.fetch(*lines)
-    bench.fetch(*lines, "HF_TOKEN=hf_letmein", "LORA_MODULES=sql=/made/by/a/hook")
-    assert bench.fetched(bench.machine.folder / "weights") == sorted(SHARDS)
-    assert "config.json" in bench.fetched()
+    bench.fetch(*lines, "HF_TOKEN=hf_letmein", "LORA_MODULES=sql=/made/by/a/hook", "ENABLE_LORA=1")
+    assert bench.fetched(bench.machine.folder / "weights") == sorted(["config.json", "tokenizer.json", *SHARDS])
 
 
 def test_fetch_refuses_what_cannot_be_had_before_it_writes(bench):

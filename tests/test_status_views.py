@@ -83,7 +83,8 @@ def test_nothing_is_served_while_the_door_is_down():
 
 def test_the_alerts_ask_only_for_metrics_that_exist():
     asked = set(re.findall(r"\blaunch_(\w+)", files("launcher.oncall").joinpath("alerts.yml").read_text()))
-    assert asked <= {key[0] for key in samples(metrics.render([REPLICAS], {"h": True}))}
+    alone = ROW | {"name": "b", "crashes": 0, "host_memory": {"used": 1, "at_start": 1, "available": 2, "limit": 3}}
+    assert asked <= {key[0] for key in samples(metrics.render([REPLICAS, alone], {"h": True}))}
 
 
 def test_long_texts_end_on_a_word_and_long_lists_on_a_count():

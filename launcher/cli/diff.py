@@ -1,14 +1,12 @@
 """`launch diff`."""
 
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli import common
 from launcher.cli.common import AsJson, Root, Site
-from launcher.cli.output import print_json
+from launcher.cli.output import print_json, say
 from launcher.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -32,6 +30,7 @@ def diff(
     Example: launch diff D-kv6-async-process-nap-lazy D-kv6-async-pack
     """
     from launcher.cli.comparison import render
+    from launcher.operate import drift
     from launcher.records import diff, provenance, runs
 
     def facts(text: str) -> "Facts":
@@ -43,16 +42,18 @@ def diff(
             return diff.run_facts(runs.find(text).whole())
         return diff.plan_facts(composition.plan, provenance.of_files(composition)["settings"])
 
+    notes: list[str] = []
     if run := _run_to_compare_with_files(a, b):
-        a, b = f"run {run.id}", "its files, as they are now (`launch restart --reload` applies them)"
-        running = diff.plan_facts(run.setup, run.read_record().settings or {})
-        differences = diff.compare(running, _of_files(run, root, site))
+        a, b = f"run {run.id}", "its files, as they are now (`launch restart --reload` applies them, and keeps --set)"
+        differences = drift.of(run, root, site)
+        notes = drift.unexplained(run, differences)
     else:
         differences = diff.compare(facts(a), facts(b))
     if as_json:
         print_json(differences)
     else:
-        print(render(differences, a, b))
+        print(render(differences, a, b), flush=True)
+    say(*notes)
 
 
 def _run_to_compare_with_files(a: str, b: str) -> "Run | None":
@@ -62,16 +63,3 @@ def _run_to_compare_with_files(a: str, b: str) -> "Run | None":
     if not b:
         return runs.find(a)
     return next((run for run, status in runs.newest_first() if status["name"] == a), None) if a == b else None
-
-
-def _of_files(run: "Run", root: Path | None, site: str | None) -> "Facts":
-    """Composed as the run was: with its overrides, and whatever its caller's environment gave it."""
-    from launcher.config import names
-    from launcher.records import diff, provenance
-
-    source = run.setup.source
-    folder = names.find_root(root) if root else Path(source.root)
-    source = replace(source, root=str(folder), site=names.find_site(folder, site) if site else source.site)
-    composition = common.for_reading(source)
-    plan = replace(composition.plan, inherited=run.setup.inherited)
-    return diff.plan_facts(plan, provenance.of_files(composition)["settings"])

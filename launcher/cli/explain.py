@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 def _became(composition: "Composition", key: str) -> str:
     if flag := composition.arguments.flag_of.get(key):
         given = composition.arguments.keyed.get(flag)
+        if given and given.flag.key in composition.variables.secret_values:
+            return f"--{flag}, in a config file in memory"
         return shlex.join(given.words) if given and given.words else f"no --{flag}"
     variable = next((name for name, entry in composition.variables.entries.items() if entry.key == key), None)
     kinds = {"MODEL": "the model", "EXTRA_ARGS": "more arguments"}
@@ -43,13 +45,14 @@ def explain(
     from launcher.config.secrets import MASK
     from launcher.engines.catalogue import key_of
     from launcher.plan.compose import compose
+    from launcher.plan.model import CALLER
 
     composition = compose(common.source(name, root, site, sets, gpus), to_run=False)
     settings, plan, flag_of = composition.settings, composition.plan, composition.arguments.flag_of
     history: dict[str, list[Assignment]] = {}
     for entry in settings.history:
         history.setdefault(entry.key, []).append(entry)
-    callers = plan.inherited | {secret.key: MASK for secret in plan.secrets if secret.key not in history}
+    callers = plan.inherited | {secret.key: MASK for secret in plan.secrets if secret.origin == CALLER}
     if key:
         key = key if key in (*history, *callers) else key_of(key)
         related = [

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -11,6 +11,9 @@ from launcher.cli.common import Alias, Gpus, Name, Root, Sets, Site
 from launcher.cli.output import print_json, say
 from launcher.config import names
 from launcher.errors import ConfigError
+
+if TYPE_CHECKING:
+    from launcher.plan.compose import Composition
 
 
 def export(
@@ -54,6 +57,11 @@ def export(
     plan = replace(composition.plan, name=run_name(alias or name))
     if any(text.endswith(f"={MASK}") for text in plan.source.sets):
         raise ConfigError("A secret given with --set would end up in the export. Put it in a file that the site uses.")
+    if variable := _key_from_the_shell(composition):
+        raise ConfigError(
+            f"The API key comes from your shell ({variable}), so the export would start without it. "
+            "Put it in a file that the site uses."
+        )
     options = [name, "--root", source.root, *(("--site", source.site) if source.site else ())]
     options += [*(word for text in source.sets for word in ("--set", text)), *(("--name", alias) if alias else ())]
     print(TARGETS[target](Export(plan, options, sweep)), flush=True)
@@ -65,6 +73,16 @@ def export(
             if secret.origin == CALLER
         )
     )
+
+
+def _key_from_the_shell(composition: "Composition") -> str:
+    from launcher.plan.model import CALLER
+
+    plan, settings = composition.plan, composition.settings
+    key = next((secret for secret in plan.secrets if secret.variable in ("API_KEY", plan.kind.api_key_variable)), None)
+    if not key or key.origin == CALLER:
+        return key.key if key else ""
+    return ", ".join(sorted(settings.current[key.key].reads & settings.caller_reads.keys()))
 
 
 def _for_prometheus(target: str, name: str) -> None:

@@ -30,11 +30,14 @@ class Export:
         inherited = {name: value for name, value in self.plan.inherited.items() if name != "CUDA_VISIBLE_DEVICES"}
         return {"LAUNCH_STATE": str(storage.state_dir()), **kept, **inherited}
 
-    def argv(self, *command: str) -> list[str]:
+    @property
+    def launch(self) -> list[str]:
         script = Path(sys.executable).with_name("launch")
-        launch = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "launcher"]
+        return [str(script)] if script.exists() else [sys.executable, "-P", "-m", "launcher"]
+
+    def argv(self, *command: str) -> list[str]:
         return [
-            *launch,
+            *self.launch,
             *(("sweep",) if self.is_sweep else command[:1]),
             *self.options,
             *(() if self.is_sweep else command[1:]),
@@ -58,6 +61,7 @@ def systemd(export: Export) -> str:
         raise ConfigError("A sweep is exported for cron, shell or slurm.")
     environment = "\n".join(f"Environment={_unit_word(f'{name}={value}', False)}" for name, value in export.env.items())
     program, *arguments = export.argv("up", "--foreground")
+    reload = [*export.launch[1:], "restart", plan.name, "--reload", "--follow"]
     return f"""\
 # Save as /etc/systemd/system/launch-{plan.name}.service
 [Unit]
@@ -70,15 +74,18 @@ Type=notify
 User={user_name()}
 {environment}
 ExecStart={_unit_word(program, False)} {" ".join(map(_unit_word, arguments))}
-TimeoutStartSec={policy.start_timeout + 60:.0f}
+ExecReload={_unit_word(program, False)} {" ".join(map(_unit_word, reload))}
+# A download, or the reload of several replicas, may take long. Each start has LAUNCH_START_TIMEOUT.
+TimeoutStartSec=infinity
 TimeoutStopSec={policy.drain_timeout + max(policy.stop_timeout, plan.shutdown_timeout) + 60:.0f}
 KillMode=mixed
 # An engine that the kernel kills for memory is restarted, so the unit must outlive it.
 OOMPolicy=continue
 # RDMA and pinned buffers lock more than the default 8 MiB.
 LimitMEMLOCK=infinity
-# The launcher restarts the engine itself. 75 means that a GPU, driver or node was not ready yet.
-RestartForceExitStatus=75
+# The launcher restarts the engine itself. A first start that fails is tried again, unless the settings are wrong.
+Restart=on-failure
+RestartPreventExitStatus=2
 RestartSec=30
 
 [Install]

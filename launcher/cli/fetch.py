@@ -16,10 +16,10 @@ def fetch(name: Name, sets: Sets = None, gpus: Gpus = None, site: Site = None, r
 
     composition = compose(common.source(name, root, site, sets, gpus))
     composition.findings.raise_errors()
-    for node, models in fetched(composition.plan, composition.variables.secret_values, say).items():
+    for node, found in fetched(composition.plan, composition.variables.secret_values, say).items():
         where = f"on node {node}" if node else "on this machine"
-        if models is None:
+        if found is None:
             raise LaunchError(f"The engine {where} cannot be asked, so nothing was fetched. See `launch doctor`.")
-        if not models:
+        if not found.names:
             raise LaunchError(f"{composition.plan.model} does not come from Hugging Face, so nothing was fetched.")
-        print(*(f"{model} is {where}." for model in models), sep="\n")
+        print(*(f"{model} is {where}." for model in found.names), sep="\n")

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, tzinfo
 from functools import cached_property
 from pathlib import Path
 
@@ -35,11 +36,19 @@ class Follower:
         for program in self._offsets:
             title = " ".join(filter(None, (self._label, program if len(self._offsets) > 1 else "")))
             lines = self._new_lines(program, clean.get(program, self._size(program)), is_last)
-            for line in log_reading.choose(lines, last, self._since, self._with_routine):
+            for line in log_reading.choose(lines, last, self._since, self._with_routine, self._zone(program)):
                 shown = line if program in clean else secrets.redact(line, self._hidden)
                 sys.stdout.buffer.write(os.fsencode(f"{title} | {shown}" if title else shown))
         self._is_first = False
         sys.stdout.flush()
+
+    def _zone(self, program: str) -> tzinfo | None:
+        """A container's clock shows UTC, unless it is given a zone."""
+        if not self._since or not (container := self._run.plan.container):
+            return None
+        rank = next((rank for rank in self._run.plan.ranks if rank.name == program), None)
+        has_zone = any("TZ=" in word or "/etc/localtime" in word for word in container.args)
+        return UTC if rank and not has_zone and "TZ" not in rank.env else None
 
     def _path(self, program: str) -> Path:
         if program == "door" and (port := self._run.read_record().door_port):

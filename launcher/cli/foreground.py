@@ -9,7 +9,7 @@ from launcher.cli.follower import Follower
 from launcher.cli.outcome import Terminal
 from launcher.cli.output import say
 from launcher.records.runs import Run
-from launcher.records.status import State, Status
+from launcher.records.status import Status
 
 
 def notify_systemd(message: str) -> None:
@@ -41,6 +41,5 @@ class Foreground(Terminal):
         if line != self._told:
             say(line)
             self._told = line
-            is_ending = status.state is State.STOPPING and not door_url  # behind a door, a successor may serve on
-            change = "\nREADY=1" if status.is_serving else "\nSTOPPING=1" if is_ending else ""
-            notify_systemd(f"STATUS={line.splitlines()[0]}{change}")
+            ready = "\nREADY=1" if status.is_serving else ""
+            notify_systemd(f"STATUS={line.splitlines()[0]}{ready}")

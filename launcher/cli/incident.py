@@ -32,8 +32,7 @@ def incident(
     if out and not out.parent.is_dir():
         raise ConfigError(f"--out {out}: there is no folder {out.parent}.")
     found = gather(name)
-    text = account.write(found)
-    print(text, end="", flush=True)
+    print(account.write(found), end="", flush=True)
     if out:
-        bundle.write(found, text, out)
+        bundle.write(found, out)
         say(f"Wrote {out}. {account.PRIVACY}")

@@ -1,5 +1,6 @@
 """`launch init`."""
 
+import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,16 @@ import typer
 
 from launcher.cli.output import say
 from launcher.config import names
+
+_DEFAULT_SITE = Path("configs/site.env")
+_OWN_SITE = """\
+# The site in use when none is named. Every set-up gets what you put here, such as: LAUNCH_USE=sites/template
+"""
+_NEXT_STEPS = """\
+Next, after `cd {folder}`:
+  Serve a model    Fill in configs/sites/template.env, then: launch vllm --site template
+  Bring a set-up   launch import start.sh > configs/mine.env, then: launch check mine && launch mine
+  Try the demo     launch demo install && launch D-kv6-async-pack --site demo"""
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
@@ -24,8 +35,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
     missing = [path for path in shipped if not (folder / path).exists()]
     for path in missing:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(names.SHIPPED / path, folder / path)
+        if path == _DEFAULT_SITE:
+            (folder / path).write_text(_OWN_SITE)
+        else:
+            shutil.copyfile(names.SHIPPED / path, folder / path)
         if path.suffix != ".env":
             (folder / path).chmod(0o755)
     print(f"Wrote {len(missing)} files to {folder.resolve()}, and kept {len(shipped) - len(missing)}.")
-    say("For your own vLLM, fill in configs/sites/template.env there, then: launch vllm --site template")
+    say(_NEXT_STEPS.format(folder=shlex.quote(str(folder.resolve()))))

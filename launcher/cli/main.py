@@ -8,7 +8,7 @@ import sys
 from launcher.cli.commands import COMMANDS
 from launcher.errors import ConfigError, LaunchError, UnknownConfig, did_you_mean
 
-_NO_START = ("--dry-run", "--help", "-h", "--version", "--install-completion", "--show-completion")
+_NO_START = ("--dry-run", "--foreground", "--help", "-h", "--version", "--install-completion", "--show-completion")
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # imports make no garbage, and looking for it slows them
 
 

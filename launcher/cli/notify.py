@@ -51,9 +51,10 @@ def _source(
     running: Json | None, name: str, root: Path | None, site: str | None, sets: list[str] | None, alias: str
 ) -> Source:
     """A run's own root, site and overrides, unless others are given."""
+    from launcher.operate.sources import relocated
     from launcher.plan.recovery import source_of
     from launcher.records.runs import Run
 
-    if running and not (root or site or sets):
-        return source_of(Run(running["run_id"]).setup)
+    if running and not sets:
+        return relocated(source_of(Run(running["run_id"]).setup), root, site)
     return common.source(name, root, site, sets, alias=alias)

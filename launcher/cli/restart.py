@@ -27,6 +27,7 @@ def restart(
     site: Site = None,
     every: Annotated[bool, typer.Option("--all", help="Restart every run, one after another.")] = False,
     no_deep: NoDeep = False,
+    follow: Annotated[bool, typer.Option("--follow", help="If another name has replaced it, restart that.")] = False,
 ) -> None:
     """Restart with the Plan and environment that are running. It checks first, then drains.
 
@@ -40,8 +41,8 @@ def restart(
         try:
             with Terminal() as terminal:
                 run = api.restart(
-                    each, reload=reload, now=now, no_deep=no_deep, no_wait=no_wait, site=site, root=root,
-                    **terminal.listeners,
+                    each, reload=reload, now=now, no_deep=no_deep, no_wait=no_wait, follow=follow, site=site,
+                    root=root, **terminal.listeners,
                 )  # fmt: skip
                 terminal.announce(run)
         except LaunchError as error:

@@ -17,7 +17,7 @@ from launcher.records.runs import Run
 from launcher.records.status import State
 from launcher.storage import Json
 
-_LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason", "downtime")
+_LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason", "downtime", "door_died_at")
 Moment = Annotated[str | None, typer.Option(help="A date or time (2026-12-24, 2026-12-24T18:00), or an age (12h, 7d).")]
 
 
@@ -61,7 +61,7 @@ def runs_command(
             units.clock(r["started_at"]),
             r["restarts"],
             _down(r),
-            shortened(r["reason"]),
+            shortened(r["reason"] or _door_death(r)),
         )
         for r in found
     )
@@ -70,6 +70,10 @@ def runs_command(
     else:
         print(table(("RUN", "NAME", "STATE", "STARTED", "RESTARTS", "DOWN", "REASON"), rows) if found else "No runs.")
     return say(*(["There may be more: --limit 0 lists all."] if found and len(found) == limit else []))
+
+
+def _door_death(row: Json) -> str:
+    return f"its door died {units.span(max(0, time.time() - row['door_died_at']))} ago" if row["door_died_at"] else ""
 
 
 def _down(row: Json) -> str:

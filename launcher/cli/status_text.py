@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from launcher import units
+from launcher import storage, units
 from launcher.cli.output import coloured, listed, shortened, table
 from launcher.oncall import rows
+from launcher.records.status import HostMemory
 from launcher.storage import Json
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ def of_row(row: Json) -> list[str]:
         details.append(("run", f"{row['run_id']}, since {units.clock(row['started_at'])}, {row['restarts']} restarts"))
     if changed := row.get("changed_files"):
         details.append(("changed", f"{listed(changed)} since the start. See: launch diff {row['name']}"))
+    details += [("--set", shortened(text)) for text in row.get("overrides") or ()]
     if door:
         details.append(("door", f"pid {door['pid']}, {door['waiting'] or 0} waiting" if door["pid"] else "not running"))
     if standby:
@@ -57,8 +59,16 @@ def _of_engine(row: Json) -> list[tuple[str, str]]:
         ("load", ", ".join(load)),
         ("drafts", ", ".join(drafts)),
         ("processes", ", ".join(programs)),
+        ("memory", _host_memory(row)),
         ("GPUs", ", ".join(memory or map(str, row["gpus"]))),
     ]
+
+
+def _host_memory(row: Json) -> str:
+    if not (fields := rows.host_memory(row)):
+        return ""
+    figures = storage.decode(HostMemory, fields)
+    return f"{figures.node}: {figures.in_words()}" if figures.node else figures.in_words()
 
 
 def _serving(row: Json) -> str:

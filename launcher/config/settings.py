@@ -21,6 +21,7 @@ MAX_APPLICATIONS = 1000  # files that each use another twice would otherwise tak
 MAX_TOTAL_BYTES = 32 * 2**20  # of all expanded values, since the overridden ones are kept too
 _BYTES_A_READ = 16  # in a chain of references, each value lists all that came before it
 COMMAND_LINE = "--set"
+_SAMPLING = "OVERRIDE_GENERATION_CONFIG"
 _NEVER_FROM_CALLER = ("LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "EXTRA_ARGS")
 
 
@@ -37,6 +38,7 @@ class Assignment:
     appends: bool = False
     removes: bool = False
     span: tuple[int, int] = (0, 0)
+    has_unset_parts: bool = False  # a variable without a default expanded to nothing
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,42 @@ class Settings:
         self._secret_inputs: set[str] = set()
         self._without: tuple[str, ...] = ()
         self._secret_sets: tuple[str, ...] = ()
+        self._left_out: Path | None = None
+        self._users: dict[Path, set[str]] = {}  # for each file, those whose LAUNCH_USE names it
         self._applications = 0
         self._total_bytes = 0
 
     @classmethod
     def load(cls, source: names.Source, environ: Mapping[str, str] = os.environ) -> "Settings":
+        """As the default site, the demo is only for set-ups whose files take their model from it."""
+        settings = cls._load(source, environ)
+        if not (demo := settings._default_demo(source)):
+            return settings
+        models = [entry for entry in settings.history if entry.key == "MODEL" and entry.file != COMMAND_LINE]
+        if not models or "_MODEL" not in models[-1].reads:
+            settings = cls._load(source, environ, left_out=demo)
+            settings.findings.warn("", "This set-up has its own model, so it does without the demo (--site demo).")
+            return settings
+        its_own = {entry.key: entry for entry in settings.history if entry.file == str(demo)}
+        is_another_model = "_MODEL" in its_own and settings.get("MODEL") != its_own["_MODEL"].value
+        if is_another_model and (sampling := its_own.get(_SAMPLING)) and settings.current.get(_SAMPLING) is sampling:
+            settings._unset(_SAMPLING, sampling)
+        return settings
+
+    def _default_demo(self, source: names.Source) -> Path | None:
+        """The demo's file, if only `configs/site.env` has brought it in."""
+        demo = (self.root / "configs/sites/demo.env").resolve()
+        return demo if source.site_name == "site" and self._users.get(demo) == {source.site} else None
+
+    @classmethod
+    def _load(cls, source: names.Source, environ: Mapping[str, str], left_out: Path | None = None) -> "Settings":
         root = Path(source.root)
         settings = cls(root, environ)
         config, *profiles = names.resolve(root, source.name)
         overrides = [_split_override(text) for text in source.sets]
         settings._forced = {key: value for key, appends, value in overrides if not appends}
         settings._without, settings._secret_sets = source.without, source.secret_sets
+        settings._left_out = left_out
         if source.site:
             settings.apply(Path(source.site))
         settings.apply(config)
@@ -107,9 +134,7 @@ class Settings:
         """A secret, something made from one, or a `_HELPER` that one is made from."""
         if any(name in self._secret_sets for name in (entry.key, *entry.reads)):
             return True
-        if any(map(secrets.is_secret, (entry.key, *entry.reads))) or secrets.URL_PASSWORD.search(entry.value):
-            return True
-        if entry.key.endswith(("_ARGS", "_CMD")) and secrets.SECRET_OPTION.search(entry.value):
+        if any(map(secrets.is_secret, (entry.key, *entry.reads))) or _holds_secret(entry):
             return True
         return entry.key.startswith("_") and self.feeds_secret(entry.key)
 
@@ -166,7 +191,7 @@ class Settings:
         else:
             self.history.append(entry)
             self.current[entry.key] = entry
-            if secrets.is_secret(entry.key):
+            if secrets.is_secret(entry.key) or (entry.reads and _holds_secret(entry)):
                 self._secret_inputs |= entry.reads
 
     def _evaluate(self, statement: envfile.Statement, file: str, where: str) -> Assignment:
@@ -194,7 +219,7 @@ class Settings:
             self.findings.warn(where, f"${name} is not set, and expands to nothing. If so meant: ${{{name}-}}")
         return Assignment(
             key, value, words, file, statement.line, where, len(self.history),
-            frozenset(reads), statement.appends, span=statement.span,
+            frozenset(reads), statement.appends, span=statement.span, has_unset_parts=bool(expander.unset),
         )  # fmt: skip
 
     def _unset(self, key: str, cause: Assignment) -> None:
@@ -223,8 +248,17 @@ class Settings:
         if len(using) > MAX_DEPTH or self._applications > MAX_APPLICATIONS:
             limits = f"{MAX_DEPTH} levels or {MAX_APPLICATIONS} files"
             raise ConfigError(f"{where}: LAUNCH_USE goes past the limit of {limits}.")
-        if found[0].stem not in self._without:
+        self._users.setdefault(found[0], set()).add(str(using[-1]) if using else COMMAND_LINE)
+        if found[0].stem not in self._without and found[0] != self._left_out:
             self.apply(found[0], using)
+
+
+def _holds_secret(entry: Assignment) -> bool:
+    """Whatever its key is called."""
+    if entry.key == secrets.ON_EVENT and entry.value.lstrip().startswith(("http://", "https://")):
+        return True  # a webhook's token may be anywhere in its URL
+    is_command = entry.key.endswith(("_ARGS", "_CMD"))
+    return bool(secrets.embedded(entry.value) or (is_command and secrets.SECRET_OPTION.search(entry.value)))
 
 
 def _split_override(text: str) -> tuple[str, bool, str]:

@@ -13,25 +13,33 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from uv import find_uv_bin
 
 from launcher import storage, units
+from launcher.config.names import SHIPPED, Source, find_site
 from launcher.errors import ConfigError, LaunchError
+from launcher.plan.compose import compose
+from launcher.preflight.fetch import fetch
 
 VLLM = "vllm==0.33.0"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDED_BYTES = 12 * 2**30
 _PLUGIN = Path(__file__).with_name("plugin")
-_FETCH = (
-    "import sys, huggingface_hub as hub; "
-    "hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', '*.safetensors'], ignore_patterns=['*/*'])"
-)
 
 
 def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
-    """Safe to repeat, and to interrupt: the stamp that marks it complete is written last."""
+    """Safe to repeat, and to interrupt."""
+    _install_engine(folder, free_bytes, say)
+    composition = compose(Source("vllm", str(SHIPPED), find_site(SHIPPED, "demo")))
+    composition.findings.raise_errors()
+    fetch(composition.plan, composition.variables.secret_values, say)
+    say(f"The demo is installed in {folder}. Next: launch D-kv6-async-pack --site demo")
+
+
+def _install_engine(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
+    """The stamp that marks it complete is written last."""
     stamp, python = folder / "installed", str(folder / "bin/python")
     wanted = storage.digest([VLLM, MODEL, *(path.read_text() for path in sorted(_PLUGIN.glob("*.*")))])
     has_engine = (folder / "bin/vllm").exists() and os.path.exists(python)
     if has_engine and stamp.exists() and stamp.read_text() == wanted:
-        return say(f"The demo is already installed in {folder}.")
+        return
     if platform.machine() != "x86_64":
         raise ConfigError("The demo needs Linux on x86-64. Elsewhere, name your own vLLM: see `launch init`.")
     if not has_engine and free_bytes < NEEDED_BYTES:
@@ -55,7 +63,6 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
             ],
             f"Installing {VLLM} (about 9 GB, which takes minutes)": [*pip, VLLM],
             "Installing the CPU kernels and the draft hook": [*pip, "--reinstall", plugin],
-            f"Fetching {MODEL}": [python, "-c", _FETCH, MODEL],
         }
         env = {**os.environ, "UV_SYSTEM_CERTS": "1", "DO_NOT_TRACK": "1"}
         for number, (title, argv) in enumerate(steps.items(), 1):
@@ -65,4 +72,3 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
                 say(step.stdout.decode(errors="replace").rstrip())
                 raise LaunchError(f"{title} failed; the reason is above. `launch demo install` carries on from here.")
         stamp.write_text(wanted)
-    return say("The demo is installed. Next: launch D-kv6-async-pack")

@@ -11,6 +11,7 @@ from string import Template
 
 from launcher import storage
 from launcher.door.control import Server
+from launcher.guard.sent.launch_guard import DEVELOPMENT
 from launcher.plan.model import Door
 
 # Read at once: an upgrade of the launcher may replace them on disk.
@@ -21,14 +22,6 @@ REPLAYABLE_BYTES = 2**20  # HAProxy copies a whole buffer for every request, so 
 _MOST_CLIENTS, _FILES_A_CLIENT, _SPARE_FILES = 8192, 4, 400
 _MOST_THREADS = 4
 _RETRY_AFTER = 5
-# vLLM's, then SGLang's.
-_DEVELOPMENT = (
-    "sleep wake_up is_sleeping release_kv_cache_memory collective_rpc server_info reset_[a-z]+_cache "
-    "pause resume is_paused abort_requests? get_world_size (start|stop)_profile scale_elastic_ep fault_tolerance/apply "
-    "[a-z_]*weights?(_[a-z_]+)? "
-    "flush_cache (release|resume)_memory_occupation (pause|continue)_generation (get_server_info|set_internal_state) "
-    "slow_down configure_logging freeze_gc"
-)
 _ERRORS = {
     "malformed": (400, "BadRequestError", "The path is malformed."),
     "keyless": (401, "AuthenticationError", "This endpoint needs the API key."),
@@ -96,7 +89,7 @@ def render(setup: Setup, servers: list[Server], refusing: bool, descriptors: dic
         admin=descriptors["admin"],
         script=f"/proc/self/fd/{descriptors['script']}",
         tls=tls + (' ciphers "$DOOR_CIPHERS"' if setup.door.ciphers else "") if setup.pem else "",
-        development="|".join(_DEVELOPMENT.split()),
+        development=DEVELOPMENT,
         engines=_server_lines(servers, "engines"),
         probes=_server_lines(servers, "probes"),
     )

@@ -34,6 +34,8 @@ class View:
     waited: int = 0
     waited_seconds: float = 0
     failed: int = 0
+    died_at: float = 0  # the last time that HAProxy died
+    cut: int | None = None  # the requests that it had then, if that is known
 
 
 @dataclass(frozen=True)
@@ -79,42 +81,43 @@ def view(port: int) -> View | None:
 
 def _setup(plan: "Plan", secrets: Mapping[str, str]) -> "Setup":
     from launcher.door.configuration import Setup
+    from launcher.plan import guard
 
     assert plan.door
     try:
         pem = "\n".join(Path(path).read_text("latin-1") for path in (plan.door.certificate, plan.door.key_file) if path)
     except OSError as error:
         raise ConfigError(f"The door cannot read {error.filename}: {error.strerror}.") from None
+    if guard.checks_keys(plan):  # the engine checks every request itself
+        return Setup(plan.door, plan.host, pem)
     key = plan.api_key(dict.fromkeys((secret.key for secret in plan.secrets), "") | dict(secrets))
     unknown = "unknown" if plan.has_api_key else ""  # a key that was not found again lets nobody in
     return Setup(plan.door, plan.host, pem, storage.digest(os.fsencode(key)) if key else unknown)
 
 
-def _ensure_keeper(port: int) -> None:
+def _ensure_keeper(port: int, name: str) -> None:
     """Its socket is open before it runs, so a refused connection means that there is none."""
-    import subprocess
-
     from launcher.door import history
+    from launcher.host import owners
 
     with storage.locked(folder(port), patience=_PATIENCE):
         with suppress(ConnectionError, FileNotFoundError), unix_sockets.connect_to(folder(port) / SOCKET, _PATIENCE):
             return
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY_SOCKET", "DOOR_"))}
+        env = {key: value for key, value in os.environ.items() if not key.startswith(("NOTIFY_SOCKET", "DOOR_"))}
         env |= {processes.MARKER: lease_id(port), "LAUNCH_STATE": str(storage.state_dir())}
         log = storage.open_append(history.log_path(port))
-        with open(log, "ab"), unix_sockets.listen_at(folder(port) / SOCKET) as listener:
-            subprocess.Popen(
-                [sys.executable, "-P", "-Xutf8", "-m", "launcher.door.main", str(port), str(listener.fileno())],
-                env=env, cwd="/", stdin=subprocess.DEVNULL, stdout=log, stderr=log,
-                pass_fds=[listener.fileno()], start_new_session=True,
-            )  # fmt: skip
+        argv = [sys.executable, "-P", "-Xutf8", "-m", "launcher.door.main", str(port)]
+        with open(log, "ab"), open(os.devnull) as nothing, unix_sockets.listen_at(folder(port) / SOCKET) as listener:
+            daemon = argv, env, nothing.fileno(), log, listener.fileno()
+            if not owners.start_in_owner(name, *daemon):
+                owners.start_here(*daemon)
 
 
 def _open(plan: "Plan", port: int, setup: "Setup", is_revival: bool) -> None:
     from launcher.door import history
 
     for timeout in (_PATIENCE / 2, _PATIENCE):
-        _ensure_keeper(port)
+        _ensure_keeper(port, plan.name)
         if _ask(port, "open", timeout, setup=setup, name=plan.name, is_revival=is_revival):
             return
         for process in processes.family(lease_id(port), ()):
@@ -144,6 +147,15 @@ def steer(port: int, server: Server, insist: bool = False) -> int | None:
     """Admits or withdraws an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
     reply = _ask(port, "steer", server=server, insist=insist)
     return reply.get("in_flight", 0) if reply and reply["is_set_up"] and reply["pid"] else None
+
+
+def claim_death(port: int, died_at: float) -> bool:
+    """True for the first of the replicas' supervisors to ask, so that one death is one page."""
+    try:
+        (folder(port) / f"died-{died_at}").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def refuse(port: int, refusing: bool) -> None:

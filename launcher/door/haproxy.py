@@ -36,7 +36,7 @@ class Haproxy:
         self.process = Identity.of(int(self._info()["Pid"]))
         self.variables = processes.environment(self.process.pid)
         self.waiting = 0
-        self._failed = self._count_failed()
+        self._failed, self.in_flight = self._count()
 
     @classmethod
     def adopt(cls, folder: Path) -> "Haproxy":
@@ -99,21 +99,23 @@ class Haproxy:
     def _rows(self, proxy: str, kind: int) -> list[dict[str, str]]:
         return list(csv.DictReader(self._ask(f"show stat {proxy} {kind} -1").splitlines()))
 
-    def _count_failed(self) -> int:
+    def _count(self) -> tuple[int, int]:
+        """The requests that have failed so far, and those that it has now."""
         row = self._rows("replay", 2)[0]
-        return int(row["hrsp_5xx"]) + int(row["srv_abrt"])
+        return int(row["hrsp_5xx"]) + int(row["srv_abrt"]), int(row["scur"])
 
     def sample(self) -> Requests:
         """What has happened since the last one."""
         waiting, waited, seconds, longest = self._ask("take waiting").split()
-        before, self._failed, self.waiting = self._failed, self._count_failed(), int(waiting)
+        before, self.waiting = self._failed, int(waiting)
+        self._failed, self.in_flight = self._count()
         return Requests(int(waited), float(seconds), float(longest), self._failed - before)
 
     def connections(self) -> int:
         return int(self._info()["CurrConns"])
 
     def requests(self) -> int:
-        return int(self._rows("replay", 2)[0]["scur"])
+        return self._count()[1]
 
     def _row(self, server: Server) -> dict[str, str]:
         return next((row for row in self._rows("engines", 4) if row["svname"] == server.name), {})

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
@@ -48,9 +49,9 @@ def between(port: int, start: float, end: float = math.inf) -> Requests:
     """By the door's samples, which are a second apart at most."""
     total = Requests()
     with suppress(OSError):
-        for line in events_path(port).read_bytes().splitlines():
-            with suppress(ValueError, KeyError, TypeError):  # a full disk can cut a line short
-                if start <= (sample := json.loads(line))["at"] <= end:
+        for sample in storage.read_lines(events_path(port), 2 * _LARGEST_FILE):
+            with suppress(KeyError, TypeError):
+                if start <= sample["at"] <= end:
                     total += storage.decode(Requests, sample)
     return total
 
@@ -60,4 +61,7 @@ def cap(port: int) -> None:
     for path in (log_path(port), events_path(port)):
         with suppress(OSError):
             if path.stat().st_size > _LARGEST_FILE:
-                path.write_bytes(path.read_bytes()[-_LARGEST_FILE // 2 :].partition(b"\n")[2])
+                with path.open("rb") as file:
+                    file.seek(-_LARGEST_FILE // 2, os.SEEK_END)
+                    newer = file.read()
+                path.write_bytes(newer.partition(b"\n")[2])

@@ -29,6 +29,8 @@ class Saved:
     servers: dict[str, Server] = field(default_factory=dict)
     requests: Requests = field(default_factory=Requests)
     boot: str = field(default_factory=boot_id)
+    died_at: float = 0  # HAProxy's last death
+    cut: int | None = None  # the requests that it had at the last look
 
 
 def say(message: str) -> None:
@@ -60,6 +62,8 @@ class Keeper:
             say(f"adopted HAProxy, pid {found.process.pid}")
             self._host = found.variables.get("DOOR_HOST", "")
             self._listener = sockets.borrow(found.process, int(found.variables.get("DOOR_LISTENER", -1)))
+        if not self.current and self.is_served:  # it has died together with the keeper before this one
+            self._note_death(None)
 
     @property
     def haproxies(self) -> list[Haproxy]:
@@ -128,9 +132,20 @@ class Keeper:
                 total += action(haproxy) or 0
             except OSError as error:
                 say(f"lost HAProxy, pid {haproxy.process.pid}: {error}")
+                if haproxy is self.current:  # a retired one exits by itself
+                    self._note_death(haproxy.in_flight)
                 haproxy.kill()
                 self._forget(haproxy)
         return total
+
+    def _note_death(self, cut: int | None) -> None:
+        self.saved.died_at, self.saved.cut = time.time(), cut
+        self._count(Requests(failed=cut or 0))
+
+    def _count(self, requests: Requests) -> None:
+        self.saved.requests += requests
+        history.add(self.port, requests)
+        self._save()
 
     def _forget(self, haproxy: Haproxy) -> None:
         if haproxy is self.current:
@@ -170,9 +185,7 @@ class Keeper:
 
         def take(haproxy: Haproxy) -> int:
             if requests := haproxy.sample():
-                self.saved.requests += requests
-                history.add(self.port, requests)
-                self._save()
+                self._count(requests)
             return haproxy.waiting
 
         return self._on_each(take)

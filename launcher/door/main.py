@@ -41,6 +41,7 @@ def answer(keeper: Keeper, request: Json) -> Json:
         case "refuse":
             keeper.refuse()
     reply |= {"waiting": keeper.sample(), "keeper_pid": os.getpid(), "is_set_up": bool(keeper.setup)}
+    reply |= {"died_at": keeper.saved.died_at, "cut": keeper.saved.cut}
     return reply | asdict(keeper.saved.requests) | {"pid": keeper.current and keeper.current.process.pid}
 
 

@@ -11,6 +11,7 @@ from launcher.engines.kinds import Engine
 from launcher.engines.metrics import Metrics, Ranks
 from launcher.engines.probes import Answer, Probe
 from launcher.engines.requests import ProbeFailed, TimedOut, client, fetch
+from launcher.guard.sent.launch_guard import CONTROL_HEADER
 
 __all__ = ["Api", "Metrics", "ProbeFailed", "TimedOut", "client"]
 
@@ -25,10 +26,13 @@ class NoSuchTask(ProbeFailed):
 
 
 class Api:
-    def __init__(self, engine: Engine, url: str, metrics_url: str, model: str, key: str = "") -> None:
+    def __init__(
+        self, engine: Engine, url: str, metrics_url: str, model: str, key: str = "", control_key: str = ""
+    ) -> None:
         """`url` may be a router's; `metrics_url` is the engine's own."""
         self._engine, self._url, self._own_url, self._model = engine, url, metrics_url, model
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._own_headers = self._headers | ({CONTROL_HEADER: control_key} if control_key else {})
         self._client = client()
         self._sleep_paths = list(engine.sleep_paths)
         self.kind: Probe | None = None  # known after the first answer
@@ -43,7 +47,7 @@ class Api:
         self.kind = probes.EMBEDDING if it_does else None
 
     def _get(self, path: str, timeout: float) -> str:
-        return _accepted(path, *fetch(self._client, "GET", self._own_url + path, timeout, headers=self._headers))
+        return _accepted(path, *fetch(self._client, "GET", self._own_url + path, timeout, headers=self._own_headers))
 
     def ranks(self, timeout: float = 5) -> Ranks:
         """The metrics of each data-parallel rank; none if the engine does not tell."""
@@ -55,6 +59,13 @@ class Api:
     def metrics(self, timeout: float = 5) -> Metrics:
         """By our names, over all ranks. What the engine does not report is absent, never zero."""
         return metrics.total(self.ranks(timeout))
+
+    def adapters(self, timeout: float) -> tuple[str, ...] | None:
+        """The LoRA adapters that it serves. None if it does not tell."""
+        with suppress(ProbeFailed, ValueError, LookupError, TypeError, AttributeError):
+            models = json.loads(self._get("/v1/models", timeout))["data"]
+            return tuple(sorted(str(model["id"]) for model in models if model.get("parent")))
+        return None
 
     def is_alive(self, timeout: float) -> bool:
         """By the engine's own word, which a frozen one gives too."""
@@ -85,7 +96,7 @@ class Api:
         self._command("/wake_up", timeout)
 
     def _command(self, path: str, timeout: float) -> None:
-        _accepted(path, *fetch(self._client, "POST", self._own_url + path, timeout, headers=self._headers))
+        _accepted(path, *fetch(self._client, "POST", self._own_url + path, timeout, headers=self._own_headers))
 
     def complete(self, prompt: str, tokens: int, timeout: float, exactly: bool = False) -> tuple[str, int]:
         """A greedy completion and its length in tokens."""
@@ -122,14 +133,14 @@ class Api:
         raise refusals[0]
 
     def is_open(self, timeout: float) -> bool:
-        """Whether the engine itself takes a request that has no key. A refusal comes at once; work may queue."""
+        """Whether the engine itself takes a request that has no key."""
         kind = self.kind or probes.TEXT
         try:
             if kind is probes.HEALTH:
                 return fetch(self._client, "GET", self._own_url + "/v1/models", timeout)[0] == 200
             return self._post(self._own_url, kind, timeout, {})[0] == 200
-        except ProbeFailed as failure:
-            return isinstance(failure, TimedOut)
+        except ProbeFailed:
+            return False
 
     def _post(self, url: str, probe: Probe, timeout: float, headers: dict[str, str]) -> tuple[int, str]:
         body = {"model": self._model, **probe.body}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -38,6 +39,12 @@ async def _is_up(*_: Any, **__: Any) -> Any:
     return SimpleNamespace(success=True)
 
 
+def _send_key_by_default(serve: Any) -> None:
+    """The benchmark asks /tokenize without the key, and would then skip aligning its prompts."""
+    if (key := os.environ.get("OPENAI_API_KEY")) and (http := getattr(serve, "aiohttp", None)):
+        http.ClientSession = functools.partial(http.ClientSession, headers={"Authorization": f"Bearer {key}"})
+
+
 class _Benchmark:
     def __init__(self) -> None:
         do_without_gpu()
@@ -45,6 +52,7 @@ class _Benchmark:
 
         self._serve, self._parser, self._get_samples = serve, flexible_parser(), serve.get_samples
         self._custom, self._own_reader = datasets.CustomDataset, datasets.CustomDataset.load_data
+        _send_key_by_default(serve)
         serve.add_cli_args(self._parser)
         for flag in ("--extra-body", "--ready-check-timeout-sec"):
             with contextlib.suppress(argparse.ArgumentError):  # only the oldest lack them

@@ -30,6 +30,8 @@ STALLED = (
     "or try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO says more."
 )
 _COMPILE_CACHE = re.compile(r"""(?:File "|Error.*?['" ])(/[^'" ]*/torch_compile_cache)/""")
+_CACHE_FOLDER = re.compile(r"(/\S*/torch_compile_cache)/")
+_SERVES = re.compile(r"init engine \(|Starting vLLM server on|Application startup complete")
 _MEMORY = ("GPU_MEMORY_UTILIZATION", "KV_CACHE_MEMORY_BYTES")
 _KNOWN = {
     r"is less than desired \w+ memory utilization": Diagnosis(
@@ -79,6 +81,14 @@ _KNOWN = {
         ("LAUNCH_ENGINE_CMD", "LAUNCH_IMAGE"),
     ),
     r"[Ee]xit code:? -9\b|Failed core proc\(s\): \{[^}]*: -9\b": KILLED,
+    r"ipc path .* is longer than \d+ characters|AF_UNIX path too long": Diagnosis(
+        "", "A socket's path is too long. Set TMPDIR and VLLM_RPC_BASE_PATH to a short folder, such as /tmp.",
+        ("TMPDIR", "VLLM_RPC_BASE_PATH", "ENV_TMPDIR"),
+    ),
+    r"No module named 'launch_guard'": Diagnosis(
+        "", "The launcher's guard for API keys is on PYTHONPATH. Have the engine's wrapper pass that variable on.",
+        ("LAUNCH_ENGINE_CMD",),
+    ),
     r"No space left on device": Diagnosis("", "A disk or /dev/shm is full."),
 }  # fmt: skip
 _ANY_KNOWN = re.compile("|".join(_KNOWN))
@@ -92,9 +102,18 @@ def diagnose(log: str) -> Diagnosis:
         known = next(known for pattern, known in _KNOWN.items() if re.search(pattern, line))
         return Diagnosis(line[:600], known.advice, known.keys + _named_keys(line), known.may_pass)
     cause = errors[0] if errors else lines[-1] if lines else ""
-    cache = next(filter(None, map(_COMPILE_CACHE.search, everything)), None)
-    advice = f"The compile cache may be stale or damaged. Delete {cache[1]}, and start again." if cache else ""
-    return Diagnosis(cause[:600], advice if errors else "", _named_keys(cause), is_error=bool(errors))
+    in_traceback = next(filter(None, map(_COMPILE_CACHE.search, everything)), None) if errors else None
+    cache = in_traceback[1] if in_traceback else _cache_just_loaded(everything)
+    advice = f"The compile cache may be stale or damaged. Delete {cache}, and start again." if cache else ""
+    return Diagnosis(cause[:600], advice, _named_keys(cause), is_error=bool(errors))
+
+
+def _cache_just_loaded(lines: list[str]) -> str:
+    """The compile cache's folder, if the engine loaded from it and then never began to serve."""
+    loaded_at = max((at for at, line in enumerate(lines) if "Directly load " in line), default=None)
+    if loaded_at is None or any(map(_SERVES.search, lines[loaded_at:])):
+        return ""
+    return next((found[1] for found in map(_CACHE_FOLDER.search, lines) if found), "vLLM's torch_compile_cache")
 
 
 def undecorated(line: str) -> str:

@@ -15,6 +15,7 @@ from launcher.host import commands
 from launcher.host.gpus import Gpu
 
 _NO_DAEMON = re.compile(r"(cannot|failed to|unable to) connect|error during connect", re.IGNORECASE)
+_PYTHON_PATH = re.compile(r"^(?:-e|--env=)?PYTHONPATH=(.*)", re.MULTILINE)
 _NO_IMAGE = re.compile(r"no such (image|object)|image not known|failed to find image", re.IGNORECASE)
 
 
@@ -78,8 +79,10 @@ class Container:
     ) -> list[str]:
         """`secrets` go by name, for the client to read from its own environment. sudo drops them: see `env_file`."""
         network = [] if any(arg.startswith("--net") for arg in self.args) else ["--network", "host"]
+        # We read the client's output. The daemon's own copy would be neither capped nor cleared of secrets.
+        log = [] if any(arg.startswith("--log-") for arg in self.args) else ["--log-driver", "none"]
         return [
-            *self.command, "run", "--rm", "--pull", "never", *network, *options,
+            *self.command, "run", "--rm", "--pull", "never", *network, *log, *options,
             *(word for mount in self.mounts for word in ("-v", mount)),
             *(word for name, value in env.items() for word in ("-e", f"{name}={value}")),
             *(word for name in secrets for word in ("-e", name)),
@@ -91,6 +94,21 @@ class Container:
         if self.is_podman:
             return options + [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu.uuid}")]
         return options + (["--gpus", f'"device={",".join(gpu.uuid for gpu in gpus)}"'] if gpus else [])
+
+    def python_path(self, ours: str | None) -> str:
+        """What PYTHONPATH would be inside: the user's options outrank our variables, and those the image's."""
+        if given := _PYTHON_PATH.findall("\n".join(self._own_args())):
+            return str(given[-1])
+        if ours is not None:
+            return ours
+        template = "{{range .Config.Env}}{{println .}}{{end}}"
+        of_image = commands.run([*self.command, "image", "inspect", "--format", template, self.image_id or self.image])
+        return "".join(_PYTHON_PATH.findall(of_image.stdout)[-1:])
+
+    def pid(self, name: str) -> int:
+        """Of its first process, or 0."""
+        said = commands.run([*self.command, "inspect", "--format", "{{.State.Pid}}", name], timeout=10).stdout.strip()
+        return int(said) if said.isdigit() else 0
 
     def read(self, name: str, path: str) -> str:
         result = commands.run([*self.command, "exec", name, "cat", path], timeout=10)

@@ -17,6 +17,7 @@ AUTO_PORTS = "LAUNCH_AUTO_PORTS"
 # Linux gives any connection, and any bind to port 0, a port of 32768-60999, even one that an engine is about to bind.
 _ABOVE_EPHEMERAL = "61000-65535"
 _LISTENING, _ROW_BYTES = "0A", 150
+_CONNECTED = ("01", "03")  # established, or about to be
 
 
 def is_loopback(host: str) -> bool:
@@ -78,12 +79,20 @@ def describe_listener(port: int) -> str:
     return next(map(processes.describe, owners), "another process")
 
 
+def has_clients(port: int) -> bool:
+    return any(_sockets(port, _CONNECTED))
+
+
 def _listening_sockets(port: int) -> Iterator[str]:
+    return _sockets(port, (_LISTENING,))
+
+
+def _sockets(port: int, states: tuple[str, ...]) -> Iterator[str]:
     """A row at a time: listeners come first, and the kernel takes milliseconds over the rest."""
     for path in sorted(Path("/proc/net").glob("tcp*")):
         with path.open("rb", buffering=_ROW_BYTES) as table:
             for row in (line.decode().split() for line in table):
-                if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"):
+                if row[3] in states and row[1].endswith(f":{port:04X}"):
                     yield f"socket:[{row[9]}]"
 
 

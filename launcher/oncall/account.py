@@ -7,7 +7,7 @@ from datetime import datetime
 from launcher import units
 from launcher.config import secrets
 from launcher.engines.diagnosis import diagnose
-from launcher.oncall import hidden, log_reading, scene
+from launcher.oncall import disclosure, hidden, log_reading, scene
 from launcher.oncall.events import in_words
 from launcher.oncall.incident import Incident, seconds
 from launcher.oncall.outages import Episode
@@ -19,13 +19,14 @@ _ESCAPES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _MOST_LINES = 40
 
 
-def write(incident: Incident) -> str:
+def write(incident: Incident, for_bundle: bool = False) -> str:
     record = incident.run.read_record()
     sections = {
         "What happened": _block(_timeline(incident)),
         "First cause": _cause(incident),
-        "What changed": _changes(incident),
+        "What changed": _changes(incident, for_bundle),
         "GPUs": _block(scene.gpu_lines(incident)) or "This run has none on this host.",
+        "Host memory": _block(scene.memory_lines(incident)),
         "What to try": "\n".join(f"- {step}" for step in _steps(incident)),
         "Earlier incidents": _block([_one_line(episode) for episode in reversed(incident.earlier[-5:])]),
     }
@@ -121,11 +122,14 @@ def _cause(incident: Incident) -> str:
     return "\n\n".join(parts)
 
 
-def _changes(incident: Incident) -> str:
+def _changes(incident: Incident, for_bundle: bool) -> str:
     run, good = incident.run, incident.last_good
     parts = ["No earlier run came up, so there is nothing to compare with."]
     if good:
-        lines = [f"{found.section}: {found.name}: {found.a} -> {found.b}" for found in _differences(good, run)]
+        differences = _differences(good, run)
+        if for_bundle:
+            differences = disclosure.differences(differences, run)
+        lines = [f"{found.section}: {found.name}: {found.a} -> {found.b}" for found in differences]
         parts = [f"Since the last good run, {good.id}:", _block(lines)] if lines else [f"Nothing since run {good.id}."]
     if edited := provenance.changed_layers(run.record):
         parts += ["Edited after this run started, and so not part of it:", _block(edited)]

@@ -3,24 +3,27 @@ groups:
   - name: launch
     rules:
       - alert: LaunchDown
-        # Not what is held, asleep, stopped, or loading for the first time.
+        # Not what is held, asleep, stopped, loading for the first time, or restarting as somebody asked.
         expr: >-
           launch_serving == 0
           unless launch_held == 1
           unless launch_asleep == 1
+          unless launch_planned == 1
           unless ignoring (state) launch_state{state=~"starting|stopped"} == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} returns no tokens. Run: launch incident {{ $labels.name }}"
       - alert: LaunchStartStuck
-        expr: launch_state{state="starting"} == 1 unless ignoring (state) launch_held == 1
+        expr: >-
+          (launch_state{state="starting"} == 1 or launch_planned == 1)
+          unless ignoring (state) launch_held == 1
         for: 1h
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} has been starting for an hour. Run: launch status"
       - alert: LaunchRestartLoop
-        expr: increase(launch_restarts_total[30m]) >= 3
+        expr: max without (run) (increase(launch_crashes_total[30m])) >= 3
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} keeps restarting. Run: launch incident {{ $labels.name }}"
@@ -41,6 +44,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} is degraded. Run: launch status"
+      - alert: LaunchHostMemoryLow
+        expr: launch_host_memory_available_bytes < clamp_max(launch_host_memory_limit_bytes / 10, 4 * 2^30)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} is nearly out of host memory. Run: launch status"
       - alert: LaunchHostUnreachable
         expr: launch_host_up == 0
         for: 5m

@@ -1,6 +1,7 @@
 """An incident's account, logs and evidence in one archive."""
 
 import io
+import json
 import os
 import tarfile
 import tempfile
@@ -8,39 +9,34 @@ import time
 from pathlib import Path
 
 from launcher.config import secrets
-from launcher.oncall import hidden
+from launcher.door import history
+from launcher.oncall import account, disclosure, hidden
 from launcher.oncall.incident import Incident
 
 _MOST_OF_A_FILE = 16 * 2**20
-_KEPT = (
-    "record.json",
-    "status.json",
-    "events.jsonl",
-    "*.log",
-    "*.log.1",
-    "evidence/*.json",
-)  # not an engine's env file
+_KEPT = ("status.json", "events.jsonl", "*.log", "*.log.1", "evidence/*.json")
 
 
-def write(incident: Incident, account: str, target: Path) -> None:
+def write(incident: Incident, target: Path) -> None:
     """Whole or not at all, and readable only by its maker."""
     runs = dict.fromkeys(filter(None, (*incident.involved, incident.last_good)))
-    values = [value for run in runs for value in hidden.of(run)]
+    values = [value for run in runs for value in (*hidden.of(run), *disclosure.withheld(run))]
+    texts = {"incident.md": account.write(incident, for_bundle=True)}
+    texts |= {f"{run.id}/record.json": json.dumps(disclosure.record(run), indent=1) for run in runs}
     files = {
         f"{run.id}/{path.relative_to(run.dir)}": path
-        for run in runs
-        for pattern in (_KEPT if run in incident.involved else _KEPT[:1])
+        for run in incident.involved
+        for pattern in _KEPT
         for path in sorted(run.dir.glob(pattern))
     }
     if port := incident.run.read_record().door_port:
-        from launcher.door import history
-
         files |= {f"door/{path.name}": path for path in (history.log_path(port), history.events_path(port))}
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch, target.name)
         draft.touch(0o600)
         with tarfile.open(draft, "w:gz") as archive:
-            _add(archive, "incident.md", account)
+            for name, text in texts.items():
+                _add(archive, name, secrets.redact(text, values))
             for name, path in files.items():
                 if path.is_file() and not path.is_symlink():
                     _add(archive, name, secrets.redact(_end_of(path), values))

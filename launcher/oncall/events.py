@@ -1,5 +1,6 @@
 """A run's events, in words."""
 
+from launcher.records.runs import DOOR_DIED
 from launcher.storage import Json
 
 
@@ -14,6 +15,8 @@ def in_words(event: Json) -> str:
         return f"{event['state']}: {event.get('reason', '')}".rstrip(": ")
     if event["event"] in ("process started", "process ended"):
         return f"  {event['process']} (pid {event['pid']}) {event.get('how', 'started')}"
+    if event["event"] == DOOR_DIED:
+        return f"  {event['reason']}"
     if event["event"] == "downtime":
         return f"  {downtime(event)}"
     facts = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("event", "at"))

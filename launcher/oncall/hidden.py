@@ -14,10 +14,10 @@ def of(run: Run) -> list[str]:
     """From its files, our environment and its live processes, as far as each can be read."""
     values = secrets.in_environment(os.environ)
     with suppress(LaunchError, OSError):
-        values += found_again(run.plan).values()
+        values += secrets.parts(found_again(run.plan))
         for process in run.read_status().processes:
             if process.identity and process.identity.stat():
                 environ = processes.environment(process.identity.pid)
                 values += secrets.in_environment(environ)
-                values += [environ.get(secret.variable, "") for secret in run.plan.secrets]
-    return secrets.searchable(values)
+                values += secrets.parts({secret.key: environ.get(secret.variable, "") for secret in run.plan.secrets})
+    return list(dict.fromkeys(values))

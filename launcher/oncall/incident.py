@@ -12,7 +12,7 @@ from launcher.oncall import outages
 from launcher.oncall.outages import Change, Episode
 from launcher.operate import overview
 from launcher.records import runs
-from launcher.records.runs import SERVING, Run
+from launcher.records.runs import DOOR_DIED, SERVING, Run
 from launcher.records.status import Cause, Status
 from launcher.storage import Json
 
@@ -80,6 +80,9 @@ def _changes(run: Run) -> list[Change]:
     for event in run.events():
         if event.get("event") == "serving" and changes and changes[-1].state == "degraded":
             changes.append(replace(changes[-1], at=seconds(event["at"]), is_serving=event["serving"] is not False))
+        if event["event"] == DOOR_DIED and changes:  # the engine's state goes on as it was
+            death = replace(changes[-1], at=event["died_at"], state=DOOR_DIED, reason=event["reason"], is_trouble=True)
+            changes += [death, replace(changes[-1], at=seconds(event["at"]), is_trouble=False)]
         if event.get("event") != "state":
             continue
         state = event["state"]
@@ -113,7 +116,7 @@ def _evidence(failure: Change) -> Json | None:
             evidence = storage.read_json(path)
             saved.append((abs(seconds(evidence["at"]) - failure.at), evidence))
     distance, nearest = min(saved, key=lambda entry: entry[0], default=(0, None))
-    return nearest if distance < _EVIDENCE_WITHIN and failure.state != "degraded" else None
+    return nearest if distance < _EVIDENCE_WITHIN and failure.state not in ("degraded", DOOR_DIED) else None
 
 
 def _last_good(run: Run, related: list[Run]) -> Run | None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from launcher.oncall import rows
 from launcher.records.runs import ENDED, SERVING
-from launcher.records.status import State
+from launcher.records.status import Cause, State
 from launcher.storage import Json
 
 Sample = tuple[str, dict[str, str], float | None]  # a value of None is left out
@@ -27,6 +27,11 @@ _MEANINGS = {
     "asleep": "The engine was put to sleep or paused.",
     "state": "1 for the present state.",
     "restarts_total": "Restarts of the run, planned ones too.",
+    "crashes_total": "Restarts that nobody asked for. Each run has a series of its own.",
+    "planned": "A restart or a stop that somebody asked for is under way.",
+    "host_memory_used_bytes": "Held by the run's processes, without the files that they have mapped.",
+    "host_memory_available_bytes": "Left under the limit that applies.",
+    "host_memory_limit_bytes": "The machine's memory, or a control group's limit.",
     "held": "A hold or a sweep covers the name.",
     "files_changed": "Files that have changed since the start.",
     "warnings": "Warnings in the status, such as pages that do not arrive.",
@@ -75,6 +80,9 @@ def _of_name(row: Json) -> Iterator[Sample]:
     yield "serving", labels, rows.is_serving(row)
     yield "asleep", labels, all(rows.health(engine).get("asleep") for engine in engines)
     yield "restarts_total", labels, row.get("restarts")
+    for engine in engines:
+        yield "crashes_total", labels | {"run": engine["run_id"]}, engine.get("crashes")
+    yield "planned", labels, row["state"] in (State.RESTARTING, State.STOPPING) and row.get("cause") == Cause.ASKED
     yield "held", labels, bool(row.get("hold"))
     yield "files_changed", labels, len(row["changed_files"]) if "changed_files" in row else None
     yield "warnings", labels, len(row.get("warnings") or ())
@@ -101,6 +109,8 @@ def _of_engine(row: Json, labels: dict[str, str]) -> Iterator[Sample]:
         yield from (
             ("last_downtime_phase_seconds", labels | {"phase": at}, span) for at, span in down["phases"].items()
         )
+    for figure in ("used", "available", "limit"):
+        yield f"host_memory_{figure}_bytes", labels, rows.host_memory(row).get(figure)
     for key, (metric, scale) in _OF_HEALTH.items():
         if health.get(key) is not None:
             yield metric, labels, health[key] * scale

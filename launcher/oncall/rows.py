@@ -34,6 +34,11 @@ def gather(name: str | None) -> tuple[list[Json], list[str]]:
     return rows, notes + [f"warning: the lease {path} cannot be read." for path in leases.damaged() if not name]
 
 
+def of_run(run: Run) -> Json:
+    row = overview.describe(run)
+    return _completed(row, store.failures().get(row["name"], ""))
+
+
 def _lease_groups(row: Json) -> list[str]:
     groups = [entry["run_id"] for entry in (row, *replicas(row))]
     if row.get("door"):
@@ -44,14 +49,16 @@ def _lease_groups(row: Json) -> list[str]:
 
 
 def _completed(row: Json, undelivered: str) -> Json:
-    changed = []
-    with suppress(OSError, LaunchError):  # a damaged record has a warning of its own
+    changed, overrides = [], []
+    with suppress(OSError, LaunchError, KeyError):  # a damaged record has a warning of its own
         if (run := Run(row["run_id"])).read_record().layers:
             changed = provenance.changed_layers(run.record)
+        stored = intent.of(row["name"])
+        overrides = ((stored and stored.setup) or run.record.get("setup") or run.record["plan"])["source"]["sets"]
     warnings = dict(row.get("warnings") or {})
     if undelivered:
         warnings["notify"] = f"{undelivered}. To test them: launch notify {row['name']}"
-    return row | {"serving": is_serving(row), "changed_files": changed, "warnings": warnings}
+    return row | {"serving": is_serving(row), "changed_files": changed, "overrides": overrides, "warnings": warnings}
 
 
 def replicas(row: Json) -> list[Json]:
@@ -61,6 +68,10 @@ def replicas(row: Json) -> list[Json]:
 def health(row: Json) -> Json:
     """Empty unless the run is up, since the last reading stays in a status."""
     return dict(row.get("health") or {}) if row["state"] in SERVING else {}
+
+
+def host_memory(row: Json) -> Json:
+    return dict(row.get("host_memory") or {}) if row["state"] in SERVING else {}
 
 
 def is_serving(row: Json) -> bool | None:

@@ -3,12 +3,15 @@
 from contextlib import suppress
 from dataclasses import asdict
 
-from launcher import units
+from launcher import storage, units
+from launcher.door import history
 from launcher.errors import LaunchError
 from launcher.host import gpus
 from launcher.oncall import log_reading
 from launcher.oncall.incident import Incident
 from launcher.plan.model import ENGINE
+from launcher.records.runs import DOOR_DIED
+from launcher.records.status import HostMemory
 from launcher.storage import Json
 
 _LOG_LINES = 400
@@ -18,16 +21,26 @@ def log_lines(incident: Incident) -> tuple[str, list[str]]:
     """The program, and the end of its log: as it was saved at the failure, or else as it is."""
     if evidence := incident.evidence:
         program = evidence.get("program") or ENGINE
-        return program, list(log_reading.choose(evidence.get("logs", {}).get(program, ())))
-    with suppress(OSError), incident.run.log(ENGINE).open(errors="replace") as log:
-        return ENGINE, list(log_reading.choose(log, _LOG_LINES))
-    return ENGINE, []
+        return program, log_reading.each_traceback_once(log_reading.choose(evidence.get("logs", {}).get(program, ())))
+    program, path = ENGINE, incident.run.log(ENGINE)
+    if incident.episode and incident.episode.first_failure.state == DOOR_DIED:
+        program, path = "door", history.log_path(incident.run.read_record().door_port)
+    with suppress(OSError), path.open(errors="replace") as log:
+        return program, log_reading.each_traceback_once(log_reading.choose(log, _LOG_LINES))
+    return program, []
+
+
+def memory_lines(incident: Incident) -> list[str]:
+    saved = (incident.evidence or {}).get("host_memory")
+    readings = {
+        "before the failure": storage.decode(HostMemory, saved) if saved else None,
+        "now": incident.now.host_memory if incident.now.is_serving else None,
+    }
+    return [f"{when:<19} {one.in_words()}  {one.node}" for when, one in readings.items() if one]
 
 
 def requests(incident: Incident) -> str:
     if port := incident.run.read_record().door_port:
-        from launcher.door import history
-
         start, end = incident.span
         seen = history.between(port, start - 1, end + 1)
         waited = f"{seen.waited} waited, for up to {seen.longest_wait:.1f}s" if seen.waited else "none waited"

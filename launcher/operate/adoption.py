@@ -1,5 +1,6 @@
 """Taking charge of a run whose supervisor is gone, frozen or old."""
 
+import itertools
 import os
 import signal
 import time
@@ -11,8 +12,8 @@ from launcher.errors import Busy, ConfigError, Damaged
 from launcher.host import containers, leases, processes
 from launcher.host.processes import Identity
 from launcher.operate import repair
-from launcher.plan import recovery
-from launcher.plan.invocation import invocation
+from launcher.plan import recovery, secret_flags
+from launcher.plan.invocation import container_name, invocation
 from launcher.records.journal import Journal
 from launcher.records.runs import Run
 from launcher.records.status import Cause, State, Status
@@ -78,8 +79,10 @@ def still_in_use(run: Run, needs_secrets: bool = True) -> Credentials:
     plan, found, environ = run.plan, dict[str, str](), recovery.environment(run.plan)
     status = run.read_status()
     for program in plan.programs:
-        leader = entry.identity if (entry := status.process(program.name)) else None
-        if leader and leader.stat() and (seen := processes.environment(leader.pid)):
+        # A standby has the same secrets, and may be all that is left.
+        entries = (entry for entry in (*status.processes, *status.spares) if entry.name == program.name)
+        leader = next((entry.identity for entry in entries if entry.identity and entry.identity.stat()), None)
+        if leader and (seen := processes.environment(leader.pid)):
             mine = [secret for secret in plan.secrets if secret.program in ("", program.name)]
             found |= {secret.key: seen[secret.variable] for secret in mine if secret.variable in seen}
             ours = {*invocation(plan, program, run.placement, run.dir, seen).env, *(secret.variable for secret in mine)}
@@ -96,6 +99,8 @@ def close(run: Run, status: Status) -> None:
     """Record the end of a run of which nothing lives, as after a reboot."""
     if run.plan.container and not run.plan.remote:
         run.plan.container.remove(containers.run_label(run.id))
+    for rank, slot in itertools.product(run.plan.ranks, (0, 1)):
+        secret_flags.remove_file(container_name(run.dir, rank, slot))
     ended = replace(status, state=State.FAILED, processes=(), ended_at=units.timestamp())
     if status.state is State.STOPPING and not status.failing:
         ended = replace(ended, state=State.STOPPED)

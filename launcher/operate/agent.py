@@ -148,7 +148,7 @@ def run(request: Json) -> None:
         control.ask(part, "go")
     signal.signal(signal.SIGTERM, lambda *_: adoption.tell(part, "stop", now=True, why="stopped by SIGTERM"))
     offset, told = request["offset"], None
-    hidden = [*request["secrets"].values(), *secrets.in_environment(os.environ)]
+    hidden = [*secrets.parts(request["secrets"]), *secrets.in_environment(os.environ)]
     facts = {key: part.record[key] for key in ("host", "driver", "gpu_details", "engine")}
 
     def report(status: Status) -> None:

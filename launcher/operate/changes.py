@@ -6,7 +6,8 @@ from dataclasses import replace
 from launcher.operate.intent import TO_START, Intent
 from launcher.operate.world import Fate, World
 
-RETRY_FAILED_AFTER = 3600
+_FIRST_RETRY, _LONGEST_RETRY = 60, 900
+_CRON_JITTER = 5  # without this margin, a retry would often miss its minute by a moment
 
 
 def displacing(world: World, newcomer: Intent, displaced: Iterable[Intent], is_replace: bool = True) -> Intent:
@@ -74,11 +75,23 @@ def stopped(world: World, intent: Intent, new_id: str, reason: str, now: bool = 
     return replace(_stopped(intent), id=new_id, restores=spared, stop_reason=reason, stop_now=now)
 
 
+def retry_in(world: World, intent: Intent, clock: float) -> float:
+    """The seconds until a failed run is tried again: 1, 2, 4 … 15 minutes after the last try."""
+    pause = min(_LONGEST_RETRY, _FIRST_RETRY << min(10, max(0, _retries(world, intent) - 1)))
+    waited = clock - intent.retried_at
+    return pause - waited if 0 <= waited < pause - _CRON_JITTER else 0  # the clock may have been set back
+
+
+def _retries(world: World, intent: Intent) -> int:
+    failed = [run for run in map(world.run, intent.runs) if run.fate is Fate.FAILED]
+    return 0 if any(run.has_served for run in failed) else intent.retries
+
+
 def revived(world: World, intent: Intent, verb: str, clock: float | None = None) -> Intent:
     """With its ended replicas to be started again. Given the `clock`, one that failed is retried only now and then."""
     if not intent.wanted or world.way_back(intent):
         return intent
-    may_retry = clock is None or clock >= intent.retried_at + RETRY_FAILED_AFTER
+    may_retry = clock is None or not retry_in(world, intent, clock)
     fates = [world.run(run_id).fate for run_id in intent.runs]
     runs = tuple(
         run_id if fate is None or (fate is Fate.FAILED and not may_retry) else TO_START
@@ -86,5 +99,6 @@ def revived(world: World, intent: Intent, verb: str, clock: float | None = None)
     )
     if runs == intent.runs:
         return intent
-    retried_at = clock if clock is not None and may_retry and Fate.FAILED in fates else intent.retried_at
-    return replace(intent, runs=runs, verb=verb, proven=world.is_proven(intent), retried_at=retried_at)
+    if clock is not None and may_retry and Fate.FAILED in fates:
+        intent = replace(intent, retried_at=clock, retries=_retries(world, intent) + 1)
+    return replace(intent, runs=runs, verb=verb, proven=world.is_proven(intent))

@@ -10,6 +10,7 @@ from launcher.errors import Busy, Damaged, LaunchError, combined
 from launcher.host import processes
 from launcher.operate import changes, completion, displacement, intent, overview, rollback, up
 from launcher.operate.intent import Intent
+from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
 from launcher.operate.world import Fate, World
@@ -112,10 +113,10 @@ def _is_failed_newcomer_of_an_earlier_version(world: World, stored: Intent) -> b
 
 
 def _see_through(reconciler: Reconciler, wanted: Intent, retries: bool = True) -> list[str]:
-    """Waits only for what it has touched, or what nobody else waits for."""
+    """Waits for what it has touched, and for what nobody else waits for."""
     name, runs = wanted.name, [Run(run_id) for run_id in wanted.runs if run_id]
     is_touched = bool(reconciler.touched & set(wanted.runs))
-    if is_touched or _is_unattended(wanted):
+    if is_touched or _is_unattended(wanted) or _is_recovering(runs):
         try:
             completion.complete(reconciler, wanted)
         except completion.StartFailed as failure:
@@ -131,7 +132,7 @@ def _see_through(reconciler: Reconciler, wanted: Intent, retries: bool = True) -
         completion.wait_for_departures(reconciler, wanted)
     for status in map(overview.live_status_of, runs):
         if status.state is State.FAILED:
-            left = units.span(max(0, wanted.retried_at + changes.RETRY_FAILED_AFTER - time.time()))
+            left = units.span(changes.retry_in(observe(), wanted, time.time()))
             raise LaunchError(
                 f"{name} has failed: {status.reason}\nIt is tried again in {left}; `launch restart {name}` does so now."
             )
@@ -149,6 +150,15 @@ def _is_unattended(wanted: Intent) -> bool:
         is_open = wanted.fallback or (wanted.verb in ("rollback", "restore") and status.state is State.STARTING)
         return bool(is_open and not (status.starter and status.starter.alive and _is_a_command(status.starter.pid)))
     return False
+
+
+def _is_recovering(runs: list[Run]) -> bool:
+    """Nothing serves after a crash. Exit 0 would claim otherwise, whoever has adopted or restarted the run."""
+    statuses = list(map(overview.live_status_of, runs))
+    if any(status.is_serving and not status.is_unchecked for status in statuses):
+        return False
+    coming = (status for status in statuses if not (status.has_ended or status.blocked or status.waiting))
+    return any(status.is_unchecked or (status.state is State.RESTARTING and status.streak) for status in coming)
 
 
 def _is_a_command(pid: int) -> bool:

@@ -43,6 +43,7 @@ class Intent:
     stop_now: bool = False
     failure: str = ""  # why the operation before this one was turned back
     failed_run: str = ""
+    retries: int = 0  # by `ensure`, since a run last served
 
     @property
     def run(self) -> Run:

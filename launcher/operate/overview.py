@@ -16,9 +16,10 @@ from launcher.supervise import control
 if TYPE_CHECKING:
     from launcher.plan.model import Plan
 
-_PUBLIC = ("name", "run_id", "state", "reason", "url", "restarts", "phase", "started_at", "ready_at", "health", "gpus")
 _OF_A_PROCESS = ("name", "pid", "state", "node", "gpus")
-_OF_A_REPLICA = ("run_id", "state", "url", "gpus", "processes", "health", "reason", "restarts", "standby", "downtime")
+_OF_A_RUN = ("run_id", "state", "reason", "cause", "url", "restarts", "crashes", "health", "host_memory", "gpus")
+_PUBLIC = ("name", *_OF_A_RUN, "phase", "started_at", "ready_at")
+_OF_A_REPLICA = (*_OF_A_RUN, "processes", "standby", "downtime")
 
 
 def name_of(run: Run) -> str:
@@ -173,6 +174,7 @@ def _behind_the_door(run: Run, port: int, name: str) -> Json:
         "url": run.read_record().door_url,
         "gpus": sorted({index for row in rows for index in row["gpus"]}),
         "restarts": sum(row["restarts"] for row in rows),
+        "crashes": sum(row["crashes"] for row in rows),
         "warnings": {kind: text for row in rows for kind, text in row["warnings"].items()},
         "door": {"pid": view and view.pid, "waiting": view.waiting if view else 0},
         "replicas": [{key: row[key] for key in (*_OF_A_REPLICA, "replica")} for row in rows],

@@ -41,7 +41,9 @@ def _prune_stores(left: list[tuple[Run, storage.Json]]) -> None:
         return
     used = {run.plan.overlay.tree for run, _ in left if run.plan.overlay}
     used |= {facts.get("engine", {}).get("fingerprint") for run, status in left for facts in (run.record, status)}
-    used |= {storage.read_json(path)["fingerprint"] for path in state.glob("engines/[!.]*.json")}
+    for path in state.glob("engines/[!.]*.json"):  # the deep check's answers lie here too
+        with suppress(LaunchError, OSError):
+            used.add(storage.read_json(path).get("fingerprint", ""))
     for path in (*state.glob("overlays/*"), *state.glob("fingerprints/*")):
         if path.stem not in used and time.time() - path.stat().st_mtime > _GRACE:
             shutil.rmtree(path) if path.is_dir() else path.unlink()

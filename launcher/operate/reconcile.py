@@ -112,8 +112,12 @@ class Reconciler:
         def is_due(world: World) -> bool:
             return world.intents.get(step.name) == wanted and step in due(world, [step.name])
 
+        from launcher.operate.preparation import with_models
+
         try:
             request = Request.again(wanted.run, wanted.verb, *self.credentials_of(wanted), plan=wanted.plan)
+            if wanted.verb == "ensure":  # a cache on a scratch disk does not outlast a reboot
+                request = with_models(request, self.say)
             run = start_replica(request, wanted, step.replica, self.credentials, is_due, Findings())
         except (LaunchError, OSError) as error:
             if not self.turn_back(wanted.name, wanted.id, str(error), pages=True):

@@ -51,7 +51,7 @@ def differences(run: Run, request: Request) -> list[diff.Difference]:
         for gpu in whole["gpu_details"]:
             then["machine"]["GPU"] = gpu["name"]
             now["machine"]["GPU"] = gpu["name"] if gpu["name"] in present else ", ".join(present) or None
-    if whole.get("model_revision") and not plan.remote:
+    if whole.get("model_revision") and not plan.remote and not plan.ranks[0].model_pin:
         server = plan.ranks[0]
         then["model"] = {"revision": whole["model_revision"]}
         now["model"] = {"revision": provenance.model_revision(plan.model, server.argv, request.environ | server.env)}

@@ -1,11 +1,12 @@
 """Everything that a start needs, from the files or from a record."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from launcher.errors import Findings
-from launcher.plan import machine, recovery
+from launcher.errors import Findings, LaunchError
+from launcher.plan import machine, pins, recovery
 from launcher.plan.model import Plan
 from launcher.records import provenance
 from launcher.records.runs import Run
@@ -47,6 +48,8 @@ class Request:
         plan: Plan | None = None,
     ) -> "Request":
         plan = plan or run.setup
+        with suppress(LaunchError, OSError):
+            plan = pins.to_served(plan, run.read_status().model_revision)
         secrets = recovery.secret_values(plan, secrets or {})
         findings = machine.check(plan)
         findings.raise_errors()

@@ -1,15 +1,14 @@
 """Restarting a name with the Plan that it runs, or with the files as they are today."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from launcher.config import names
 from launcher.errors import Findings, LaunchError, NotRunning
-from launcher.operate import adoption, completion, fleet, intent, overview, up, waiting
+from launcher.operate import adoption, completion, fleet, intent, overview, preparation, sources, up, waiting
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
-from launcher.plan import recovery
+from launcher.plan import pins, recovery
 from launcher.plan.model import ASLEEP
 from launcher.records import provenance
 from launcher.records.runs import Run
@@ -49,6 +48,9 @@ def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool) -
     if not adoption.adopt(run):
         return False
     fleet.check(run.plan, [run.id], Findings())
+    if pins.commits(run.plan):  # the cache may have been cleared since the start
+        secrets = adoption.still_in_use(run, needs_secrets=False)[0]
+        preparation.with_models(Request(run.plan, secrets, {}, {}), reconciler.say)
     restarts = waiting.wait(run, lambda status: True).restarts
     if (is_told := bool(adoption.tell(run, "restart", now))) and wait:
         _until_restarted(reconciler, run, restarts)
@@ -66,11 +68,7 @@ def _until_restarted(reconciler: Reconciler, run: Run, restarts: int) -> None:
 
 def source_to_reload(run: Run, root: Path | None, site: str | None) -> names.Source:
     """The run's own name, root, site and --set."""
-    source = recovery.source_of(overview.setup_of(run))
-    if not (root or site):
-        return source
-    folder = names.find_root(root) if root else Path(source.root)
-    return replace(source, root=str(folder), site=names.find_site(folder, site))
+    return sources.relocated(recovery.source_of(overview.setup_of(run)), root, site)
 
 
 def file_drift(run: Run) -> list[str]:

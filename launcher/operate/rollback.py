@@ -8,6 +8,7 @@ from launcher.operate import completion, intent, up
 from launcher.operate.intent import TO_START, Intent
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
+from launcher.plan import pins
 from launcher.records import runs
 from launcher.records.runs import Run
 
@@ -61,7 +62,8 @@ def targets(run: Run) -> list[Run]:
     record, setup, has_served = run.read_record(), run.setup, bool(run.read_status().ready_at)
 
     def is_other(old: Run) -> bool:
-        return old.setup.name != setup.name or old.setup.essence() != setup.essence()
+        is_same_plan = old.setup.name == setup.name and old.setup.essence() == setup.essence()
+        return not is_same_plan or bool(pins.changes(old.setup, setup))
 
     def is_good(old: Run, or_same: bool = False) -> bool:
         with suppress(LaunchError, OSError):

@@ -1,9 +1,12 @@
 """From a name and its options to the files that it stands for."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.config import names
+from launcher.errors import ConfigError
 from launcher.operate import intent
 
 if TYPE_CHECKING:
@@ -21,6 +24,20 @@ def source(
     last = intent.of(alias or name)
     folder = names.find_root(root, last.root if last else "")
     return names.Source(name, str(folder), names.find_site(folder, site), overrides(sets, gpus))
+
+
+def relocated(source: names.Source, root: Path | None, site: str | None) -> names.Source:
+    """A run's source under `--root` and `--site`. What is not given stays, so another root needs the same site."""
+    folder = names.find_root(root) if root else Path(source.root)
+    if site:
+        file = names.find_site(folder, site)
+    elif source.site and (own := Path(source.site)).is_relative_to(source.root):
+        file = str(folder / own.relative_to(source.root))
+        if not os.path.exists(file):
+            raise ConfigError(f"The run's site, {file}, does not exist. Name another with --site.")
+    else:
+        file = source.site
+    return replace(source, root=str(folder), site=file)
 
 
 def with_replicas(sets: list[str] | None, replicas: int | None) -> list[str]:
@@ -43,4 +60,5 @@ def where_from(composition: "Composition") -> str:
     """The default site usually just points at another, so that one is named."""
     wanted, layers = composition.plan.source, list(map(Path, composition.settings.layers))
     used = [path.stem for path in layers if path.parent == Path(wanted.root, "configs/sites")]
-    return f"root {wanted.root}, site {used[-1] if used and wanted.site_name == 'site' else wanted.site_name}"
+    default = used[-1] if used else "configs/site.env"
+    return f"root {wanted.root}, site {default if wanted.site_name == 'site' else wanted.site_name}"

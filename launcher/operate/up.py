@@ -4,19 +4,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from launcher import storage
+from launcher.config.secrets import joint_digest
 from launcher.errors import Busy, Findings, LaunchError
 from launcher.host import leases, ports
-from launcher.operate import changes, completion, displacement, intent, preparation, start, waiting
+from launcher.operate import changes, completion, displacement, intent, preparation, start
 from launcher.operate.intent import TO_START, Intent
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.request import Request
 from launcher.operate.world import World
-from launcher.plan import replicas
+from launcher.plan import pins, replicas
 from launcher.records import runs
 from launcher.records.runs import Run
-from launcher.records.status import State
 from launcher.supervise import control
 
 _MOST_ATTEMPTS = 8  # each time, another command has changed one of its names while the checks ran
@@ -49,38 +48,6 @@ def up(reconciler: Reconciler, request: Request, options: Options, wait: bool = 
     except KeyboardInterrupt:
         completion.cancel(reconciler, request.plan.name, intent_id)
         raise
-    return begun
-
-
-def stay(reconciler: Reconciler, request: Request, options: Options, takes_over: bool) -> Begun:
-    """Returns when the name has stopped; an interruption stops it. With `takes_over`, also one that ran already."""
-    name, intent_id = request.plan.name, runs.new_id()
-    begun = None
-    try:
-        begun = begin(reconciler, request.with_facts(foreground=True), options, intent_id)
-        if not (begun.is_new or takes_over):
-            completion.complete(reconciler, begun.intent)
-            return begun
-        intent_id, run = begun.intent.id, begun.intent.run
-        first = waiting.wait(run, lambda status: status.is_serving, reconciler.progress)
-        if first.state is not State.STOPPED:
-            completion.complete(reconciler, begun.intent)
-        while True:
-            status = waiting.wait(run, lambda status: False, reconciler.progress)
-            world = reconciler.run([name])
-            current = world.intents.get(name)  # behind a door, a restart is another run
-            successor = current and current.door_port and next(filter(None, world.going_on(current.runs)), None)
-            if not current or not successor:
-                break
-            intent_id, run = current.id, Run(successor)
-        if status.state is State.FAILED:
-            raise completion.explain_end(run, status)
-    except KeyboardInterrupt:
-        current = intent.of(name)
-        is_ours = begun and current and (current.door_port or current.run_id == begun.intent.run_id)
-        completion.cancel(reconciler, name, current.id if current and is_ours else intent_id, even_if_up=True)
-        if not begun:
-            raise
     return begun
 
 
@@ -131,7 +98,9 @@ def _attempt(reconciler: Reconciler, request: Request, options: Options, intent_
         stop_now=options.now,
     )
     wanted = changes.displacing(world, fresh, displaced, options.displace)
-    preparation.prepare(reconciler, request, world.with_intent(wanted), wanted, displaced, options.deep)
+    if own and is_resized:  # the new replicas serve what the others do
+        request = replace(request, plan=pins.with_pins(plan, pins.by_node(own.plan)))
+    request = preparation.prepare(reconciler, request, world.with_intent(wanted), wanted, displaced, options.deep)
     names = world.related([plan.name, *(old.name for old in displaced)])
 
     def is_due(now: World) -> bool:
@@ -175,10 +144,13 @@ def _unchanged_replicas(world: World, own: Intent, request: Request) -> dict[int
     plan, same = request.plan, {}
     for index, run_id in enumerate(world.going_on(own.runs)[: plan.replicas]):
         run, share = Run(run_id), replicas.replica(plan, index)
-        if run_id and (run.setup.host, run.setup.port, run.plan.essence()) == (plan.host, plan.port, share.essence()):
-            secrets = storage.digest(sorted(request.secrets.values()))
-            if (control.ask(run, "compare", secrets=secrets) or {}).get("same"):
-                same[index] = run_id
+        wanted = plan.host, plan.port, share.essence()
+        if not run_id or (run.setup.host, run.setup.port, run.plan.essence()) != wanted:
+            continue
+        if pins.changes(run.plan, share):  # a rollback may differ in nothing but its weights
+            continue
+        if (control.ask(run, "compare", secrets=joint_digest(request.secrets)) or {}).get("same"):
+            same[index] = run_id
     return same
 
 

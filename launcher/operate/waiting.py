@@ -48,7 +48,8 @@ def until_up(run: Run, progress: Progress = ignore, after_restarts: int = -1) ->
         # An adopted run is still called ready for a moment, while its engine is found dead or asked for on a node.
         engine = status.process(ENGINE)
         is_confirmed = engine and engine.state == "ready" and (engine.pid or status.state is State.DEGRADED)
-        return status.waiting or bool(status.is_serving and is_confirmed and status.restarts > after_restarts)
+        is_up = status.is_serving and is_confirmed and not status.is_unchecked
+        return status.waiting or bool(is_up and status.restarts > after_restarts)
 
     return wait(run, is_settled, progress)
 

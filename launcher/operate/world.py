@@ -117,6 +117,14 @@ class World:
             seen.add(name := intent.replaced_by)
         return name
 
+    def heir(self, name: str) -> Intent | None:
+        """What is wanted in this name's place: itself, what has replaced it, or what is about to."""
+        name = self.successor(name)
+        for intent in self.in_force:
+            if name in (intent.name, *(entry.name for entry in self.fallback(intent))):
+                return intent
+        return None
+
     def related(self, names: Iterable[str]) -> set[str]:
         """These names, those in one operation with them, and what a dead command has left."""
         found = {*names, *(run.name for run in self.runs.values() if run.is_orphan and run.is_live)}

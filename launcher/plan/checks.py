@@ -6,7 +6,7 @@ from collections import Counter
 from launcher.config import secrets
 from launcher.config.settings import Assignment, Settings
 from launcher.engines import dspark
-from launcher.engines.catalogue import Catalogue
+from launcher.engines.catalogue import Catalogue, key_of
 from launcher.errors import Finding
 from launcher.host import ports
 from launcher.plan import meanings, options, spellings
@@ -170,14 +170,33 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
             settings.where("LAUNCH_GPU_SHARE"),
             f"Without --{plan.kind.fraction_flag}, this takes {plan.memory_fraction:g}.",
         )
-    _check_secret_use(settings, variables)
+    _check_combinations(settings, plan, arguments)
+    _check_secret_use(settings, variables, arguments)
 
 
-def _check_secret_use(settings: Settings, variables: Variables) -> None:
+def _check_combinations(settings: Settings, plan: Plan, arguments: Arguments) -> None:
+    """The engine takes each of these, and then fails late or serves something else."""
+    findings, env = settings.findings, plan.inherited | plan.ranks[0].env
+    adapters, switch = arguments.given("lora-modules"), arguments.given("enable-lora")
+    is_lora_on = switch and switch.words and not switch.words[0].startswith("--no")
+    if adapters and not is_lora_on and not arguments.given("config"):
+        findings.error(adapters.entry.where, "Without ENABLE_LORA=1, the adapters of LORA_MODULES are not served.")
+    is_offline = env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+    if (folder := arguments.given("download-dir")) and is_offline and not plan.model.startswith("/"):
+        message = "With HF_HUB_OFFLINE, the engine finds no weights in DOWNLOAD_DIR. Use HF_HUB_CACHE for that folder."
+        findings.error(folder.entry.where, message)
+    key = settings.current.get("API_KEY")
+    if key and not key.value.strip() and (key.value or key.has_unset_parts):
+        findings.error(key.where, "API_KEY comes out empty, which would leave the engine open. Set what it is made of.")
+
+
+def _check_secret_use(settings: Settings, variables: Variables, arguments: Arguments) -> None:
     for key, entry in settings.current.items():
+        if key_of(arguments.flag_of.get(key, "")) in variables.secret_values:
+            continue
         source = next(filter(secrets.is_secret, sorted(entry.reads)), None)
         is_in_command = key.endswith("_CMD") and secrets.SECRET_OPTION.search(entry.value)
-        leaks = source or is_in_command or secrets.URL_PASSWORD.search(entry.value)
+        leaks = source or is_in_command or secrets.embedded(entry.value)
         if leaks and entry.value and key not in variables.secret_values and not key.startswith("_"):
             message = f"{key} would put {source or 'a secret'} in a command line or a record. Pass it as a variable."
             settings.findings.error(entry.where, message)

@@ -16,7 +16,19 @@ from launcher.errors import ConfigError, Finding, Findings
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
-from launcher.plan import checks, options, overlays, paths, ranks, replicas, services, standbys, support
+from launcher.plan import (
+    checks,
+    guard,
+    options,
+    overlays,
+    paths,
+    ranks,
+    replicas,
+    secret_flags,
+    services,
+    standbys,
+    support,
+)
 from launcher.plan.arguments import Arguments, Given
 from launcher.plan.model import Plan
 from launcher.plan.variables import Variables
@@ -76,6 +88,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     variables = Variables(settings, engine, arguments.flag_of)
     model = _model(settings, arguments.keyed.get(engine.model_flag or "model"), not hosts, to_run)
     argv = _engine_argv(settings, engine, location, model, arguments, installation)
+    argv = secret_flags.hide(settings, arguments, variables, argv)
     engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, argv, hosts, link)
     programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
     port = arguments.value("port", str(engine.default_port))
@@ -107,6 +120,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         hurries_stop=not (settings.get("LAUNCH_STOP_TIMEOUT") or any(map(arguments.given, _SAVES_AT_ITS_END))),
     )
     plan = standbys.with_standby(settings, arguments, replicas.with_door(settings, arguments, plan), installation)
+    plan = guard.with_guard(plan, variables)
     support.check(settings, plan, variables, installation, is_overlaid)
     checks.check_variable_names(settings, variables, arguments, catalogue)
     checks.check_caller(settings, catalogue)

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.config.expansion import fill
 from launcher.host import containers, ports
 from launcher.host.containers import Container
-from launcher.plan import kernels, mounts
+from launcher.plan import guard, kernels, mounts, pins, secret_flags
 from launcher.plan.model import OFF, Plan, Program
 from launcher.plan.placement import Placement
 
@@ -47,8 +47,13 @@ def invocation(
     `through` may put a command around the program's own, which changes nothing else.
     """
     late = placement.late_values(program.name, run_dir)
-    argv = [fill(word, late) for word in program.argv]
+    argv = [fill(word, late) for word in (pins.command(plan, program) if program.pins else program.argv)]
     env = {name: fill(value, late) for name, value in program.env.items()}
+    own_mounts = []
+    if secret_values and program.is_rank and any(map(secret_flags.is_flag, plan.secrets)):
+        file = secret_flags.file_for(container_name(run_dir, program, slot))
+        argv = secret_flags.moved_to_file(plan, argv, secret_values, late, file)
+        own_mounts.append(f"{file}:{file}:ro")
     gpus, cpus = placement.gpus.get(program.name, ()), placement.cpus.get(program.name, ())
     if gpus:
         env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | env
@@ -66,19 +71,26 @@ def invocation(
         ours = (secret.variable for secret in plan.secrets if secret.program in ("", program.name))
         env = _ALWAYS | mounts.variables_inside(plan, environ) | env
         env = {name: value for name, value in env.items() if name not in filed}  # `-e` would outrank the file
+        if guard.is_used_by(program):
+            own_mounts.append(f"{guard.FOLDER}:{guard.IN_CONTAINER}:ro")
+            rest = env.get("PYTHONPATH", "") if secret_values is None else container.python_path(env.get("PYTHONPATH"))
+            python_path = os.pathsep.join(filter(None, (rest, guard.IN_CONTAINER)))
+            container = replace(container, args=(*container.args, "-e", f"PYTHONPATH={python_path}"))
+        container = replace(container, mounts=(*container.mounts, *own_mounts))
         by_name = [name for name in ours if name not in filed]
         return Invocation(container.wrap(through(argv), options, env, by_name), {}, filed)
-    if gpus or not program.gpus.optional:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.visible_as for gpu in gpus)
+    if gpus or not program.gpus.optional or environ.get("CUDA_VISIBLE_DEVICES") == "":
+        # vLLM takes an empty list for a Ray worker's, and then needs Triton even on the CPU.
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.visible_as for gpu in gpus) or "-1"
     seen = {**environ, **env}
-    if program.is_rank and seen.get("VLLM_TARGET_DEVICE") == "cpu" and seen.get("CUDA_VISIBLE_DEVICES") == "":
-        env["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty one for a Ray worker's, and then needs Triton
     if program.is_rank and gpus and secret_values is not None:
         env |= kernels.lasting_cache(plan, seen)
     if program.is_rank and "/" in argv[0]:  # the engine runs tools, such as ninja, from its own environment
         env["PATH"] = os.pathsep.join((os.path.dirname(argv[0]), seen.get("PATH", os.defpath)))
-    if program.is_rank and plan.overlay:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(run_dir / "overlay"), seen.get("PYTHONPATH"))))
+    before = str(run_dir / "overlay") if program.is_rank and plan.overlay else ""
+    after = str(guard.FOLDER) if guard.is_used_by(program) else ""
+    if before or after:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (before, seen.get("PYTHONPATH"), after)))
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in seen):
         own = ("localhost", "127.0.0.1", *([plan.host] if plan.host not in ports.WILDCARDS else ports.WILDCARDS))
         env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, (seen.get("no_proxy") or seen.get("NO_PROXY"), *own)))

@@ -11,7 +11,7 @@ from launcher import storage, units
 from launcher.config.expansion import fill
 from launcher.engines.installation import Installation
 from launcher.errors import Busy, ConfigError, Findings
-from launcher.host import gpus
+from launcher.host import gpus, memory
 from launcher.plan import mounts
 from launcher.plan.model import Plan
 from launcher.plan.overlays import engine_files
@@ -24,17 +24,17 @@ def demo_dir() -> Path:
     return Path(os.environ.get("LAUNCH_DEMO") or "~/.local/share/launch/demo").expanduser()
 
 
+def host_memory(plan: Plan) -> memory.Memory:
+    """What the engine may have. A container is not held to this process's limit."""
+    return memory.of_machine() if plan.container else memory.of_process()
+
+
 def memory_shortage(plan: Plan) -> str:
     if not (floor := plan.policy.min_free_ram) or not any(program.is_rank for program in plan.local):
         return ""
-    import psutil
-
-    available = psutil.virtual_memory().available
-    return (
-        f"only {units.gib(available)} of memory is available; the floor is {units.gib(floor)}"
-        if available < floor
-        else ""
-    )
+    if (available := host_memory(plan).available) >= floor:
+        return ""
+    return f"only {units.gib(available)} of memory is available; the floor is {units.gib(floor)}"
 
 
 def free_disk(path: Path) -> int:
@@ -125,9 +125,9 @@ def survey(plan: Plan, installation: Installation) -> dict[str, str]:
         driver = f"{gpus.driver_version() or 'none'}, {len(gpus.discover())} GPUs"
     except Busy as error:
         driver = str(error)
-    memory = psutil.virtual_memory()
+    whole = psutil.virtual_memory()
     # On unified memory the page cache competes with the weights, so "available" alone misleads.
-    amounts = {"available": memory.available, "free": memory.free, "page cache": memory.cached}
+    amounts = {"available": host_memory(plan).available, "free": whole.free, "page cache": whole.cached}
     return {
         "engine": f"{' '.join(plan.command)} ({installation.version or 'cannot be asked; using the bundled flags'})",
         "driver": driver,

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from launcher.config.names import Source
+from launcher.config.secrets import CONTROL_KEY
 from launcher.engines.installation import Location
 from launcher.engines.kinds import ENGINES, Engine
 from launcher.host import ports
@@ -19,11 +20,22 @@ if TYPE_CHECKING:
 ENGINE = "engine"  # the program that serves the API; with several nodes, rank 0
 SUPERVISOR = "supervisor"  # as a secret's program: the launcher uses it, and no program gets it
 CALLER = "environment"
+LAUNCHER = "launcher"  # as a secret's origin: the launcher makes it up
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
 TUNING = ("VLLM_", "SGLANG_", "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
 _INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop")
 OFF, IMPORTED, ASLEEP = STANDBYS = ("off", "imported", "asleep")
 _LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby")
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A model from the hub, as the Plan's first start found it."""
+
+    flag: str  # the one that names it; empty for the model that is served
+    name: str
+    commit: str
+    path: str = ""  # its snapshot, as the rank sees it
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,11 @@ class Program:
     ready: str = ""
     after: tuple[str, ...] = ()
     required: bool = True
+    pins: tuple[Pin, ...] = ()
+
+    @property
+    def model_pin(self) -> Pin | None:
+        return next((pin for pin in self.pins if not pin.flag), None)
 
 
 @dataclass(frozen=True)
@@ -156,7 +173,8 @@ class Plan:
         from launcher.engines.api import Api
 
         own = ports.url(self.host, port, self.tls)
-        return Api(self.kind, self.url(self.host, port), own, self.served_name, self.api_key(secrets))
+        keys = self.api_key(secrets), secrets.get(CONTROL_KEY, "")
+        return Api(self.kind, self.url(self.host, port), own, self.served_name, *keys)
 
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}
@@ -166,7 +184,9 @@ class Plan:
         return any(secret.variable in ("API_KEY", self.kind.api_key_variable) for secret in self.secrets)
 
     def api_key(self, values: dict[str, str]) -> str:
-        return values.get("API_KEY") or self.secret_env(ENGINE, values).get(self.kind.api_key_variable, "")
+        """One that fits a header. The guard takes the whole value, and each of its words."""
+        keys = values.get("API_KEY") or self.secret_env(ENGINE, values).get(self.kind.api_key_variable, "")
+        return keys.strip() if keys.isprintable() else "".join(keys.split()[:1])
 
     def essence(self) -> Json:
         """Equal for two Plans that run the same thing, whatever they are called and wherever they came from.
@@ -175,6 +195,8 @@ class Plan:
         """
         secrets = sorted(f"{secret.program} {secret.variable}".strip() for secret in self.secrets)
         facts: Json = asdict(self) | {"inherited": self.tuning, "secrets": secrets}
+        for program in facts["programs"]:
+            del program["pins"]
         for name in _LATER_POLICY:
             if getattr(self.policy, name) == getattr(Policy, name):
                 del facts["policy"][name]

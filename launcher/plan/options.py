@@ -7,12 +7,12 @@ from typing import Any
 
 from launcher import units
 from launcher.config.expansion import LATE, split_words
+from launcher.config.secrets import ON_EVENT
 from launcher.config.settings import Settings
 from launcher.errors import did_you_mean
 from launcher.plan.model import OFF, STANDBYS, Policy
 
 NODE_VARIABLE = re.compile(r"LAUNCH_NODE_(\d+)_ENV_(.+)")
-ON_EVENT = "LAUNCH_ON_EVENT"
 _LEAST_FLOOR = 2**20
 
 
@@ -92,7 +92,7 @@ _OF_THE_CALLER = tuple(f"LAUNCH_{name}" for name in ("ROOT", "SITE", "STATE", "L
 
 
 def has_secret_webhook(settings: Settings) -> bool:
-    """Whether LAUNCH_ON_EVENT is only URLs, and holds a secret. They then go to the supervisor as one."""
+    """Whether LAUNCH_ON_EVENT is only URLs. They then go to the supervisor as a secret."""
     entry = settings.current.get(ON_EVENT)
     if not (entry and entry.value.strip() and settings.is_hidden(entry)):
         return False

@@ -14,6 +14,7 @@ from launcher.errors import Busy, ConfigError
 from launcher.host import gpu_choice, gpus, ports, processes
 from launcher.host.gpus import Gpu
 from launcher.host.leases import Lease
+from launcher.plan import side_ports
 from launcher.plan.machine import memory_shortage
 from launcher.plan.model import ASLEEP, ENGINE, Plan, Program
 
@@ -51,6 +52,7 @@ class Placement:
 def fixed_ports(plan: Plan) -> dict[int, str]:
     """The ports that this machine's programs are known to listen on, each with its address."""
     found = {int(match[1]): "127.0.0.1" for p in plan.local if (match := _LOCAL_PORT.match(p.ready))}
+    found |= {int(claim.port): "127.0.0.1" for program in plan.local for claim in side_ports.of_connectors(program)}
     found |= {int(match[1]): "127.0.0.1"} if (match := _LOCAL_PORT.match(plan.router_url)) and not plan.remote else {}
     return found | ({plan.port: plan.host} if plan.port and plan.server in plan.local else {})
 

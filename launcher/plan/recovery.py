@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.names import Source
-from launcher.config.secrets import MASK
+from launcher.config.secrets import CONTROL_KEY, MASK
 from launcher.config.settings import COMMAND_LINE, Settings
 from launcher.errors import ConfigError, LaunchError
+from launcher.plan import guard, secret_flags
 from launcher.plan.model import CALLER, SUPERVISOR, Plan, Secret
 from launcher.plan.variables import contributes
 
@@ -45,10 +46,16 @@ def secret_values(plan: Plan, still_running: Mapping[str, str] = {}) -> dict[str
 
 
 def _candidates(plan: Plan, secret: Secret) -> Iterator[str | None]:
+    if secret.key == CONTROL_KEY:
+        yield guard.new_control_key()
     if secret.origin not in (CALLER, COMMAND_LINE):
         environ = {**os.environ, **plan.inherited}
         with suppress(LaunchError):
-            yield Settings.load(plan.source, environ).get(secret.key).replace(MASK, "")
+            settings = Settings.load(plan.source, environ)
+            if secret_flags.is_flag(secret):
+                yield secret_flags.found_again(settings, plan, secret) or os.environ.get(secret.key)
+                return
+            yield settings.get(secret.key).replace(MASK, "")
         with suppress(LaunchError):  # the other files may be gone
             alone = Settings(Path(plan.source.root), environ)
             alone.apply(Path(secret.origin))

@@ -143,7 +143,8 @@ def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
             findings.error(where(claim.key) or asked, f"{plan.replicas} replicas cannot share {claim}")
     exposed = (host for index in range(plan.replicas) if not ports.is_loopback(host := replica(plan, index).host))
     if ports.is_loopback(plan.host) and not plan.has_api_key and (host := next(exposed, "")):
-        findings.warn(where("LAUNCH_NODES"), f"Anyone who reaches {host} can use the engine there. Set API_KEY.")
+        message = f"HOST is loopback, but anyone who reaches {host} could use the engine there."
+        findings.error(where("LAUNCH_NODES"), f"{message} Set API_KEY, or HOST=0.0.0.0 if you mean that.")
 
 
 def replica(plan: Plan, index: int) -> Plan:

@@ -2,7 +2,9 @@
 
 from launcher.config.settings import Settings
 from launcher.engines.installation import Installation
+from launcher.engines.kinds import VLLM
 from launcher.host import containers
+from launcher.plan import secret_flags
 from launcher.plan.model import Plan
 from launcher.plan.variables import Variables
 
@@ -12,6 +14,9 @@ def check(settings: Settings, plan: Plan, variables: Variables, installation: In
     if lacks_nodes and len(plan.ranks) > plan.replicas:
         message = f"{plan.kind.title} {installation.version} has no --nnodes, so it cannot span nodes. Upgrade it."
         settings.findings.error(settings.where("LAUNCH_NODES"), message)
+    for secret in filter(secret_flags.is_flag, plan.secrets if plan.kind is not VLLM else ()):
+        message = f"{secret.key} holds a secret, which would show in the process list. Move it to CONFIG's file."
+        settings.findings.error(settings.where(secret.key), message)
     if plan.container and plan.container.uses_sudo:
         given = {secret.key for secret in plan.secrets if secret.program in ("", *(rank.name for rank in plan.ranks))}
         for key in sorted(given - containers.fit_for_env_file(variables.secret_values).keys()):

@@ -40,7 +40,7 @@ class Variables:
             self.add({}, secrets.NOTIFY, settings.current[secrets.NOTIFY], SUPERVISOR)
             self.unset.append(secrets.NOTIFY)  # the caller may have exported it too
         if options.has_secret_webhook(settings):
-            self.add({}, options.ON_EVENT, settings.current[options.ON_EVENT], SUPERVISOR)
+            self.add({}, secrets.ON_EVENT, settings.current[secrets.ON_EVENT], SUPERVISOR)
         self.inherited = self._inherit()
 
     def add(self, env: dict[str, str], name: str, entry: Assignment, program: str = "") -> None:
@@ -49,19 +49,21 @@ class Variables:
                 entry.where, f"{entry.key} would be overridden. Use a key that ends in _GPUS."
             )
         elif entry.value and self._settings.is_hidden(entry):
-            self.secrets.append(Secret(entry.key, name, entry.file, program))
-            self.secret_values[entry.key] = entry.value
+            self.add_secret(Secret(entry.key, name, entry.file, program), entry.value)
         else:
             env[name] = entry.value
+
+    def add_secret(self, secret: Secret, value: str) -> None:
+        self.secrets.append(secret)
+        self.secret_values[secret.key] = value
 
     def _inherit(self) -> dict[str, str]:
         settings, inherited = self._settings, {}
         for name, value in sorted(settings.environ.items()):
             reaches_engine = contributes(name) and name not in self.entries and name not in self.unset
-            if value and (secrets.is_secret(name) or secrets.URL_PASSWORD.search(value)):
+            if value and (secrets.is_secret(name) or secrets.embedded(value)):
                 if reaches_engine:
-                    self.secrets.append(Secret(name, name, CALLER))
-                    self.secret_values[name] = value
+                    self.add_secret(Secret(name, name, CALLER), value)
             elif reaches_engine or (name in settings.caller_reads and not settings.feeds_secret(name)):
                 inherited[name] = value
         return inherited

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import psutil
-
 from launcher import __version__, storage, units
 from launcher.config.expansion import fill
 from launcher.engines.installation import Installation
 from launcher.errors import Finding, Findings, LaunchError
 from launcher.host import gpus
+from launcher.plan.machine import host_memory
 from launcher.plan.model import Plan
 from launcher.preflight import models, problems
 from launcher.preflight.command_line import CommandLine, first_place
@@ -67,7 +66,7 @@ def _examine(plan: Plan, secrets: dict[str, str], say: Say) -> Report:
     if (installation := plan.location.inspect()).catalogue is None:
         return Report()
     line = CommandLine.of(plan, plan.ranks[0], installation.flags())
-    report, found = Report(is_asked=True, gpu=_gpu_for(plan), memory=psutil.virtual_memory().total), list[Problem]()
+    report, found = Report(is_asked=True, gpu=_gpu_for(plan), memory=host_memory(plan).limit), list[Problem]()
     try:
         with interpreter_of(plan, secrets) as interpreter:
             located = models.locate(interpreter, line)
@@ -134,7 +133,7 @@ def _built(
     kept = storage.state_dir() / "engines" / f"deep-{storage.digest(inputs)[:20]}.json"
     with suppress(OSError, LaunchError, KeyError):
         return dict(storage.read_json(kept)["answer"])
-    if (available := psutil.virtual_memory().available) < _MEMORY_NEEDED + plan.policy.min_free_ram // 2:
+    if (available := host_memory(plan).available) < _MEMORY_NEEDED + plan.policy.min_free_ram // 2:
         raise LaunchError(f"with {units.gib(available)} of memory available, it might crowd out what is running")
     # What vLLM learns of a model on the CPU must not get into the cache that it reads on the GPU.
     cache = "/tmp/launch-deep" if plan.container else str(storage.make_dir(storage.state_dir() / "engines" / "vllm"))

@@ -1,11 +1,12 @@
 """Getting a Plan's models onto each machine that needs them, so that no download counts as downtime."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 
-from launcher import units
+from launcher import storage, units
 from launcher.errors import Busy, ConfigError, LaunchError
-from launcher.plan.model import Plan
+from launcher.plan import pins
+from launcher.plan.model import Pin, Plan
 from launcher.preflight import models
 from launcher.preflight.command_line import CommandLine
 from launcher.preflight.interpreter import Interpreter, interpreter_of
@@ -16,21 +17,44 @@ _TIMEOUT = 7 * 86400  # the client has its own, for a connection that stalls
 _SECONDS_A_LINE = 30
 
 
-def fetch(plan: Plan, secrets: dict[str, str], say: Say) -> None:
-    """Says nothing where all is there. Raises LaunchError where a model cannot be had."""
-    fetched(plan, secrets, say)
+@dataclass(frozen=True)
+class Fetched:
+    """What one machine has now."""
+
+    names: tuple[str, ...]
+    pins: tuple[Pin, ...]  # for those that come from the hub
 
 
-def fetched(plan: Plan, secrets: dict[str, str], say: Say) -> dict[str, list[str] | None]:
-    """As `fetch`. By node, the models that it has now; None where its engine cannot be asked."""
+def fetch(plan: Plan, secrets: dict[str, str], say: Say) -> Plan:
+    """The Plan, pinned to what was fetched. Says nothing where all is there, and raises for what cannot be had."""
+    known = plan.location.remembered()
+    if not (known and known.catalogue):
+        return plan
+    named = models.named_by(CommandLine.of(plan, plan.ranks[0], known.flags()), plan.engine)
+    if all(model.name.startswith("/") for model in named):
+        return plan
+    by_node = fetched(plan, secrets, say)
+    return pins.with_pins(plan, {node: found.pins for node, found in by_node.items() if found})
+
+
+def fetched(plan: Plan, secrets: dict[str, str], say: Say) -> dict[str, Fetched | None]:
+    """By node; None where its engine cannot be asked. All nodes get the commits that rank 0's has."""
+    by_node = _on_each_node(plan, secrets, say)
+    answers = list(filter(None, by_node.values()))
+    if len({tuple(pin.commit for pin in answer.pins) for answer in answers}) > 1:
+        by_node = _on_each_node(pins.with_pins(plan, dict.fromkeys(by_node, answers[0].pins)), secrets, say)
+    return by_node
+
+
+def _on_each_node(plan: Plan, secrets: dict[str, str], say: Say) -> dict[str, Fetched | None]:
     results = TASK.everywhere(plan, secrets, say)
     if errors := [result for result in results.values() if isinstance(result, LaunchError)]:
         lasting = next((error for error in errors if not isinstance(error, Busy)), errors[0])
         raise type(lasting)("\n".join(map(str, errors)))
-    return results
+    return {node: storage.decode(Fetched, got) if isinstance(got, dict) else got for node, got in results.items()}
 
 
-def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> list[str] | None:
+def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> Fetched | None:
     if (installation := plan.location.inspect()).catalogue is None:
         return None
     line = CommandLine.of(plan, plan.ranks[0], installation.flags())
@@ -44,10 +68,14 @@ def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> list[str] | No
         located = [found for found in located if not (found.model.flag and found.model.name.startswith("/"))]
         for found in located:
             _raise_unless_available(found)
-        for found in located:
-            if found.state == "absent":
-                _download(interpreter, found, say)
-    return [found.model.name for found in located]
+        located = [_download(interpreter, found, say) if found.state == "absent" else found for found in located]
+    return Fetched(tuple(found.model.name for found in located), tuple(_pin(one) for one in located if one.commit))
+
+
+def _pin(found: models.Found) -> Pin:
+    """Weights in a format that we do not fetch are left to the engine, which then needs the model's name."""
+    is_whole = found.weights or found.model.kind == "settings"
+    return Pin(found.model.flag, found.model.name, found.commit, found.path if is_whole else "")
 
 
 def _raise_unless_available(found: models.Found) -> None:
@@ -58,8 +86,11 @@ def _raise_unless_available(found: models.Found) -> None:
         raise LaunchError(f"{found.model.name} could not be fetched ({found.why}). Try again; what has come is kept.")
 
 
-def _download(interpreter: Interpreter, found: models.Found, say: Say) -> None:
+def _download(interpreter: Interpreter, found: models.Found, say: Say) -> models.Found:
     name, began = found.model.name, time.monotonic()
+    if interpreter.plan.container and not found.is_mounted:
+        say(f"warning: each start downloads {name}, since {found.path} is not mounted. Set HF_HOME to keep it.")
+        return replace(found, path="")
     next_line = began
 
     def progress(amount: int) -> None:
@@ -70,9 +101,10 @@ def _download(interpreter: Interpreter, found: models.Found, say: Say) -> None:
             say(f"{name}: {units.gib(min(amount, found.needed))} of {units.gib(found.needed)}, {speed}")
 
     say(f"Fetching {name}: {units.gib(found.needed)} into {found.path}, which has {units.gib(found.free)} free.")
-    request = {"model": asdict(found.model), "files": found.files}
-    _raise_unless_available(models.Found(found.model, **interpreter.run("hub", request, {}, _TIMEOUT, progress)))
+    request = {"model": asdict(found.model), "commit": found.commit, "files": found.files}
+    _raise_unless_available(got := models.Found(found.model, **interpreter.run("hub", request, {}, _TIMEOUT, progress)))
     say(f"Fetched {name} in {units.span(time.monotonic() - began)}.")
+    return got
 
 
 TASK = Task("fetch", _fetch_here, _TIMEOUT)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launcher import storage
 from launcher.config.expansion import fill
-from launcher.config.secrets import redact
+from launcher.config.secrets import parts, redact
 from launcher.engines.installation import QUIET, script_text
 from launcher.engines.prelude import REPLY
 from launcher.errors import LaunchError
@@ -60,7 +60,7 @@ class Interpreter:
         return fill(word, self._placement.late_values(self.plan.ranks[0].name, self.folder))
 
     def _redacted(self, answer: Json) -> Json:
-        return answer | {key: redact(answer[key], self.secrets.values()) for key in ("why", "text") if key in answer}
+        return answer | {key: redact(answer[key], parts(self.secrets)) for key in ("why", "text") if key in answer}
 
     def run(
         self, script: str, request: Json, env: Mapping[str, str] = {}, timeout: float = TIMEOUT,
@@ -73,7 +73,7 @@ class Interpreter:
         # Under another name, so that its container is not taken for the run's. Secrets travel on standard input.
         visitor = replace(plan, name=f"{plan.name}@preflight", container=container, secrets=())
         environ = {name: value for name, value in recovery.environment(plan).items() if name not in plan.unset}
-        program = replace(rank, argv=argv, gpus=GpuRequest())
+        program = replace(rank, argv=argv, gpus=GpuRequest(), pins=())
         call = invocation(visitor, program, self._placement, self.folder, environ, secret_values={})
         request = request | {"environ": plan.secret_env(rank.name, self.secrets) | _NO_GPU | dict(env)}
         request["script_dirs"] = [os.path.dirname(word) for word in plan.command if os.path.isfile(word)]
@@ -94,7 +94,7 @@ class Interpreter:
                 with suppress(LaunchError):
                     container.remove(containers.run_label(self.folder.name))
         if not answers:
-            raise LaunchError(redact(complaint, self.secrets.values()))
+            raise LaunchError(redact(complaint, parts(self.secrets)))
         return answers[-1]
 
 

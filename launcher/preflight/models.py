@@ -1,7 +1,7 @@
 """The models that a command line names, and whether a machine has them."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from launcher import storage, units
@@ -29,6 +29,8 @@ class Model:
     patterns: tuple[str, ...] = ()  # of its weights, in the engine's order of preference
     markers: tuple[str, ...] = ("config.json", "params.json")  # a cached copy has one of these
     weights_cache: str = ""
+    kind: Literal["model", "settings", "adapter"] = "model"  # `settings` are a tokenizer or a configuration alone
+    is_pinned: bool = False  # `revision` is a commit that an earlier start has settled on
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class Found:
     weights: int = 0
     needed: int = 0
     free: int = 0
-    files: tuple[tuple[str, ...], ...] = ()
+    files: tuple[str, ...] = ()  # those that are still to be downloaded
+    commit: str = ""  # of a model from the hub
+    is_mounted: bool = True  # its cache is not on the root file system, which a container loses
 
     @property
     def obstacle(self) -> str:
@@ -64,12 +68,15 @@ def named_by(line: CommandLine, engine: str) -> list[Model]:
             models.append(Model(flag, name, speculation.get("revision") or "main", patterns, weights_cache=cache))
     for flag in filter(line.value, ("tokenizer", "tokenizer-path")):
         markers = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
-        models.append(Model(flag, line.value(flag), line.value("tokenizer-revision", revision), markers=markers))
+        own_revision = line.value("tokenizer-revision", revision)
+        models.append(Model(flag, line.value(flag), own_revision, markers=markers, kind="settings"))
+    if line.value("hf-config-path"):
+        models.append(Model("hf-config-path", line.value("hf-config-path"), revision, kind="settings"))
     for flag in ("lora-modules", "lora-paths"):
         for value in line.values(flag):
             document = json_object(value)
             path = str(document.get("path") or document.get("lora_path") or value.split("=", 1)[-1])
-            models.append(Model(flag, path, patterns=("adapter_model.*",), markers=("adapter_config.json",)))
+            models.append(Model(flag, path, "main", ("adapter_model.*",), ("adapter_config.json",), kind="adapter"))
     return [model for model in models if not _NOT_THE_HUBS.fullmatch(model.name) and "${" not in model.name]
 
 
@@ -78,6 +85,10 @@ def locate(interpreter: Interpreter, line: CommandLine) -> list[Found]:
     variables = plan.inherited | plan.ranks[0].env
     if variables.get(f"{plan.kind.variable_prefix}USE_MODELSCOPE", "0").lower() in ("1", "true"):
         return []
-    models = named_by(line, plan.engine)
+    pinned = {(pin.flag, pin.name): pin.commit for pin in plan.ranks[0].pins}
+    models = [
+        replace(model, revision=commit, is_pinned=True) if (commit := pinned.get((model.flag, model.name))) else model
+        for model in named_by(line, plan.engine)
+    ]
     answers = interpreter.run("hub", {"models": list(map(asdict, models))})["found"]
     return [storage.decode(Found, answer | {"model": asdict(m)}) for m, answer in zip(models, answers, strict=True)]

@@ -20,7 +20,7 @@ OF_THE_FILES = ("layers", "settings", "git", "warnings")
 
 
 def of_files(composition: "Composition") -> Json:
-    settings, hidden = composition.settings, composition.variables.secret_values.values()
+    settings, hidden = composition.settings, secrets.parts(composition.variables.secret_values)
     layers = [
         {"path": layer.path, "sha256": layer.sha256, "text": secrets.redact(layer.text, hidden)}
         for layer in settings.redacted_layers()

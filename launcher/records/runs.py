@@ -1,11 +1,11 @@
 """A run is a folder of plain files: what was asked for, how it stands, what happened, and the logs."""
 
-import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,27 @@ if TYPE_CHECKING:
 
 ENDED = ("stopped", "failed")
 SERVING = ("ready", "degraded")
+DOOR_DIED = "door died"  # an event
 _RESERVE_BYTES = 2**15  # given back at the end, so that even a full disk has room for how a run ended
+_MOST_EVENTS_READ = 50 * 2**20
+_EVENT_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
+    "state": {"state": str},
+    "serving": {"serving": (bool, type(None))},
+    "process started": {"process": str, "pid": int},
+    "process ended": {"process": str, "pid": int},
+    DOOR_DIED: {"reason": str, "died_at": (int, float)},
+    "downtime": {"seconds": (int, float), "phases": dict},
+}
+
+
+def _is_whole(event: Json) -> bool:
+    """Whether it has what its readers go by."""
+    try:
+        datetime.fromisoformat(event["at"])
+        fields = {"event": str} | _EVENT_FIELDS.get(event["event"], {})
+        return all(isinstance(event[name], kind) for name, kind in fields.items())
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def new_id() -> str:
@@ -113,12 +133,8 @@ class Run:
             (storage.state_dir() / "live" / self.id).unlink(missing_ok=True)
 
     def events(self) -> list[Json]:
-        events = []
-        with suppress(FileNotFoundError):
-            for line in (self.dir / "events.jsonl").read_text().splitlines():
-                with suppress(ValueError):  # a full disk can cut a line short
-                    events.append(json.loads(line))
-        return events
+        files = (self.dir / "events.jsonl.1", self.dir / "events.jsonl")
+        return [event for file in files for event in storage.read_lines(file, _MOST_EVENTS_READ) if _is_whole(event)]
 
     def whole(self) -> Json:
         evidence = sorted(map(str, self.dir.glob("evidence/*.json")))

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
 
-from launcher import storage
+from launcher import storage, units
 from launcher.host.processes import Identity
 from launcher.storage import Json
 
@@ -87,6 +87,21 @@ class Downtime:
 
 
 @dataclass(frozen=True)
+class HostMemory:
+    """In bytes."""
+
+    used: int  # by the run's processes, without the files that they have mapped
+    at_start: int
+    available: int
+    limit: int  # the machine's, or a control group's
+    node: str = ""
+
+    def in_words(self) -> str:
+        used, at_start, available, limit = map(units.gib, (self.used, self.at_start, self.available, self.limit))
+        return f"{used} in use ({at_start} at the start), {available} of {limit} left"
+
+
+@dataclass(frozen=True)
 class Status:
     run_id: str
     name: str
@@ -112,6 +127,8 @@ class Status:
     blocked: bool = False  # for a port, GPU or memory: a command goes on waiting
     hopeless: str = ""  # why a node would have its part restarted
     is_lost: bool = False
+    is_unchecked: bool = False  # it was adopted as serving, and no check has shown that yet
+    crashes: int = 0  # the restarts that nobody asked for
 
     standby: Standby | None = None
     spares: tuple[Process, ...] = ()  # its processes
@@ -128,6 +145,10 @@ class Status:
     engine: Json | None = None  # where it has changed since the record was written
 
     health: Json | None = None
+    host_memory: HostMemory | None = None
+    adapters: tuple[str, ...] = ()  # the LoRA adapters that it has, or had before its last start
+    lost_adapters: tuple[str, ...] = ()
+    door_died_at: float = 0  # the last time that HAProxy died in front of this run
     requests: Json | None = None  # at the door, during the latest start or restart
     degradations: int = 0
     last_degradation: str = ""

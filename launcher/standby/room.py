@@ -9,6 +9,7 @@ from launcher.errors import ConfigError, LaunchError
 from launcher.host import gpu_choice, gpus
 from launcher.host.gpus import Gpu
 from launcher.plan import standbys
+from launcher.plan.machine import host_memory
 from launcher.plan.model import ASLEEP, ENGINE, IMPORTED, Plan
 from launcher.plan.placement import Placement
 from launcher.standby import weights
@@ -29,10 +30,8 @@ def for_sleeper(plan: Plan, environ: Mapping[str, str]) -> int:
 
 def host_shortage(plan: Plan, needed: int, of_all: bool = False) -> str:
     """Of what is available now, or `of_all` that the machine has."""
-    import psutil
-
-    memory = psutil.virtual_memory()
-    spare = (memory.total - for_interpreters(plan) if of_all else memory.available) - plan.policy.min_free_ram
+    memory = host_memory(plan)
+    spare = (memory.limit - for_interpreters(plan) if of_all else memory.available) - plan.policy.min_free_ram
     return f"it needs {units.gib(needed)} of host memory, and {units.gib(max(0, spare))} can be spared" * (
         needed > spare
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher import units
 from launcher.errors import LaunchError
-from launcher.host import gpus
+from launcher.host import gpus, memory
 from launcher.plan.model import Plan
 from launcher.records.provenance import model_folder
 
@@ -19,7 +19,8 @@ _WORTH_A_WORD = 2**30
 
 def files(plan: Plan, environ: Mapping[str, str]) -> list[Path]:
     rank = plan.ranks[0]
-    if not (folder := model_folder(plan.model, rank.argv, {**environ, **plan.inherited, **rank.env})):
+    argv = (*rank.argv, "--revision", pin.commit) if (pin := rank.model_pin) else rank.argv
+    if not (folder := model_folder(plan.model, argv, {**environ, **plan.inherited, **rank.env})):
         return []
     found = [folder] if folder.is_file() else next(filter(None, (sorted(folder.glob(kind)) for kind in _KINDS)), [])
     return [path for path in found if path.is_file()]
@@ -31,9 +32,7 @@ def size(plan: Plan, environ: Mapping[str, str]) -> int:
 
 def _fit_in_page_cache(plan: Plan, amount: int) -> bool:
     """On unified memory, the page cache takes from what the engine may have."""
-    import psutil
-
-    room = psutil.virtual_memory().available * _MOST_OF_MEMORY - plan.policy.min_free_ram
+    room = memory.of_process().available * _MOST_OF_MEMORY - plan.policy.min_free_ram
     return amount <= room and not (plan.ranks[0].gpus.count and any(gpu.unified for gpu in gpus.discover()))
 
 

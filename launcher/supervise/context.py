@@ -13,6 +13,8 @@ from launcher.config import secrets
 from launcher.config.expansion import fill
 from launcher.engines.draft_health import DraftHealth
 from launcher.host.processes import Identity
+from launcher.plan import pins
+from launcher.plan.model import Program
 from launcher.records.runs import Run
 from launcher.records.status import Status
 from launcher.storage import Json
@@ -37,10 +39,12 @@ class Context:
         self.run, self.plan, self.placement = run, run.plan, run.placement
         self.policy, self.secret_values = run.plan.policy, secret_values
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
-        self.hidden = secrets.searchable([*secret_values.values(), *secrets.in_environment(environ)])
+        self.hidden = [*secrets.parts(secret_values), *secrets.in_environment(environ)]
         self.is_measured = self.record.measured  # a sweep's arm gets no probes once it is ready
         self.hook_marker = f"event-{run.id}/"  # not under the run's own, since a hook may outlast a restart
         self.current = replace(run.read_status(), supervisor=Identity.own(), launcher_version=__version__)
+        if is_adoption and self.current.is_serving and self.plan.server in self.plan.local and not self.is_measured:
+            self.current = replace(self.current, is_unchecked=True)
         self.told = self.current  # what the socket says
         # No process of a new run is older than its supervisor, which spares a look at the environment of the others.
         self.born_after = 0 if is_adoption else Identity.own().started
@@ -76,6 +80,11 @@ class Context:
 
     def fill(self, text: str, program: str = "") -> str:
         return fill(text, self.placement.late_values(program, self.run.dir))
+
+    def pinned(self, program: Program) -> Program:
+        """A restart serves the commit that this run has served, also where its Plan has no pins."""
+        plan = pins.to_served(self.plan, self.current.model_revision)
+        return next(each for each in plan.programs if each.name == program.name)
 
     def redact(self, text: str) -> str:
         return secrets.redact(text, self.hidden)

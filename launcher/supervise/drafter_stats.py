@@ -30,7 +30,8 @@ class DrafterStats:
         run_dir, container = self._context.run.dir, self._engine.container
         with suppress(OSError, ValueError):  # not written yet, or caught half-way
             if container and not self._file.startswith(f"{run_dir}/"):
-                stats = json.loads(container.read(container_name(run_dir, self._engine.program), self._file))
+                named = container_name(run_dir, self._engine.program, self._engine.slot)
+                stats = json.loads(container.read(named, self._file))
             else:
                 with open(os.path.join(self._context.folder, self._file), "rb") as file:
                     is_this_starts = os.fstat(file.fileno()).st_mtime >= self._engine.started - 0.02

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from launcher.engines import metrics, probes
 from launcher.engines.api import Metrics, ProbeFailed, TimedOut
+from launcher.engines.queues import Queues
 from launcher.engines.rank_health import RankHealth
 from launcher.storage import Json
 from launcher.supervise import answers, core_watch, lifetime
@@ -21,6 +22,7 @@ _PROGRESS = (*_TOKENS, "kv_usage")  # KV usage is the one sign of life during a 
 # It ends on a word: after a trailing space, a model may go on with anything.
 _DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS = " one two three four" * 8, 24
 _BRIEFLY = 5.0
+_LONGEST_STANDSTILL = 180.0  # of a queue
 
 
 class EngineHealth:
@@ -30,6 +32,7 @@ class EngineHealth:
         known = context.current.health or {}  # from the start, or from the supervisor before this one
         self._ranks = {"": RankHealth(garbage=known.get("garbage", ""))}
         self._is_asleep = bool(known.get("asleep"))
+        self._queues = Queues(min(_LONGEST_STANDSTILL, self._policy.stable_after / 2))
         self._readings: metrics.Ranks = {}
         self._changes: metrics.Ranks = {}  # between the last two samples
         self.metrics: Metrics = {}
@@ -62,7 +65,8 @@ class EngineHealth:
 
     @property
     def trouble(self) -> str:
-        return "; ".join(text for rank in self._ranks.values() for text in rank.troubles(self._policy.health_failures))
+        of_ranks = [text for rank in self._ranks.values() for text in rank.troubles(self._policy.health_failures)]
+        return "; ".join(of_ranks) or self._queues.trouble(time.monotonic())
 
     @property
     def _garbage(self) -> str:
@@ -77,6 +81,8 @@ class EngineHealth:
         now = await lifetime.in_thread(self._api.ranks, min(_BRIEFLY, self._policy.health_timeout))
         self._changes = {label: metrics.change(self._readings.get(label, {}), now[label]) for label in now}
         self._readings = now or self._readings
+        is_exempt = self._is_asleep or self._context.is_measured  # a sweep overloads its arms on purpose
+        self._queues.see(time.monotonic(), {} if is_exempt else now, self._changes)
         if now and list(now) != list(self._ranks):
             first, *others = [RankHealth(f"data-parallel rank {label}: ", at) for at, label in enumerate(now)]
             first = replace(first if others else RankHealth(), garbage=self._garbage)
@@ -102,7 +108,6 @@ class EngineHealth:
                 change = metrics.total({"before": change, "meanwhile": meanwhile})
         else:
             self._is_asleep = False
-        self._context.warn("garbage", "")  # from here on it is the state's reason
         self._context.drafts.see_metrics(change)
         await self._drafter.check(bool(change.get("drafts")))
 

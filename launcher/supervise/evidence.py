@@ -72,6 +72,7 @@ async def collect(context: Context, group: Group, reason: str, advice: str = "",
         "processes": [entry._asdict() for entry in tree if entry],
         **await context.driver.snapshot(),
         "metrics": context.last_metrics,
+        "host_memory": context.current.host_memory,
     }
 
     def write() -> None:

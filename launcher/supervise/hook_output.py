@@ -14,9 +14,8 @@ _CHUNK = 2**16
 
 
 def _spellings(hidden: Iterable[str]) -> list[str]:
-    """As they are, line by line, and as `set -x` quotes them."""
-    lines = [line for value in hidden for line in value.splitlines()]
-    return secrets.searchable([*lines, *(line.replace("'", "'\\''") for line in lines)])
+    """Also line by line, since the output is written so."""
+    return secrets.searchable(text for value in hidden for text in (value, *value.splitlines()))
 
 
 async def copy(descriptor: int, path: Path, hidden: Iterable[str]) -> None:

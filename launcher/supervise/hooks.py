@@ -6,11 +6,11 @@ import json
 import os
 import tempfile
 
+from launcher.config.secrets import ON_EVENT
 from launcher.errors import Busy
 from launcher.host import processes
 from launcher.host.ports import is_loopback
 from launcher.host.processes import Identity
-from launcher.plan.options import ON_EVENT
 from launcher.storage import Json
 from launcher.supervise import hook_output, lifetime
 from launcher.supervise.context import Context
@@ -29,7 +29,7 @@ class Hooks:
         secret = context.secret_values.get(ON_EVENT)
         self._words = [] if context.is_measured else (secret or "").split() or list(context.policy.on_event)
         if secret == "":
-            context.warn("hook", f"{ON_EVENT} is built from a secret that was not found again, so no event is sent")
+            context.warn("hook", f"{ON_EVENT} came from --set or a shell, and was not found again, so no event is sent")
 
     def fire(self, event: Json) -> None:
         self._paging.see_state()

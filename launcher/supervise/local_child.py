@@ -11,6 +11,7 @@ from functools import partial
 from launcher import storage
 from launcher.host import containers, ports, processes
 from launcher.host.processes import Identity
+from launcher.plan import secret_flags
 from launcher.plan.invocation import Invocation, container_name, invocation, place
 from launcher.plan.model import ENGINE, OFF
 from launcher.plan.placement import Placement
@@ -74,10 +75,8 @@ class LocalChild(Child):
 
     def _invocation(self, through: Callable[[list[str]], list[str]]) -> Invocation:
         context = self.context
-        where = self.placement, context.run.dir
-        return invocation(
-            context.plan, self.program, *where, context.environ, context.secret_values, self.slot, through
-        )
+        where, program = (self.placement, context.run.dir), context.pinned(self.program)
+        return invocation(context.plan, program, *where, context.environ, context.secret_values, self.slot, through)
 
     def _prepare(self, through: Callable[[list[str]], list[str]]) -> Invocation:
         """For a container, this takes the runtime and a walk through the model's folder."""
@@ -164,6 +163,7 @@ class LocalChild(Child):
         if self.container and self.leader:
             await lifetime.in_thread(self.container.remove, containers.run_label(self.context.run.id), self._other_slot)
         await lifetime.kill_all(self.family)
+        secret_flags.remove_file(container_name(self.context.run.dir, self.program, self.slot))
         if self._watcher:
             await asyncio.shield(self._watcher)
         self.leader = self._process = self._watcher = None
@@ -183,13 +183,19 @@ class LocalChild(Child):
 
         async def kill_once_done() -> None:
             await asyncio.sleep(_LAST_WORDS)
-            while drain and self.name == ENGINE and await draining.load(context, _LAST_WORDS):  # one has slipped in
+            while drain and self.name == ENGINE and await self._may_have_requests():
                 await asyncio.sleep(_LAST_WORDS)
             for member in filter(None, (self.leader, *context.cores.living)):
                 with suppress(PermissionError):
                     member.signal(signal.SIGKILL)
 
         return await lifetime.first_of(asked, kill_once_done())
+
+    async def _may_have_requests(self) -> bool:
+        """The gauges miss a request until its first step, but every request that was accepted has a connection."""
+        if self.container and self.container.has_own_network:
+            return True
+        return await lifetime.in_thread(ports.has_clients, self.placement.port)
 
     def process(self) -> Process:
         leader = self.leader if self.state != "stopped" else None

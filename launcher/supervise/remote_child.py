@@ -43,7 +43,8 @@ class RemoteChild(Child):
         addresses = self.context.placement.addresses()
         argv = tuple(fill(word, addresses) for word in self.program.argv)
         env = {name: fill(value, addresses) for name, value in self.program.env.items()}
-        program = replace(self.program, argv=argv, env=env, ready=fill(self.program.ready, addresses))
+        ready = fill(self.program.ready, addresses)
+        program = replace(self.context.pinned(self.program), argv=argv, env=env, ready=ready)
         return replace(self.context.plan.part(program), port=self.context.placement.port)
 
     async def start(self) -> None:

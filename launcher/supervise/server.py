@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 
 from launcher import storage
+from launcher.config import secrets
 from launcher.errors import ConfigError, LaunchError
 from launcher.plan import machine
 from launcher.storage import Json
@@ -44,7 +45,9 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
     if request["protocol"] > PROTOCOL or do not in _VERBS:
         raise LaunchError(f"This run's supervisor is too old for that. Run `launch ensure {context.plan.name}`.")
     if do == "compare":
-        return {"same": request["secrets"] == storage.digest(sorted(context.secret_values.values()))}
+        own = secrets.digests(context.secret_values)
+        differing = sorted(key for key, digest in request.get("each", {}).items() if own.get(key) != digest)
+        return {"same": request["secrets"] == secrets.joint_digest(context.secret_values), "differing": differing}
     if do == "scrub":
         return {"sizes": await lifetime.look(supervisor.upkeep.tend_logs)}
     if do == "check" and context.check_now:

@@ -24,8 +24,10 @@ def spawn(
     The supervisor keeps `fallback` in memory, for the command that it starts once the run is ready or has ended.
     """
     environ = {name: value for name, value in environ.items() if name not in interpreter.NOT_PASSED_ON}
+    record = run.read_record()
+    name = "" if record.measured else record.name  # an arm belongs to its sweep
     with control.listen(run) as listener, open(storage.open_append(run.log("supervisor")), "ab") as log:
-        pid, stdin = interpreter.start(run.id, listener, log)
+        pid, stdin = interpreter.start(run.id, name, listener, log)
     supervisor = Identity.of(pid)
     with suppress(ConnectionError), stdin:
         try:

@@ -68,13 +68,14 @@ class Startup:
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
         self._gates = gates.LogGates(context.policy, bool(group.engine) and not self._source.wakes)
-        self._progress, self._garbage = Progress(context, group), (context.current.health or {}).get("garbage", "")
+        self._progress = Progress(context, group)
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
         context, group = self._context, self._group
         is_new = not any(child.is_running for child in group.children.values())
         context.cores.forget()
+        context.update(host_memory=None)
         if group.engine:
             context.update(health={"serving": False, "asleep": False})
         if is_new:
@@ -98,7 +99,7 @@ class Startup:
             await lifetime.cancel(stalls)
         self._progress.enter("")
         if group.engine:
-            context.update(health={"serving": True, "asleep": False, "garbage": self._garbage})
+            context.update(health={"serving": True, "asleep": False, "garbage": ""})
         context.update(start_seconds=round(time.monotonic() - began, 3), last_probe="")
         group.keep_lease(loading=False)
 
@@ -129,19 +130,18 @@ class Startup:
         self._gates.require_expected()
 
     async def _inspect(self, program: Program) -> None:
-        from launcher.supervise import inspection
+        from launcher.supervise import adapters, inspection
 
         context = self._context
-        revision = await lifetime.in_thread(
-            model_revision, context.plan.model, program.argv, context.environ | program.env
-        )
-        context.update(model_revision=revision)
+        if pin := context.pinned(program).model_pin:
+            context.update(model_revision=pin.commit)
+        else:
+            found = lifetime.in_thread(model_revision, context.plan.model, program.argv, context.environ | program.env)
+            context.update(model_revision=await found)
         for kind, text in (await lifetime.in_thread(inspection.warnings, context)).items():
             context.warn(kind, text)
-        before, self._garbage = self._garbage, await lifetime.in_thread(inspection.garbage, context)
-        if self._garbage and self._source.used and not before:
-            raise Failure(self._garbage, cause=Cause.GATE)
-        context.warn("garbage", self._garbage)
+        await lifetime.in_thread(inspection.require_sound, context)
+        await adapters.check_after_start(context)
 
     async def _start(self, child: Child) -> None:
         for name in child.program.after:

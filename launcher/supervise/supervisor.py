@@ -65,6 +65,10 @@ class Supervisor:
         self._task = context.background(self._perform(RESUME[self._machine.state], is_resumed=True))
         context.insist(context.save_forever)
         context.insist(self.group.admission.keep)
+        if context.record.door_port:
+            from launcher.supervise import door_watch
+
+            context.insist(partial(door_watch.watch, context))
         context.insist(partial(lifetime.in_thread, self.upkeep.tend_logs_forever))
         context.insist(self.upkeep.mend_forever)
         while await self._handle(await self.inbox.get()):
@@ -118,7 +122,9 @@ class Supervisor:
         if "cause" in facts:
             facts["is_lost"] = facts["cause"] is Cause.LOST
         if action:
-            facts |= {"phase": "", "waiting": False, "blocked": False}
+            facts |= {"phase": "", "waiting": False, "blocked": False, "is_unchecked": False}
+        if message.failure and before.state is not State.STARTING:
+            facts["crashes"] = context.current.crashes + 1
         if machine.state is State.READY and not context.current.ready_at:
             facts["ready_at"] = units.timestamp()
             self._follow_ups.begin()

@@ -10,6 +10,7 @@ from launcher.supervise.logs import Log
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.02, 0.5
 _FLOOD = 0.01  # of the cap, between two looks
+_EVENTS_CAP = 16 * 2**20  # whatever LAUNCH_LOG_MAX is, since commands read the events into memory
 
 
 class Upkeep:
@@ -21,7 +22,7 @@ class Upkeep:
     def tend_logs(self) -> dict[str, int]:
         """How much of each log is now free of secrets. For a thread."""
         for log in self._logs:
-            log.cap(self._context.policy.log_max)
+            log.cap(_EVENTS_CAP if log.path.suffix == ".jsonl" else self._context.policy.log_max)
         return {log.path.stem: log.scrub() for log in self._logs}
 
     def tend_logs_forever(self) -> None:

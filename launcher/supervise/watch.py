@@ -7,13 +7,14 @@ from contextlib import aclosing, suppress
 
 from launcher.errors import Busy
 from launcher.host import gpus
-from launcher.plan import machine
+from launcher.plan import guard, machine
 from launcher.records.status import Cause
-from launcher.supervise import core_watch, evidence, holding, lifetime, readiness
+from launcher.supervise import adapters, core_watch, evidence, holding, lifetime, readiness
 from launcher.supervise.child import Child, Failure
 from launcher.supervise.context import Context
 from launcher.supervise.engine_health import EngineHealth
 from launcher.supervise.group import Group
+from launcher.supervise.memory_watch import MemoryWatch
 from launcher.supervise.remote_child import RemoteChild
 from launcher.supervise.revivals import Revivals
 from launcher.supervise.states import Event
@@ -27,6 +28,7 @@ class Watch:
         self._context, self._group, self._xids, self._post = context, group, xids, post
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
+        self._memory = MemoryWatch(context, group)
         self._revivals = Revivals(context, self._see_program)
         # Apart, since a service may have any name.
         self._troubles = {"probe": self._health.trouble if self._health else ""}
@@ -40,6 +42,7 @@ class Watch:
     async def run(self) -> None:
         """Ends only by raising the Failure that takes the group down."""
         self._context.check_now = self._check_now
+        self._context.warn("guard", guard.warning(self._context.plan))
         try:
             await lifetime.first_of(
                 self._handle_exits(), self._check_forever(), self._watch_cores(), self._check_gpus_forever()
@@ -88,9 +91,11 @@ class Watch:
                 await self._check_program(child, takes_census=checks % _CHECKS_BETWEEN_CENSUSES == 0)
             self._group.publish()
             self._troubles["memory"] = machine.memory_shortage(self._context.plan)
+            await self._memory.check()
             self._publish_health()
             self._report()
-            await asyncio.sleep(self._policy.health_interval)
+            if checks or not self._context.current.is_unchecked:
+                await asyncio.sleep(self._policy.health_interval)
             checks += 1
             await self._check_engine()
             if time.monotonic() - began > self._policy.stable_after and not (self._health and self._health.failures):
@@ -106,6 +111,9 @@ class Watch:
         self._publish_health()
         if await self._gives_up("probe", health.hopeless):
             raise Failure(health.hopeless, cause=Cause.NO_TOKEN)
+        if not health.failures or health.hopeless:
+            self._context.update(is_unchecked=False)
+        await adapters.check(self._context)
 
     async def _watch_cores(self) -> None:
         async with aclosing(core_watch.verdicts(self._context, self._group)) as verdicts:

@@ -43,6 +43,7 @@ class Node:
         self._reconciler = Reconciler()
         self._cleanup = ExitStack()
         self._hold: holds.Hold | None = None
+        self._pinned: list[tuple[Request, Request]] = []  # so that every round of an arm has the same weights
         self._outputs: dict[str, list[str] | None] = {}
 
     def __enter__(self) -> "Node":
@@ -73,9 +74,11 @@ class Node:
             self._reconciler.keep_credentials(wanted)
             for returning in world.way_back(wanted) or [wanted]:  # raises for one that could not come back
                 Request.again(returning.run, "restore", *self._reconciler.credentials_of(returning), returning.plan)
-        if running:
-            for request in self._arms:
-                preparation.prove(request, self._say, self._deep)
+        for arm in self._arms:
+            ready = (
+                preparation.prove(arm, self._say, self._deep) if running else preparation.with_models(arm, self._say)
+            )
+            self._pinned.append((arm, ready))
 
     def drain(self) -> None:
         """With `displace`: hold the node, and stop production. A change that is under way is turned back."""
@@ -101,6 +104,7 @@ class Node:
                 waiting.until_ended(Run(run.id))
 
     def start_arm(self, request: Request) -> Run:
+        request = next((pinned for arm, pinned in self._pinned if arm is request), request)
         return start.start_arm(request, self._reconciler.credentials if self._hold else {})
 
     def wait_until_up(self, run: Run, progress: Callable[[Status], None]) -> Status:

@@ -45,7 +45,7 @@ def _greedy(url):
 
 def _set_up(machine):
     machine.launch("init", machine.root)
-    lines = [f"PORT={free_port()}"]
+    lines = ["LAUNCH_USE=sites/demo", f"PORT={free_port()}"]
     if ON_GPU:
         machine.env = dict(os.environ) | {name: value for name, value in machine.env.items() if "LAUNCH_" in name}
         machine.env["TEST_MACHINE"] = str(machine.folder)

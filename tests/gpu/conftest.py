@@ -34,6 +34,7 @@ class Box(Machine):
         self.launch("init", self.root)
         with (self.root / "configs/site.env").open("a") as site:
             site.write(
+                "LAUNCH_USE=sites/demo\n"
                 f"LAUNCH_ENGINE_CMD={os.environ['GPU_TEST_VLLM']}\n_MODEL={os.environ['GPU_TEST_MODEL']}\n"
                 f"LAUNCH_GPUS={self.index}\nPORT={free_port()}\nLAUNCH_HEALTH_INTERVAL=0.5\n"
                 f"{os.environ.get('GPU_TEST_SETTINGS', '')}\n"

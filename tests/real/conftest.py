@@ -38,7 +38,7 @@ def demo(machine, engine_cache):
     """The shipped configs on real vLLM, which is asked for its flags only once."""
     machine.launch("init", machine.root)
     with (machine.root / "configs/site.env").open("a") as site:
-        site.write(f"PORT={free_port()}\nLAUNCH_HEALTH_INTERVAL=1\n")
+        site.write(f"LAUNCH_USE=sites/demo\nPORT={free_port()}\nLAUNCH_HEALTH_INTERVAL=1\n")
     machine.state.mkdir(0o700)
     for name in ("engines", "fingerprints"):
         (engine_cache / name).mkdir(exist_ok=True)

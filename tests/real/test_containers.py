@@ -26,7 +26,8 @@ def podman(machine, tmp_path_factory):
     for name in ("bin", "lib", "lib64", "sbin"):
         (tree / name).symlink_to(f"usr/{name}")
     (tree / "tmp").mkdir()
-    shutil.copy(STANDIN / "engine.py", tree / "opt")
+    for name in ("engine.py", "middleware.py"):
+        shutil.copy(STANDIN / name, tree / "opt")
 
     def run(*arguments):
         return subprocess.check_output([*command.split(), *arguments], text=True, stderr=subprocess.DEVNULL)
@@ -64,6 +65,9 @@ def test_start_overlay_crash_restart_and_stop(machine, podman):
     key = {"Authorization": "Bearer hunter2-key"}
     assert (machine.word(headers=key), machine.facts()["env"]["ODD"]) == ("patched", 'a "b" $c')
     assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
+    assert machine.post("/tokenize").status_code == 401
+    ours = podman("ps", "--quiet", "--filter", "label=launch.run").strip()
+    assert podman("inspect", "--format", "{{.HostConfig.LogConfig.Type}}", ours).strip() == "none"
     podman("kill", podman("ps", "--quiet", "--filter", "label=launch.run").strip())
     machine.reaches("ready", restarts=1)
     os.kill(machine.pid(), signal.SIGKILL)  # the client alone, which leaves its container behind

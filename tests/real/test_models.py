@@ -15,8 +15,9 @@ from launcher.plan.machine import demo_dir
 
 RUN = "vllm"
 FETCH = """
-import sys; from huggingface_hub import snapshot_download
-folder = snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns=["*/*"])
+import os, sys; from huggingface_hub import hf_hub_download, list_repo_files
+names = [name for name in list_repo_files(sys.argv[1]) if name.endswith((".json", ".txt", ".safetensors"))]
+(folder,) = {os.path.dirname(hf_hub_download(sys.argv[1], name)) for name in names if "/" not in name}
 """
 SPOIL = """
 import shutil; from safetensors.torch import load_file, save_file
@@ -32,8 +33,8 @@ def in_demo(script, *arguments):
     return subprocess.check_output(command, env=os.environ | QUIET, text=True).strip()
 
 
-def start(demo, *settings):
-    return demo.launch(RUN, "--gpus", "none", *(word for setting in settings for word in ("--set", setting)))
+def start(demo, *settings, code=0):
+    return demo.launch(RUN, "--gpus", "none", *(word for setting in settings for word in ("--set", setting)), code=code)
 
 
 def test_a_reranker_is_probed_by_reranking(demo):
@@ -73,6 +74,6 @@ def test_without_metrics_it_may_be_busy_or_paused_and_a_killed_core_is_named(dem
     )
 
 
-def test_weights_that_are_nan_degrade_the_run(demo):
-    start(demo, f"MODEL={in_demo(FETCH + SPOIL, MODEL, demo.folder / 'spoilt')}")
-    assert "as it does when its logits are NaN" in demo.reaches("degraded", RUN)["reason"]
+def test_weights_that_are_nan_fail_the_start(demo):
+    failed = start(demo, f"MODEL={in_demo(FETCH + SPOIL, MODEL, demo.folder / 'spoilt')}", code=1)
+    assert "as it does when its logits are NaN" in failed.stderr

@@ -89,14 +89,22 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(content)
 
-    def is_refused(self):
-        key = not knob("ignores_key") and os.environ.get("VLLM_API_KEY")
-        return key and self.path.startswith("/v1") and self.headers.get("Authorization") != f"Bearer {key}"
+    def refusal(self):
+        """vLLM's own check comes after the middleware, and covers only /v1."""
+        if knob("ignores_key") or self.path == "/facts":
+            return None
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        if "--middleware" in sys.argv:
+            headers = importlib.import_module("middleware").passed(self.command, self.path, headers)
+        if isinstance(headers, int):
+            return headers
+        key = os.environ.get("VLLM_API_KEY")
+        return 401 if key and self.path.startswith("/v1") and headers.get("authorization") != f"Bearer {key}" else None
 
     def do_GET(self):
         server = self.server
-        if self.is_refused():
-            return self.reply(401, {"error": "Unauthorized"})
+        if status := self.refusal():
+            return self.reply(status, {"error": "Unauthorized"})
         if self.path == "/facts":
             facts = {"argv": sys.argv[1:], "env": dict(os.environ), "cpus": sorted(os.sched_getaffinity(0))}
             facts |= {"core": server.core.pid, "counters": server.counters, "listening_at": server.listening_at}
@@ -106,6 +114,9 @@ class Handler(BaseHTTPRequestHandler):
             if not os.environ.get("VLLM_SERVER_DEV_MODE"):
                 return self.reply(404, NOT_FOUND)
             return self.reply(200, {self.path[1:]: not server.awake.is_set()})
+        if self.path == "/v1/models":
+            adapters = [{"id": name, "parent": sys.argv[2]} for name in server.adapters]
+            return self.reply(200, {"data": [{"id": sys.argv[2], "parent": None}, *adapters]})
         if self.path == "/health" and server.core.returncode is not None:
             return self.reply(503, "")
         if knob("drips"):
@@ -135,8 +146,14 @@ class Handler(BaseHTTPRequestHandler):
         server, path = self.server, self.path.partition("?")[0]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server.note(path)
-        if self.is_refused():
-            return self.reply(401, {"error": "Unauthorized"})
+        if status := self.refusal():
+            return self.reply(status, {"error": "Unauthorized"})
+        if path == "/allocate":
+            server.ballast = b"x" * json.loads(body)["size"]
+            return self.reply(200, {})
+        if path == "/v1/load_lora_adapter":
+            server.adapters.append(json.loads(body)["lora_name"])
+            return self.reply(200, "Success")
         if path in ("/sleep", "/pause", "/wake_up", "/resume") and os.environ.get("VLLM_SERVER_DEV_MODE"):
             return self.change_sleep(path)
         kind = "embed" if knob("embeds") else knob("kind", "generate")
@@ -231,6 +248,7 @@ class Server(ThreadingHTTPServer):
         self.ranks = [Counter(dict.fromkeys(names, 0)) for _ in range(int(knob("ranks", 1)))]
         self.counters, self.requests, self.awake = self.ranks[0], Counter(), threading.Event()
         self.awake.set()
+        self.adapters = []
 
     def count(self, rank=0, **changes):
         with self.counter_lock:
@@ -265,6 +283,9 @@ def serve():
         sys.exit(failure)
     take_gpu_memory()
     print("" if script else "GPU KV cache size: 12,345 tokens", flush=True)
+    if "--config" in sys.argv:  # vLLM logs its arguments with repr
+        with open(option("--config")) as file:
+            print(f"non-default args: {json.load(file)!r}", flush=True)
     if "--headless" in sys.argv:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(worker.wait())

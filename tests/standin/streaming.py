@@ -9,6 +9,7 @@ A request may carry `first` (its own FAKE_FIRST), `status` (the reply's) or `kil
 """
 
 import asyncio
+import importlib
 import json
 import os
 import signal
@@ -57,7 +58,11 @@ class Connection(asyncio.Protocol):
         self.transport.write(f"{len(text):x}\r\n{text}\r\n{end}".encode())
 
     async def answer(self, path, headers, body):
-        if path.startswith("/v1") and KEY and headers.get("authorization") != f"Bearer {KEY}":
+        if "--middleware" in sys.argv and path != "/facts":
+            headers = importlib.import_module("middleware").passed("POST", path, headers)
+        if isinstance(headers, int):
+            self.reply(headers, {"error": "Unauthorized"})
+        elif path.startswith("/v1") and KEY and headers.get("authorization") != f"Bearer {KEY}":
             self.reply(401, {"error": "Unauthorized"})
         elif path == "/health":
             self.reply(503 if facts["is_dead"] else 200, "")

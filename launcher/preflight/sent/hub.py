@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
-import glob
 import json
 import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,14 @@ from typing import Any
 from launcher.engines.prelude import read_request, reply
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.tiktoken", "*.model.v*")
+_TENSORS = ("*.safetensors", "*.bin", "*.pt")
 _NO_WEIGHTS = ("training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt")
+_WHOLE_MODELS = ("model*", "pytorch_model*", "consolidated*", "openvino*", "adapter_model*")
+_OTHER_COPIES = ("onnx/*", "openvino/*", "original/*", "metal/*", "coreml/*", "runs/*", "*checkpoint*/*", "*/*/*")
 _INDEX = "model.safetensors.index.json"
 _REFUSALS = (401, 403, 404)
 _SECONDS_A_REPORT = 5
+_FILES_AT_ONCE = 8
 
 
 def matching(names: list[str], patterns: Any) -> list[str]:
@@ -45,22 +49,54 @@ def weights_in(folder: Path, patterns: list[str]) -> tuple[int, str]:
     return size, ""
 
 
-def repository_folder(model: dict[str, Any], is_for_weights: bool) -> Path:
-    from huggingface_hub import constants
+def companions(names: list[str], weights: list[str]) -> list[str]:
+    """What a model needs besides its weights: its configuration, its tokenizer, and parts such as a pooling head."""
+    ours = [name for name in names if name not in weights and not matching([name], _OTHER_COPIES)]
+    # An encoder's head is in a folder such as 2_Dense, and an image model's projector beside the weights.
+    parts = matching(ours, ["[0-9]*_*/*.safetensors", "*-lora/*.safetensors"])
+    beside = [name for name in matching(ours, _TENSORS) if "/" not in name] if weights else []
+    parts += [name for name in beside if not matching([name], (*_WHOLE_MODELS, *_NO_WEIGHTS))]
+    return [*matching(ours, _SMALL_FILES), *parts]
 
-    cache = (is_for_weights and model["weights_cache"]) or constants.HF_HUB_CACHE
-    return Path(cache, "models--" + model["name"].replace("/", "--"))
 
+class Repository:
+    """A model's folder in the client's cache."""
 
-def snapshot(model: dict[str, Any], is_for_weights: bool) -> Path:
-    folder, revision = repository_folder(model, is_for_weights), model["revision"]
-    with suppress(OSError):
-        revision = (folder / "refs" / revision).read_text().strip()
-    return folder / "snapshots" / str(revision)
+    def __init__(self, model: dict[str, Any]) -> None:
+        from huggingface_hub import constants
+
+        self.model, self.name, self.revision = model, model["name"], model["revision"]
+        self.cache = Path(model["weights_cache"] or constants.HF_HUB_CACHE).expanduser().absolute()
+        self.folder = self.cache / f"models--{self.name.replace('/', '--')}"
+
+    def cached_commit(self) -> str:
+        """Empty unless the cache has the revision's weights and configuration."""
+        commit = self.revision
+        with suppress(OSError):
+            commit = (self.folder / "refs" / self.revision).read_text().strip()
+        snapshot = self.snapshot(commit)
+        has_marker = any((snapshot / marker).exists() for marker in self.model["markers"])
+        return str(commit) if has_marker and not weights_in(snapshot, self.model["patterns"])[1] else ""
+
+    def snapshot(self, commit: str) -> Path:
+        return self.folder / "snapshots" / commit
+
+    def stamp(self, commit: str) -> Path:
+        """It marks a snapshot as whole. Another program may have left the weights without the chat template."""
+        return self.folder / "fetched" / f"{commit}-{self.model['kind']}"
+
+    def mark_whole(self, commit: str) -> None:
+        with suppress(OSError):  # the cache may be read-only
+            self.stamp(commit).parent.mkdir(exist_ok=True)
+            self.stamp(commit).touch()
+
+    def here(self, commit: str) -> dict[str, Any]:
+        size = weights_in(self.snapshot(commit), self.model["patterns"])[0]
+        return {"state": "here", "path": str(self.snapshot(commit)), "weights": size, "commit": commit}
 
 
 def locate(model: dict[str, Any]) -> dict[str, Any]:
-    """The network is used only for what is not here."""
+    """A snapshot that is known to be whole needs no network."""
     name = os.path.expanduser(model["name"])
     if os.path.isfile(name):
         return {"state": "here", "path": name, "weights": os.path.getsize(name)}
@@ -71,45 +107,62 @@ def locate(model: dict[str, Any]) -> dict[str, Any]:
         return {"state": "refused", "why": "there is no such folder"}
     from huggingface_hub import constants
 
-    size, lacking = weights_in(snapshot(model, True), model["patterns"])
-    if not lacking and any((snapshot(model, False) / marker).exists() for marker in model["markers"]):
-        return {"state": "here", "path": str(snapshot(model, False)), "weights": size}
+    repository = Repository(model)
+    if commit := repository.cached_commit():
+        if not (constants.HF_HUB_OFFLINE or model["is_pinned"] or repository.stamp(commit).exists()):
+            answer = ask_hub(repository, commit)
+            if answer.get("files"):
+                return answer
+            if answer["state"] == "absent":
+                repository.mark_whole(commit)
+        return repository.here(commit)
     if constants.HF_HUB_OFFLINE:
-        why = f"it is not all in {repository_folder(model, True).parent}, and HF_HUB_OFFLINE is set"
+        why = f"it is not all in {repository.cache}, and HF_HUB_OFFLINE is set"
         return {"state": "refused", "why": f"{why}. Check the name, or fetch it with --set HF_HUB_OFFLINE=0"}
-    return ask_hub(model)
+    return ask_hub(repository, repository.revision)
 
 
-def ask_hub(model: dict[str, Any]) -> dict[str, Any]:
+def ask_hub(repository: Repository, revision: str) -> dict[str, Any]:
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
     from huggingface_hub.utils import HFValidationError
 
     try:
-        listing = HfApi().model_info(model["name"], revision=model["revision"], files_metadata=True, timeout=30)
+        listing = HfApi().model_info(repository.name, revision=revision, files_metadata=True, timeout=30)
         sizes = {file.rfilename: file.size or 0 for file in listing.siblings}
-        weights = weights_among(list(sizes), model["patterns"])
+        weights = weights_among(list(sizes), repository.model["patterns"])
         # Anyone may list a gated model, so one file is always asked for. Some mirrors list no sizes.
         for name in (name for name in weights if name == weights[0] or not sizes[name]):
-            sizes[name] = get_hf_file_metadata(hf_hub_url(model["name"], name, revision=model["revision"])).size or 0
+            sizes[name] = get_hf_file_metadata(hf_hub_url(repository.name, name, revision=revision)).size or 0
     except Exception as error:
         return failure(error, is_refusal=isinstance(error, HFValidationError))
-    small = [name for name in matching(list(sizes), _SMALL_FILES) if "/" not in name or name.endswith("/config.json")]
-    absent = [name for name in small if not (snapshot(model, False) / name).exists()]
-    absent += [name for name in weights if not (snapshot(model, True) / name).exists()]
-    target = repository_folder(model, True)
+    cached = repository.cached_commit()
+    commit = cached or listing.sha
+    # vLLM refuses an adapter offline unless every file of its repository is there.
+    is_adapter = repository.model["kind"] == "adapter"
+    others = [name for name in sizes if name not in weights] if is_adapter else companions(list(sizes), weights)
+    wanted = others if cached else others + weights
+    absent = [name for name in wanted if not (repository.snapshot(commit) / name).exists()]
+    nearest = next(folder for folder in (repository.folder, *repository.folder.parents) if folder.exists())
     return {
         "state": "absent",
-        "path": str(target.parent),
+        "path": str(repository.cache),
+        "commit": commit,
         "weights": sum(sizes[name] for name in weights),
         "needed": sum(sizes[name] for name in absent),
-        "free": shutil.disk_usage(next(folder for folder in (target, *target.parents) if folder.exists())).free,
-        "files": [small, weights + matching(small, [_INDEX])],
+        "free": shutil.disk_usage(nearest).free,
+        "is_mounted": nearest.stat().st_dev != os.stat("/").st_dev,
+        "files": absent,
     }
 
 
+def status_of(error: Exception) -> int | None:
+    """The client wraps a refusal that lacks the hub's own headers in an error about its cache."""
+    response = getattr(error, "response", None)
+    return getattr(getattr(error.__cause__, "response", None) if response is None else response, "status_code", None)
+
+
 def failure(error: Exception, is_refusal: bool = False) -> dict[str, Any]:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in _REFUSALS:
+    if (status := status_of(error)) in _REFUSALS:
         why = f"it is no folder, and the hub answers {status}. Check the name and the revision"
         return {"state": "refused", "why": f"{why}; a private or gated model needs HF_TOKEN"}
     why = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300].rstrip(".")
@@ -134,29 +187,45 @@ def report_progress(folder: Path) -> None:
             os._exit(1)
 
 
-def download(model: dict[str, Any], files: list[list[str]]) -> dict[str, Any]:
-    """The weights come last, so that having them means having everything."""
-    from huggingface_hub import snapshot_download
+def download_file(repository: Repository, commit: str, name: str) -> None:
+    """Some mirrors serve files only by branch, and name another commit for them than for their list of files."""
+    from huggingface_hub import hf_hub_download
 
-    threading.Thread(target=report_progress, args=(repository_folder(model, True),), daemon=True).start()
     try:
-        for names, cache in zip(files, (None, model["weights_cache"] or None)):  # noqa: B905 (Python 3.9)
-            if names:
-                exact = list(map(glob.escape, names))
-                snapshot_download(model["name"], revision=model["revision"], allow_patterns=exact, cache_dir=cache)
+        path = hf_hub_download(repository.name, name, revision=commit, cache_dir=repository.cache)
+    except Exception as error:
+        if status_of(error) != 404 or repository.revision == commit:
+            raise
+        path = hf_hub_download(repository.name, name, revision=repository.revision, cache_dir=repository.cache)
+    if not (wanted := repository.snapshot(commit) / name).exists():
+        wanted.parent.mkdir(parents=True, exist_ok=True)
+        wanted.unlink(missing_ok=True)
+        wanted.symlink_to(os.path.relpath(os.path.realpath(path), os.path.realpath(wanted.parent)))
+
+
+def download(model: dict[str, Any], commit: str, files: list[str]) -> dict[str, Any]:
+    """The weights come last, and then the branch is pointed at them, so that no start finds half a model."""
+    repository = Repository(model)
+    threading.Thread(target=report_progress, args=(repository.folder,), daemon=True).start()
+    tensors = matching(files, _TENSORS)
+    try:
+        for names in ([name for name in files if name not in tensors], tensors):
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+                list(pool.map(lambda name: download_file(repository, commit, name), names))
+        if repository.revision != commit:
+            (branch := repository.folder / "refs" / repository.revision).parent.mkdir(parents=True, exist_ok=True)
+            branch.write_text(commit)
     except Exception as error:
         return failure(error)
-    # Where the hub has gone away meanwhile, the client answers with whatever its cache holds.
-    if absent := [name for name in files[1] if not (snapshot(model, True) / name).exists()]:
-        return {"state": "unknown", "why": f"{absent[0]} did not arrive"}
-    return {"state": "here"}
+    repository.mark_whole(commit)
+    return repository.here(commit)
 
 
 def main() -> None:
     request = read_request()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if "files" in request:
-        reply(download(request["model"], request["files"]))
+        reply(download(request["model"], request["commit"], request["files"]))
     else:
         reply({"found": list(map(locate, request["models"]))})
     os._exit(0)

@@ -1,4 +1,7 @@
-"""The hub is the JSON file FAKE_HUB: {repository: {file: size}}. Without that file, the network is down."""
+"""The hub is the JSON file FAKE_HUB: {repository: {file: size}}. Without that file, the network is down.
+
+Its key "main" is the commit of every repository's branch. real/test_models.py has the real client.
+"""
 
 import json
 import os
@@ -15,18 +18,26 @@ class NotFound(Exception):
     response = SimpleNamespace(status_code=404)
 
 
-def _files(name):
+def _hub():
     if not os.path.exists(os.environ["FAKE_HUB"]):
         raise ConnectionError("no route")
-    hub = json.loads(Path(os.environ["FAKE_HUB"]).read_text())
-    if name not in hub:
+    return json.loads(Path(os.environ["FAKE_HUB"]).read_text())
+
+
+def _files(name):
+    if name not in _hub():
         raise NotFound
-    return hub[name]
+    return _hub()[name]
+
+
+def _commit(revision):
+    return _hub().get("main", "a" * 40) if revision == "main" else revision
 
 
 class HfApi:
-    def model_info(self, name, **_):
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=f, size=size) for f, size in _files(name).items()])
+    def model_info(self, name, revision, **_):
+        files = [SimpleNamespace(rfilename=file, size=size) for file, size in _files(name).items()]
+        return SimpleNamespace(sha=_commit(revision), siblings=files)
 
 
 def hf_hub_url(name, file, revision):
@@ -40,14 +51,11 @@ def get_hf_file_metadata(url):
     return SimpleNamespace(size=_files(name)[file])
 
 
-def snapshot_download(name, revision, allow_patterns, cache_dir):
-    folder = Path(cache_dir or constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    for part in ("refs", "blobs", "snapshots/abc"):
-        (folder / part).mkdir(parents=True, exist_ok=True)
-    (folder / "refs" / revision).write_text("abc")
-    for file in allow_patterns:
-        if file == os.environ.get("FAKE_BREAKS_AT"):
-            raise ConnectionError("reset")
-        shards = {shard: shard for shard in _files(name) if shard.startswith("model-")}
-        (folder / "snapshots/abc" / file).write_text(json.dumps({"weight_map": shards}))
-        time.sleep(float(os.environ.get("FAKE_SLOW", 0)) * file.endswith(".safetensors"))
+def hf_hub_download(name, file, revision, cache_dir):
+    if file == os.environ.get("FAKE_BREAKS_AT"):
+        raise ConnectionError("reset")
+    path = Path(cache_dir, "models--" + name.replace("/", "--"), "snapshots", _commit(revision), file)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"weight_map": {shard: shard for shard in _files(name) if shard.startswith("model-")}}))
+    time.sleep(float(os.environ.get("FAKE_SLOW", 0)) * 2 * file.endswith(".safetensors"))
+    return path

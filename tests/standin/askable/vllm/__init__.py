@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 _VALUED = """host port max-model-len tensor-parallel-size max-num-seqs max-num-batched-tokens kv-cache-memory-bytes
 gpu-memory-utilization quantization hf-overrides speculative-config tool-call-parser tool-parser-plugin revision
 reasoning-parser ssl-certfile download-dir load-format distributed-executor-backend nnodes node-rank master-addr
-shutdown-timeout api-key"""
+shutdown-timeout api-key middleware served-model-name"""
 
 
 class ServeSubcommand:
@@ -17,7 +17,7 @@ class ServeSubcommand:
         parser.add_argument("--lora-modules", nargs="+")
         for name in _VALUED.split():
             parser.add_argument(f"--{name}", type=dict_or_text if name.endswith("-config") else None)
-        for name in ("enable-auto-tool-choice", "enable-sleep-mode", "headless"):
+        for name in ("enable-auto-tool-choice", "enable-sleep-mode", "enable-lora", "headless"):
             parser.add_argument(f"--{name}", action="store_true")
         return parser
 

@@ -1,0 +1,1 @@
+"""What the engine imports. It runs in the engine's interpreter, not in ours."""
