@@ -1,14 +1,13 @@
-"""Writes recorded/ from the launcher that this interpreter has installed, which must be the release:
+"""Writes into recorded/ from the launcher that this interpreter has installed, which must be a release:
 
-    PYTHONPATH=tests RELEASE/.venv/bin/python tests/pinned/record_release.py
+    PYTHONPATH=tests RELEASE/.venv/bin/python tests/pinned/record_release.py NAME...
 
-Run it to pin more, never to make a test pass.
+A NAME is `options`, a tour, or `state` for a state folder. Run it to pin more, never to make a test pass.
 """
 
 import getpass
 import json
 import re
-import shutil
 import socket
 import sys
 import tempfile
@@ -17,11 +16,14 @@ from pathlib import Path
 
 import release_interface
 import release_tours
-from harness import REPO, Machine, free_port, until
+from harness import REPO, STANDIN, Machine
+from standbys import importing, standby_pid
 
 import launcher
 
 RECORDED = Path(__file__).with_name("recorded")
+DOOR_PORT = 8765  # a reader puts a free port in its place
+KEPT = ("", ".json", ".jsonl", ".env", ".py")  # no logs, and nothing that a start makes again
 
 
 def neutral_paths(machine):
@@ -39,54 +41,62 @@ def temporary_machine():
             machine.power_cut()
 
 
-def held(machine):
-    """`a-p` has replaced `a`, serves, and is held."""
-    machine.write("profiles/p.env", "FAKE_WORD=second\n")
-    machine.launch("a-p", "--replace")
-    machine.launch("hold", "a-p", "--reason", "driver upgrade")
+def fill_state(machine):
+    """A capacity sweep; then `a`, changed once, as two replicas behind a door; and `b`, held, with a standby."""
+    machine.config("c")
+    machine.write("profiles/p.env", "FAKE_SPEED=150\n")
+    search = ("SWEEP_OBJECTIVE='p95_ttft_ms <= 105'", "SWEEP_CONCURRENCY=1-64", "SWEEP_ROUNDS=2")
+    bench = ("SWEEP_BENCH_CMD=", f"PYTHONPATH={STANDIN / 'bench'}", "SWEEP_OUTPUT_TOKENS=2", "SWEEP_PROMPTS=1")
+    machine.sweep("c c-p", *search, *bench)
+    machine.launch("sweep", "s")
+    for word in ("first", "second"):
+        machine.config("a", f"PORT={DOOR_PORT}", "LAUNCH_REPLICAS=2", "API_KEY=a-made-up-key", f"FAKE_WORD={word}")
+        machine.launch("a", "--replace")
+    importing(machine, name="b")
+    machine.launch("b")
+    standby_pid(machine, "b")
+    machine.launch("hold", "b", "--reason", "driver upgrade")
 
 
-def sweeping(machine):
-    """A sweep has put `a` aside, and measures an arm."""
-    machine.write("profiles/p.env", "FAKE_WORD=arm\nFAKE_BENCH_SLEEPS=600\n")
-    machine.sweep("a-p")
-    machine.begin("sweep", "s", "--replace")
-    until((machine.folder / "bench.jsonl").exists, 120)
-
-
-def record_state(scene):
+def record_state(folder):
+    """With the configs, which hold the key, and with what the release reports of the sweep."""
+    folder.mkdir()
     with temporary_machine() as machine:
-        machine.env["PATH"] = "/usr/bin:/bin"
-        machine.config("a", f"PORT={(port := free_port())}", "FAKE_WORD=first")
-        machine.launch("a")
-        scene(machine)
+        machine.env["PATH"] = "/usr/sbin:/usr/bin:/bin"
+        fill_state(machine)
+        (machine.folder / "report.json").write_text(machine.launch("report", "s", "--json").stdout)
         machine.power_cut()
-        for path in machine.state.rglob("*"):
-            name = path.relative_to(machine.state)
-            if path.is_file() and name.parts[0] != "engines" and path.suffix != ".log" and path.name[0] != ".":
-                text = re.sub(rf"\b{port}\b", "8765", path.read_text())
-                for real, neutral in neutral_paths(machine).items():
-                    text = text.replace(real, neutral)
-                text = re.sub(rf'(: "|by ){getpass.getuser()}\b', r"\1ops", text)
-                text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "an-earlier-boot", text)
-                (copy := RECORDED / scene.__name__ / name).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_text(re.sub(rf'"{socket.gethostname()}\b', '"node1', text))
+        for path in (*machine.state.rglob("*"), *machine.root.rglob("*"), machine.folder / "report.json"):
+            name = path.relative_to(machine.folder)
+            is_cache = {"engines", "standbys", "__pycache__"} & set(name.parts)
+            if path.is_file() and path.suffix in KEPT and not (is_cache or path.name[0] == "."):
+                (copy := folder / name).parent.mkdir(parents=True, exist_ok=True)
+                copy.write_text(made_neutral(path.read_text(), machine))
+
+
+def made_neutral(text, machine):
+    for real, neutral in neutral_paths(machine).items():
+        text = text.replace(real, neutral)
+    text = re.sub(rf'(: "|by ){getpass.getuser()}(?="|\W )', r"\1ops", text)
+    text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "an-earlier-boot", text)
+    return re.sub(rf'"{socket.gethostname()}\b', '"node1', text)
+
+
+def record_document(name):
+    with temporary_machine() as machine:
+        document = release_interface.command_options() if name == "options" else release_tours.take(name, machine)
+    text = json.dumps(document, indent=1)
+    one_line_lists = re.sub(r"\[\n[^]]*]", lambda match: json.dumps(json.loads(match[0])), text)
+    (RECORDED / f"{name}.json").write_text(one_line_lists + "\n")
 
 
 def main():
-    assert launcher.__version__ == "0.1.0" and not Path(launcher.__file__).is_relative_to(REPO), "not the release"
-    shutil.rmtree(RECORDED, ignore_errors=True)
-    RECORDED.mkdir()
-    documents = {"names": release_interface.public_names(), "options": release_interface.command_options()}
-    for name in release_tours.TOURS:
-        with temporary_machine() as machine:
-            documents[name] = release_tours.take(name, machine)
-    for name, document in documents.items():
-        text = json.dumps(document, indent=1)
-        one_line_lists = re.sub(r"\[\n[^]]*]", lambda match: json.dumps(json.loads(match[0])), text)
-        (RECORDED / f"{name}.json").write_text(one_line_lists + "\n")
-    record_state(held)
-    record_state(sweeping)
+    assert not Path(launcher.__file__).is_relative_to(REPO), "this is the checkout, not a release"
+    for name in sys.argv[1:]:
+        if name == "state":
+            record_state(RECORDED / launcher.__version__)
+        else:
+            record_document(name)
 
 
 if __name__ == "__main__":

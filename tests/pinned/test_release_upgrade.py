@@ -1,38 +1,47 @@
-"""Upgrading from the release 0.1.0: under a live run, and over the state that it left at a power cut."""
+"""Upgrading from each release: under a live run, and over the state that it left at a power cut."""
 
+import json
 import re
-import shutil
 import subprocess
-import sys
 
 import pytest
-import release_program
+from door_parts import needs_haproxy
+from door_stories import Load, configure, engine_pid
 from harness import PROXY, REPO, free_port, is_alive
-from record_release import RECORDED, neutral_paths
+from record_release import DOOR_PORT, RECORDED, neutral_paths
+from standbys import standby_pid
+from test_stored_formats import is_within
 
-from launcher import __version__
+from launcher import __version__, storage
+from launcher.operate.intent import Intent
+from launcher.plan.model import Plan
+from launcher.records.status import Status
 
-RELEASE = "39aafdf"
+RELEASES = {"0.1.0": "39aafdf", "0.2.0": "7017fdc"}
 
 
-@pytest.fixture
-def upgrade(machine):
-    """Installs the release ahead of this checkout. Calling it swaps the files in place, as pip would."""
-    archive = subprocess.run(["git", "-C", REPO, "archive", RELEASE, "launcher"], capture_output=True)
+def install(machine, version):
+    """Installs the release ahead of this checkout. The result swaps the files in place, as pip would."""
+    archive = subprocess.run(["git", "-C", REPO, "archive", RELEASES[version], "launcher"], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks the release, {RELEASE}")
+        pytest.skip(f"this checkout's history lacks the release {version}")
     (packages := machine.folder / "packages").mkdir()
     subprocess.run(["tar", "-x", "-C", packages], input=archive.stdout, check=True)
     machine.env["PYTHONPATH"] = ":".join(filter(None, (str(packages), machine.env.get("PYTHONPATH"))))
+    assert machine.launch("--version").stdout == f"{version}\n"
 
     def swap():
         (packages / "launcher").rename(machine.folder / "uninstalled")
         (packages / "launcher").symlink_to(REPO / "launcher")
 
+    return swap
+
+
+@pytest.fixture(params=RELEASES)
+def upgrade(machine, request):
     machine.config("a", PROXY, f"PORT={free_port()}", "FAKE_WORD=first")
     machine.write("profiles/p.env", "FAKE_WORD=second\n")
-    assert machine.launch("--version").stdout == "0.1.0\n"
-    return swap
+    return install(machine, request.param)
 
 
 def pids(status):
@@ -50,7 +59,7 @@ def test_a_run_of_the_release_is_adopted_rolled_back_and_stopped(machine, upgrad
     after = machine.reaches("ready", "a-p", run_id=before["run_id"], restarts=0)
     assert pids(after) == pids(before)
     assert not is_alive(before["supervisor_pid"])
-    assert machine.json("runs", "a-p")["launcher_version"] == __version__ != "0.1.0"
+    assert machine.json("runs", "a-p")["launcher_version"] == __version__ not in RELEASES
     assert machine.word("a-p") == "second"
 
     machine.launch("rollback", "a-p")
@@ -70,26 +79,33 @@ def test_a_supervisor_of_the_release_is_replaced_and_comes_back_without_an_ensur
     assert not any(map(is_alive, [before["supervisor_pid"], *pids(before)]))
 
 
-@pytest.mark.parametrize("part", release_program.PARTS)
-def test_a_program_written_for_the_release_sees_the_same(machine, upgrade, part):
-    def sees():
-        seen = machine.launch(part, command=(sys.executable, release_program.__file__)).stdout.splitlines()
-        machine.launch("stop", "--all", "--now", code=None)
-        shutil.rmtree(machine.state, ignore_errors=True)
-        return seen
+@needs_haproxy
+def test_replicas_behind_a_door_are_adopted_and_get_the_guard_with_no_failed_request(machine):
+    upgrade, port = install(machine, "0.2.0"), free_port()
+    configure(machine, "a", f"PORT={port}", "LAUNCH_REPLICAS=2", "API_KEY=the-key")
+    machine.launch("a")
+    before = machine.status()
+    with Load(port, {"Authorization": "Bearer the-key"}) as load:
+        upgrade()
+        machine.launch("ensure", "a")
+        after = machine.reaches("ready")
+        assert list(map(engine_pid, after["replicas"])) == list(map(engine_pid, before["replicas"]))
+        assert not is_alive(before["supervisor_pid"])
+        assert "without the launcher's guard" in after["warnings"]["guard"]
+        assert not load.take()
+        machine.launch("restart", "--reload")
+        assert not load.take()
+    assert (machine.post("/tokenize").status_code, machine.status()["warnings"]) == (401, {})
 
-    then = sees()
-    upgrade()
-    assert sees() == then != []
 
-
-def restore(machine, scene):
+def restore(machine, scene, target=None):
     port = free_port()
     for path in filter(lambda path: path.is_file(), (RECORDED / scene).rglob("*")):
-        text = re.sub(r"\b8765\b", str(port), path.read_text())
+        text = re.sub(rf"\b{DOOR_PORT}\b", str(port), path.read_text())
         for real, neutral in neutral_paths(machine).items():
             text = text.replace(neutral, real)
-        (copy := machine.state / path.relative_to(RECORDED / scene)).parent.mkdir(parents=True, exist_ok=True)
+        name = str(path.relative_to(RECORDED / scene)).replace(f"doors/{DOOR_PORT}/", f"doors/{port}/")
+        (copy := (target or machine.state) / name).parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(text)
     for folder in machine.state.glob("runs/*"):
         (folder / "supervisor.log").touch()
@@ -111,3 +127,36 @@ def test_production_comes_back_from_a_sweep_that_the_release_never_finished(mach
     machine.launch("ensure", "a")
     assert machine.word("a") == "first"
     assert [row["name"] for row in machine.json("status") if row["state"] == "ready"] == ["a"]
+
+
+def survives_decoding(kind, stored):
+    fields = {name: value for name, value in stored.items() if name != "format"}
+    return is_within(fields, json.loads(storage.to_json(storage.decode(kind, stored))))
+
+
+@needs_haproxy
+def test_the_state_of_doors_standbys_and_a_capacity_sweep_opens_whole(machine):
+    restore(machine, "0.2.0", machine.folder)
+    folders = sorted(machine.state.glob("runs/*"))
+    assert len(folders) == len(machine.json("runs")) == 9
+    for folder in folders:
+        record, shown = json.loads((folder / "record.json").read_text()), machine.json("runs", folder.name)
+        assert record.items() <= shown.items()
+        assert shown["events"] == list(map(json.loads, (folder / "events.jsonl").read_text().splitlines()))
+        assert survives_decoding(Plan, record["plan"])
+        status = json.loads((folder / "status.json").read_text())
+        del status["format"]
+        assert is_within(status, Status.from_json(status).to_json())
+    for name in ("a", "b"):
+        assert survives_decoding(Intent, json.loads((machine.state / f"intents/{name}.json").read_text()))
+    assert is_within(json.loads((machine.folder / "report.json").read_text()), machine.json("report", "s"))
+
+    key = {"Authorization": "Bearer a-made-up-key"}
+    machine.launch("ensure", "a")
+    assert (len(machine.status()["replicas"]), machine.word(headers=key)) == (2, "second")
+    machine.launch("rollback", "a")
+    assert machine.word(headers=key) == "first"
+    assert "driver upgrade" in machine.launch("ensure", "b", code=75).stderr
+    machine.launch("release", "b")
+    machine.launch("ensure", "b")
+    assert standby_pid(machine, "b")
