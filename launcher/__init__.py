@@ -1,7 +1,3 @@
 """Compose, start, watch and measure vLLM on your own GPUs. Programs use `launcher.api`."""
 
-from launcher.forwarding import install
-
 __version__ = "0.3.0.dev0"
-
-install()

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from launcher.supervise.states import LONGEST_BACKOFF, RESUME, TABLE, Action, Event, Machine, State, step
+from launcher.records.status import State
+from launcher.supervise.states import LONGEST_BACKOFF, RESUME, TABLE, Action, Event, Machine, step
 
 ENDED = (State.STOPPED, State.FAILED)
 

@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 from sweep_simulation import METRIC, figures, one_round
 
+from launcher.sweep.lineup import Arm
 from launcher.sweep.measure import from_counters, from_telemetry
-from launcher.sweep.spec import Arm, Spec
+from launcher.sweep.spec import Spec
 from launcher.sweep.statistics import Comparison, compare, compare_nights, paired
 
 

@@ -1,20 +1,16 @@
 """Options that several commands take, and the Source that they name."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from launcher.config import names
-from launcher.errors import ConfigError
 from launcher.operate import intent
 from launcher.operate.sources import for_reading as for_reading
 from launcher.operate.sources import source as source
 from launcher.operate.sources import where_from as where_from
 from launcher.operate.sources import with_replicas as with_replicas
-
-T = TypeVar("T")
 
 
 def _complete_setups(ctx: typer.Context, incomplete: str) -> list[str]:
@@ -49,14 +45,3 @@ NoWait = Annotated[bool, typer.Option("--no-wait", help="Return without waiting 
 NoDeep = Annotated[bool, typer.Option("--no-deep", help="Stop a serving run without the engine's own check first.")]
 Replicas = Annotated[int | None, typer.Option("--replicas", help="Copies behind one door.", show_default=False)]
 Replace = Annotated[bool, typer.Option("--replace", help="Take the port and GPUs from the runs that hold them.")]
-
-
-def parsed(option: str, text: str, parser: Callable[[str], T]) -> T:
-    try:
-        return parser(text)
-    except ValueError as error:
-        raise ConfigError(f"{option} {text}: {error}.") from None
-
-
-def several(names: list[str] | str | None) -> list[str]:
-    return [names] if isinstance(names, str) else names or []

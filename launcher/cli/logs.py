@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from launcher.cli.common import AnyRoot, AnySite, Running
-from launcher.cli.follower import Follower as Follower
+from launcher.cli.follower import Follower
 from launcher.cli.runs import Moment
 from launcher.errors import ConfigError
 from launcher.operate import history, overview

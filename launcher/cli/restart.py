@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from launcher import api
-from launcher.cli import common
 from launcher.cli.common import (
     NoDeep,
     Now,
@@ -35,7 +34,7 @@ def restart(
     """
     if every and name:
         raise ConfigError("Give a name or --all, not both.")
-    names = [run.name for run in api.status()] if every else common.several(name)
+    names = [run.name for run in api.status()] if every else name or []
     errors = []
     for each in dict.fromkeys(names if names or every else [""]):
         try:

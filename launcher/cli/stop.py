@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from launcher import api
-from launcher.cli import common
 from launcher.cli.common import (
     AnyRoot,
     AnySite,
@@ -30,6 +29,6 @@ def stop(
     Example: launch stop D-kv6-async-pack
     """
     with Terminal() as terminal:
-        stopped = api.stop(*common.several(name), all=every, now=now, abandon=abandon, **terminal.listeners)
+        stopped = api.stop(*(name or ()), all=every, now=now, abandon=abandon, **terminal.listeners)
     for each in stopped:
         print(f"{each} is stopped.")

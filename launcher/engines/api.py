@@ -42,10 +42,6 @@ class Api:
         """Whether the model does something other than complete text."""
         return self.kind not in (None, probes.TEXT)
 
-    @embeds.setter
-    def embeds(self, it_does: bool) -> None:
-        self.kind = probes.EMBEDDING if it_does else None
-
     def _get(self, path: str, timeout: float) -> str:
         return _accepted(path, *fetch(self._client, "GET", self._own_url + path, timeout, headers=self._own_headers))
 

@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launcher.engines.prelude import REPLY as REPLY
 from launcher.engines.prelude import read_request, reply, serve_parsers
 
 _ALWAYS_HASHED = 2**22  # larger files are taken from RECORD unless their size or date gives them away

@@ -17,7 +17,6 @@ from launcher.plan import pins
 from launcher.plan.model import Program
 from launcher.records.runs import Run
 from launcher.records.status import Status
-from launcher.storage import Json
 from launcher.supervise.cores import Cores
 from launcher.supervise.downtime import Stopwatch
 from launcher.supervise.driver import Driver
@@ -95,18 +94,6 @@ class Context:
             self.current = status
             self._is_unsaved.set()
             self._tell()
-
-    @property
-    def status(self) -> Json:
-        """`current` as JSON. This and `publish` are how version 0.1 offered it."""
-        return self.current.to_json()
-
-    @status.setter
-    def status(self, fields: Json) -> None:
-        self.current = Status.from_json(fields)
-
-    def publish(self, **changes: Any) -> None:
-        self.update(**vars(Status.from_json(self.status | changes)))
 
     def warn(self, kind: str, text: str) -> None:
         """Replace the warning of this kind. No text takes it back."""

@@ -44,18 +44,10 @@ class EngineHealth:
     def failures(self) -> int:
         return max(rank.failures for rank in self._ranks.values())
 
-    @failures.setter
-    def failures(self, count: int) -> None:
-        self._ranks = {label: replace(rank, failures=count) for label, rank in self._ranks.items()}
-
     @property
     def last_failure(self) -> str:
         worst = max(self._ranks.values(), key=lambda rank: (rank.failures, rank.failure))
         return worst.failure and worst.title + worst.failure
-
-    @last_failure.setter
-    def last_failure(self, text: str) -> None:
-        self._ranks = {label: replace(rank, failure=text) for label, rank in self._ranks.items()}
 
     @property
     def hopeless(self) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
-from launcher.records.status import State as State
+from launcher.records.status import State
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0  # quick enough for a blip, slow enough not to flood a log
 

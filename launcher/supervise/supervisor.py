@@ -10,7 +10,7 @@ from launcher import units
 from launcher.errors import Busy, LaunchError
 from launcher.host import processes
 from launcher.host.processes import Identity
-from launcher.records.status import Cause
+from launcher.records.status import Cause, State
 from launcher.storage import Json
 from launcher.supervise import control, evidence, lifetime
 from launcher.supervise.actions import Actions
@@ -19,7 +19,7 @@ from launcher.supervise.context import Context
 from launcher.supervise.follow_ups import FollowUps
 from launcher.supervise.group import Group
 from launcher.supervise.hooks import Hooks
-from launcher.supervise.states import RESUME, Action, Event, Machine, State, step
+from launcher.supervise.states import RESUME, Action, Event, Machine, step
 from launcher.supervise.upkeep import Upkeep
 
 _CAUSES = {Event.STOP: Cause.ASKED, Event.RESTART: Cause.ASKED, Event.ABANDON: Cause.ABANDONED}

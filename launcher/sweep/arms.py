@@ -18,7 +18,8 @@ from launcher.plan.compose import Composition, compose
 from launcher.records import runs
 from launcher.sweep import production
 from launcher.sweep.bench import Bench, BenchFailed
-from launcher.sweep.spec import Arm, Spec
+from launcher.sweep.lineup import Arm
+from launcher.sweep.spec import Spec
 from launcher.sweep.store import Sweep
 
 # An arm is one engine with nothing in front of it or beside it. The first spelling of each is the one that is set.

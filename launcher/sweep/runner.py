@@ -15,8 +15,9 @@ from launcher.storage import Json
 from launcher.sweep import measure, objective, quality, resuming, schedule, setups
 from launcher.sweep.arms import Arms
 from launcher.sweep.bench import Bench
+from launcher.sweep.lineup import Arm
 from launcher.sweep.production import Node
-from launcher.sweep.spec import Arm, Cell, Spec, describe
+from launcher.sweep.spec import Cell, Spec, describe
 from launcher.sweep.store import Sweep
 
 _FRUITLESS_STARTS = 2  # in a row, after which an arm is skipped; or the whole sweep, if nothing has been valid
@@ -62,8 +63,7 @@ class Runner:
         fresh: Json = {"id": self._sweep.id, "problems": [], "ended_at": None}
         self._sweep.update(**old | self._spec.facts() | resuming.identity(self._spec, self._arms) | fresh)
 
-    def run(self, production: Node | None, on_cleanup: Callable[[], None] = lambda: None) -> None:
-        production = production or Node(self._spec.name, [], displace=False, anywhere=False, say=self._say)
+    def run(self, production: Node, on_cleanup: Callable[[], None] = lambda: None) -> None:
         self._node, problems = production, []
         try:
             self._run_starts()

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from launcher.storage import Json
+from launcher.sweep.lineup import Arm
 from launcher.sweep.method import Method
-from launcher.sweep.spec import Arm, Cell, Spec
+from launcher.sweep.spec import Cell, Spec
 from launcher.sweep.statistics import point_fields, point_of
 
 

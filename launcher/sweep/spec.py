@@ -15,8 +15,7 @@ from launcher.plan import options
 from launcher.plan.compose import run_name
 from launcher.storage import Json
 from launcher.sweep import capacity, objective, values
-from launcher.sweep.lineup import Arm as Arm
-from launcher.sweep.lineup import Lineup
+from launcher.sweep.lineup import Arm, Lineup
 from launcher.sweep.objective import Bound
 from launcher.sweep.prompts import Dataset
 from launcher.sweep.statistics import Point
