@@ -33,6 +33,7 @@ def test_garbage_never_takes_the_place_of_sound_engines(machine, replicas):
 
 @pytest.mark.parametrize("has_own_root", [True, False])
 def test_a_set_up_of_ones_own_gets_nothing_of_the_demo(machine, has_own_root):
+    machine.env["LAUNCH_DEMO"] = "/absent/demo"  # an installed one would be asked for its flags, slowly
     if has_own_root:
         assert "launch import" in machine.launch("init", machine.root).stderr
     script = machine.write("start.sh", "vllm serve acme/chat --port 8123\n")
@@ -43,6 +44,15 @@ def test_a_set_up_of_ones_own_gets_nothing_of_the_demo(machine, has_own_root):
     shown = machine.json("show", config.stem, code=0)
     assert ("temperature" in " ".join(shown["argv"]), "OMP_NUM_THREADS" in shown["env"]) == (False, False)
     assert "temperature" in " ".join(machine.json("show", "chat", "--site", "demo", code=0)["argv"])
+
+
+def test_another_model_on_the_demos_engine_keeps_its_own_sampling(machine):
+    machine.env["LAUNCH_DEMO"] = "/absent/demo"
+    machine.launch("init", machine.root)
+    machine.write("configs/site.env", "LAUNCH_USE=sites/demo\n")
+    machine.write("profiles/mine.env", "MODEL=acme/chat\n")
+    argv = " ".join(machine.json("show", "vllm-mine", code=0)["argv"])
+    assert ("demo/bin/vllm serve acme/chat" in argv, "temperature" in argv) == (True, False)
 
 
 def test_naming_the_same_root_keeps_the_site(machine):

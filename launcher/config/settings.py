@@ -71,12 +71,14 @@ class Settings:
         settings = cls._load(source, environ)
         if not (demo := settings._default_demo(source)):
             return settings
+        its_own = {entry.key: entry for entry in settings.history if entry.file == str(demo)}
         models = [entry for entry in settings.history if entry.key == "MODEL" and entry.file != COMMAND_LINE]
-        if not models or "_MODEL" not in models[-1].reads:
+        # On the demo's own engine, a profile may try another model.
+        is_its_engine = settings.current.get("LAUNCH_ENGINE_CMD") is its_own.get("LAUNCH_ENGINE_CMD")
+        if not any("_MODEL" in entry.reads for entry in (models if is_its_engine else models[-1:])):
             settings = cls._load(source, environ, left_out=demo)
             settings.findings.warn("", "This set-up has its own model, so it does without the demo (--site demo).")
             return settings
-        its_own = {entry.key: entry for entry in settings.history if entry.file == str(demo)}
         is_another_model = "_MODEL" in its_own and settings.get("MODEL") != its_own["_MODEL"].value
         if is_another_model and (sampling := its_own.get(_SAMPLING)) and settings.current.get(_SAMPLING) is sampling:
             settings._unset(_SAMPLING, sampling)
