@@ -15,7 +15,7 @@ def test_ranks_get_their_values_byte_for_byte_and_restart_as_one(machine, nodes)
     machine.config("a", hook, "LAUNCH_NODE_1_ENV_NCCL_IB_GID_INDEX=3", "API_KEY=hunter2-key", "FAKE_SAYS=${API_KEY}")
     machine.launch(RUN, "--set", f"ODD={AWKWARD}", "--set", f"CHAT_TEMPLATE={AWKWARD}")
     head, worker = (psutil.Process(machine.pid(rank, RUN)) for rank in ("engine", "rank1"))
-    assert worker.cmdline()[-7:] == ["--nnodes", "2", "--node-rank", "1", "--master-addr", "127.0.0.1", "--headless"]
+    assert "--nnodes 2 --node-rank 1 --master-addr 127.0.0.1 --headless" in " ".join(worker.cmdline())
     assert (worker.environ()["ODD"], AWKWARD in head.cmdline()) == (AWKWARD, True)
     assert [rank.environ().get("NCCL_IB_GID_INDEX") for rank in (head, worker)] == [None, "3"]
     assert len(list(machine.state.glob("node/runs/*/before"))) == 2

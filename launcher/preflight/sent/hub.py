@@ -150,9 +150,16 @@ def ask_hub(repository: Repository, revision: str) -> dict[str, Any]:
         "weights": sum(sizes[name] for name in weights),
         "needed": sum(sizes[name] for name in absent),
         "free": shutil.disk_usage(nearest).free,
-        "is_mounted": nearest.stat().st_dev != os.stat("/").st_dev,
+        "is_mounted": is_mounted(nearest),
         "files": absent,
     }
+
+
+def is_mounted(folder: Path) -> bool:
+    """Devices cannot tell: a container's root may be on the same file system as a folder that is bound into it."""
+    points = {line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()} - {b"/"}
+    real = folder.resolve()
+    return any(os.fsencode(path).replace(b" ", rb"\040") in points for path in (real, *real.parents))
 
 
 def status_of(error: Exception) -> int | None:
