@@ -95,6 +95,16 @@ def test_the_floor_goes_by_the_limit_of_a_control_group(composed, machine, monke
     assert memory_shortage(composed("LAUNCH_MIN_FREE_RAM=600MiB").plan).startswith("only 0.5 GiB")
 
 
+@pytest.mark.parametrize(
+    ("available", "limit", "is_low"), [(1, 16, True), (2, 16, False), (3, 512, True), (9, 512, False)]
+)
+def test_memory_is_low_under_both_a_tenth_and_four_gibibytes(available, limit, is_low):
+    from launcher.records.status import HostMemory
+    from launcher.supervise.memory_watch import _warning
+
+    assert ("nearly used up" in _warning(HostMemory(GIB, GIB, available * GIB, limit * GIB))) == is_low
+
+
 def test_the_metrics_tell_a_planned_restart_from_a_crash(machine):
     machine.config()
     machine.launch("a")
