@@ -10,10 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 from door_parts import needs_haproxy
-from harness import ENGINE, free_port, until
+from harness import ENGINE, REPO, free_port, until
 
 from launcher import api
+from launcher.config.names import Source
 from launcher.engines.diagnosis import diagnose
+from launcher.sweep.spec import Spec
 
 
 def errors(composition):
@@ -53,6 +55,10 @@ def test_another_model_on_the_demos_engine_keeps_its_own_sampling(machine):
     machine.write("profiles/mine.env", "MODEL=acme/chat\n")
     argv = " ".join(machine.json("show", "vllm-mine", code=0)["argv"])
     assert ("demo/bin/vllm serve acme/chat" in argv, "temperature" in argv) == (True, False)
+
+
+def test_a_sweep_of_the_demo_is_not_told_that_it_does_without():
+    assert Spec.load(Source("demo", str(REPO), str(REPO / "configs/site.env"))).warnings == ()
 
 
 def test_naming_the_same_root_keeps_the_site(machine):

@@ -68,7 +68,7 @@ class Settings:
     @classmethod
     def load(cls, source: names.Source, environ: Mapping[str, str] = os.environ) -> "Settings":
         """As the default site, the demo is only for set-ups whose files take their model from it."""
-        settings = cls._load(source, environ)
+        settings = cls.load_layers(source, environ)
         if not (demo := settings._default_demo(source)):
             return settings
         its_own = {entry.key: entry for entry in settings.history if entry.file == str(demo)}
@@ -76,7 +76,7 @@ class Settings:
         # On the demo's own engine, a profile may try another model.
         is_its_engine = settings.current.get("LAUNCH_ENGINE_CMD") is its_own.get("LAUNCH_ENGINE_CMD")
         if not any("_MODEL" in entry.reads for entry in (models if is_its_engine else models[-1:])):
-            settings = cls._load(source, environ, left_out=demo)
+            settings = cls.load_layers(source, environ, left_out=demo)
             settings.findings.warn("", "This set-up has its own model, so it does without the demo (--site demo).")
             return settings
         is_another_model = "_MODEL" in its_own and settings.get("MODEL") != its_own["_MODEL"].value
@@ -90,7 +90,10 @@ class Settings:
         return demo if source.site_name == "site" and self._users.get(demo) == {source.site} else None
 
     @classmethod
-    def _load(cls, source: names.Source, environ: Mapping[str, str], left_out: Path | None = None) -> "Settings":
+    def load_layers(
+        cls, source: names.Source, environ: Mapping[str, str] = os.environ, left_out: Path | None = None
+    ) -> "Settings":
+        """The site, the named files and the overrides. By itself this is for a sweep's file, which has no model."""
         root = Path(source.root)
         settings = cls(root, environ)
         config, *profiles = names.resolve(root, source.name)

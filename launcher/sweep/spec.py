@@ -71,7 +71,7 @@ class Spec:
     @classmethod
     def load(cls, source: Source) -> "Spec":
         path = names.find_named(Path(source.root, "configs/sweeps"), source.name, "sweep")
-        settings = Settings.load(replace(source, name=str(path)))
+        settings = Settings.load_layers(replace(source, name=str(path)))
         options.check_names(settings)
         lineup, spec = Lineup.read(settings, source, path), _read(settings, path)
         for key, entry in settings.current.items():
