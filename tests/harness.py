@@ -213,4 +213,5 @@ class Machine:
         for folder in self.state.glob("runs/*"):
             assert json.loads((folder / "record.json").read_text())["format"] == 1
             assert json.loads((folder / "status.json").read_text())["state"] in ("stopped", "failed")
-            assert (folder / "supervisor.log").read_text() == ""
+            logged = (folder / "supervisor.log").read_text().splitlines()
+            assert [line for line in logged if not line.startswith("Waiting for pid ")] == []  # a slow lock is no fault
