@@ -1,8 +1,9 @@
 """What can be wrong, and the exit code that says so."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
+Say = Callable[[str], None]  # This hears a note for the user.
 _MOST_FINDINGS = 200
 
 
@@ -36,7 +37,7 @@ BY_CODE = {kind.code: kind for kind in (LaunchError, ConfigError, NotRunning, Bu
 
 
 def combined(errors: list[LaunchError], done: Iterable[str] = ()) -> LaunchError:
-    """One error for several names. What will not pass by itself decides the exit code."""
+    """Return one error for several names. What will not pass by itself decides the exit code."""
     if len(errors) == 1 and not done:
         return errors[0]
     code = min(error.code for error in errors)
@@ -77,9 +78,17 @@ class Findings(list[Finding]):
             )
 
 
+def ignore(*_: object) -> None:
+    """This is a listener for a caller who wants no notes or progress."""
+
+
 def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:
-    """A sentence to append to a message, or nothing when no known word is near."""
+    """Return a sentence to append to a message, or nothing when no known word is near."""
     import difflib
 
     near = difflib.get_close_matches(word[:200], list(known), count, cutoff=0.6)
     return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+class Interrupted(BaseException):
+    """This ends a sweep early. No handler of ordinary errors catches it."""

@@ -1,20 +1,19 @@
 """The state folder: private or group-shared files, written atomically and versioned."""
 
 import dataclasses
-import enum
 import fcntl
-import functools
 import json
 import math
 import os
 import re
 import stat
 import time
-import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar
+
+import msgspec
 
 from launcher.errors import Busy, Damaged, LaunchError
 
@@ -30,10 +29,10 @@ def state_dir() -> Path:
 
 
 def share_like_parent(path: Path) -> None:
-    """Private, unless the folder above is group-writable: then that group gets the owner's rights."""
+    """Make the path private, unless the folder above is group-writable: then that group gets the owner's rights."""
     parent = path.parent.stat()
     shared = parent.st_mode & stat.S_IWGRP and path != state_dir()
-    with suppress(PermissionError):  # a colleague's file has the right mode already
+    with suppress(PermissionError):  # A colleague's file has the right mode already.
         if shared:
             os.chown(path, -1, parent.st_gid)
         path.chmod((0o2770 if shared else 0o700) if path.is_dir() else (0o660 if shared else 0o600))
@@ -48,18 +47,19 @@ def make_dir(path: Path) -> Path:
     return path
 
 
-def open_append(path: Path) -> int:
-    make_dir(path.parent)
+def open_append(path: Path, makes_folder: bool = True) -> int:
+    if makes_folder:
+        make_dir(path.parent)
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     share_like_parent(path)
     return descriptor
 
 
-def write_text(path: Path, text: str, mode: int | None = None, durable: bool = True) -> None:
+def write_text(path: Path, text: str, mode: int | None = None, durable: bool = True, makes_folder: bool = True) -> None:
     """Readers see the old content or the new, also after a crash or on a full disk."""
-    draft = make_dir(path.parent) / f".{path.name}.{os.urandom(4).hex()}"
+    draft = path.parent / f".{path.name}.{os.urandom(4).hex()}"
     try:
-        with open(open_append(draft), "w", encoding="utf-8", errors="surrogateescape") as file:
+        with open(open_append(draft, makes_folder), "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)
             file.flush()
             if durable:
@@ -78,9 +78,11 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, default=plain)
 
 
-def write_json(path: Path, value: Any, mode: int | None = None, durable: bool = True) -> None:
+def write_json(
+    path: Path, value: Any, mode: int | None = None, durable: bool = True, makes_folder: bool = True
+) -> None:
     fields = value if isinstance(value, dict) else dataclasses.asdict(value)
-    write_text(path, to_json({"format": FORMAT, **fields}, indent=1) + "\n", mode, durable)
+    write_text(path, to_json({"format": FORMAT, **fields}, indent=1) + "\n", mode, durable, makes_folder)
 
 
 def read_json(path: Path) -> Json:
@@ -95,7 +97,7 @@ def read_json(path: Path) -> Json:
 
 
 def read_lines(path: Path, most_bytes: int) -> Iterator[Json]:
-    """The objects at the end of a file of JSON lines. A line that is damaged, as by a full disk, is skipped."""
+    """Return the objects at the end of a file of JSON lines. A line that is damaged, as by a full disk, is skipped."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - most_bytes))
@@ -107,50 +109,21 @@ def read_lines(path: Path, most_bytes: int) -> Iterator[Json]:
             yield json.loads(line[0])
 
 
-_hints = functools.cache(get_type_hints)
-
-
-def decode(kind: type[T], data: Any) -> T:
-    """Rebuild a dataclass from JSON. Missing fields take their defaults, so old files still open."""
-    return cast(T, _decode(kind, data, is_strict=False))
-
-
-def validate(kind: type[T], data: Any, origin: object) -> T:
-    """As `decode`, but a missing or mistyped field is damage. A field named `extra` gets the unknown keys."""
+def decode(kind: type[T], data: Any, origin: object = "A stored value") -> T:
+    """Rebuild a dataclass from JSON. A missing field takes its default, so that old files still open."""
     try:
-        return cast(T, _decode(kind, data, is_strict=True))
-    except (TypeError, ValueError) as error:
-        raise Damaged(f"{origin} is damaged ({str(error).rpartition('__init__() ')[2]}).") from None
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise Damaged(f"{origin} is damaged ({error}).") from None
 
 
-def _decode(kind: Any, data: Any, is_strict: bool) -> Any:
-    origin, inner = get_origin(kind), get_args(kind)
-    if kind is Any or (data is None and (origin is types.UnionType or not is_strict)):
-        return data
-    if origin is types.UnionType:
-        return _decode(inner[0], data, is_strict)
-    if isinstance(kind, enum.EnumType):
-        return kind(data)
-    is_class = isinstance(kind, type) and dataclasses.is_dataclass(kind)
-    expected = dict if is_class else (list, tuple) if origin is tuple else (int, float) if kind is float else origin
-    if is_strict and not isinstance(data, expected or kind):
-        raise TypeError(f"unexpected value {str(data)[:40]!r}")
-    if is_class:
-        hints = _hints(kind)
-        fields = {key: _decode(hint, data[key], is_strict) for key, hint in hints.items() if key in data}
-        if is_strict and "extra" in hints:
-            fields["extra"] = {key: value for key, value in data.items() if key not in hints}
-        return kind(**fields)
-    if origin in (tuple, list):
-        return origin(_decode(inner[0], item, is_strict) for item in data)
-    if origin is dict:
-        return {key: _decode(inner[1], item, is_strict) for key, item in data.items()}
-    return data
+def load(kind: type[T], path: Path) -> T:
+    return decode(kind, read_json(path), path)
 
 
 @contextmanager
 def locked(folder: Path, wait: bool = True, patience: float = math.inf) -> Iterator[None]:
-    """An exclusive lock that ends with this process, however that ends. Raises Busy when patience runs out."""
+    """Hold an exclusive lock that ends with this process, however that ends. Raises Busy when patience runs out."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         began, has_told = time.monotonic(), False
@@ -186,7 +159,7 @@ def _lock_holder(descriptor: int) -> str:
 
 
 def digest(content: Any) -> str:
-    """SHA-256 of bytes, or of a value's canonical JSON."""
+    """Return SHA-256 of bytes, or of a value's canonical JSON."""
     import hashlib
 
     raw = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()

@@ -44,7 +44,7 @@ def size(text: str) -> int:
 
 
 def indices(text: str) -> list[int]:
-    """`5-9,15` as a list, in the order given."""
+    """Read `5-9,15` as a list, in the order given."""
     found: list[int] = []
     for part in re.split(r"[,\s]+", text.strip()):
         match = re.fullmatch(r"(\d+)(?:-(\d+))?", part)
@@ -75,13 +75,13 @@ def age(stamp: str) -> float:
 
 
 def clock(stamp: str) -> str:
-    """A stored time in this machine's zone, with its date unless it is today."""
+    """Return a stored time in this machine's zone, with its date unless it is today."""
     moment = datetime.fromisoformat(stamp).astimezone()
     return moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%Y-%m-%d %H:%M")
 
 
 def ranges(numbers: tuple[int, ...]) -> str:
-    """The reverse of `indices`."""
+    """This is the reverse of `indices`."""
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
     return ",".join(f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))

@@ -8,9 +8,9 @@ from launcher.plan.compose import compose
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, request):
     """Whatever a test leaves running has to stop cleanly."""
-    machine = Machine(tmp_path)
+    machine = Machine(tmp_path, forks=not {"private_network", "installed"} & set(request.fixturenames))
     yield machine
     try:
         if (machine.state / "runs").exists():

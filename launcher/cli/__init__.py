@@ -1,1 +1,1 @@
-"""Commands and rendering. Each command imports what it needs, since imports are most of our latency."""
+"""The commands. Each parses its options, calls `launcher.api`, and prints the result."""

@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from launcher import __version__
-from launcher.cli.commands import COMMANDS, FILES
+from launcher.cli.commands import COMMANDS
 
 _COMPLETING = "_LAUNCH_COMPLETE"
 _VALUED_OPTIONS = ("--root", "--site", "--set", "--gpus", "--name", "--replicas")
@@ -45,9 +45,9 @@ def build(only: str | None = None) -> typer.Typer:
         cls=Commands, callback=_top, no_args_is_help=True, pretty_exceptions_enable=False, add_completion=not only,
         context_settings={"help_option_names": _HELP},
     )  # fmt: skip
-    for name, panel in COMMANDS.items():
+    for name, (module, panel) in COMMANDS.items():
         if only in (None, name):
-            found = vars(importlib.import_module(f"launcher.cli.{FILES.get(name, name)}"))
+            found = vars(importlib.import_module(f"launcher.cli.{module}"))
             command = found.get(f"{name}_command") or found[name]
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, rich_help_panel=panel)

@@ -1,12 +1,12 @@
-"""The names of the commands, known without loading typer."""
+"""The names of the commands, which are known without loading typer."""
 
+# Each module of this package has the commands of one panel of `launch --help`.
 _PANELS = {
-    "Start": "up replay fetch",
-    "Understand": "list show explain diff check doctor gpus",
-    "Set up": "init import export demo overlay",
-    "Operate": "status logs stop restart ensure rollback hold release notify",
-    "Look back": "runs incident",
-    "Measure": "sweep report",
+    ("start", "Start"): "up replay fetch",
+    ("understand", "Understand"): "list show explain diff check doctor gpus",
+    ("setup", "Set up"): "init import export demo overlay",
+    ("operate", "Operate"): "status logs stop restart ensure rollback hold release notify",
+    ("history", "Look back"): "runs incident",
+    ("measure", "Measure"): "sweep report",
 }
-FILES = {"list": "list_", "import": "import_"}  # any other command is in the file of its name
-COMMANDS = {name: panel for panel, names in _PANELS.items() for name in names.split()}
+COMMANDS = {name: place for place, names in _PANELS.items() for name in names.split()}

@@ -8,32 +8,17 @@ import sys
 from launcher.cli.commands import COMMANDS
 from launcher.errors import ConfigError, LaunchError, UnknownConfig, did_you_mean
 
-_NO_START = ("--dry-run", "--foreground", "--help", "-h", "--version", "--install-completion", "--show-completion")
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # imports make no garbage, and looking for it slows them
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # Imports make no garbage, and looking for it slows them.
 
 
 def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["status"]:
         # The command that is typed and polled most answers before typer loads.
-        from launcher.cli.status_view import answer_quickly
+        from launcher.cli.status import answer_quickly
 
         if (code := answer_quickly(arguments[1:])) is not None:
             return code
-    if arguments and not set(arguments) & ({*COMMANDS, *_NO_START} - {"up"}):
-        from launcher.supervise.interpreter import started_ahead
-
-        with started_ahead():
-            return _parse_and_run(arguments)
-    return _parse_and_run(arguments)
-
-
-def _parse_and_run(arguments: list[str]) -> int:
     try:
-        if len(arguments) == 1 and arguments[0] not in COMMANDS and not arguments[0].startswith("-"):
-            # There is nothing to parse, and typer would hold up the engine by a tenth of a second.
-            from launcher.cli.outcome import start_plainly
-
-            return start_plainly(arguments[0])
         from launcher.cli.app import run
 
         return run(arguments)
@@ -60,4 +45,4 @@ def main() -> None:
     except (LaunchError, OSError, UnicodeError) as error:
         print(f"error: {error}", file=sys.stderr)
         code = getattr(error, "code", 1)
-    os._exit(code)  # tearing the interpreter down takes longer than most commands
+    os._exit(code)  # Tearing the interpreter down takes longer than most commands.

@@ -1,36 +1,191 @@
-"""`launch status`."""
+"""`launch status` as text, JSON or metrics, for this host or several. It answers without loading typer."""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING
 
-import typer
+from launcher import storage, units
+from launcher.api import monitoring
+from launcher.cli.output import coloured, listed, print_json, say, shortened, table
+from launcher.errors import NotRunning
+from launcher.state import rows
+from launcher.state.status import HostMemory
+from launcher.storage import Json
 
-from launcher.cli.common import AnyRoot, AnySite, AsJson, Running
-from launcher.errors import ConfigError
+if TYPE_CHECKING:
+    from launcher.oncall.hosts import Answer
+
+HOSTS = "LAUNCH_HOSTS"
 
 
-def status(
-    name: Running = None,
-    as_json: AsJson = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date.")] = False,
-    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics for a textfile collector.")] = False,
-    root: AnyRoot = None,
-    site: AnySite = None,
-    hosts: Annotated[
-        str | None,
-        typer.Option(metavar="A,B", help="Ask these hosts over ssh. Default: $LAUNCH_HOSTS; '' for this one."),
-    ] = None,
-) -> None:
-    """Show what is live or should be. Exits 0 if all is ready, 1 if not, and 3 if nothing runs.
+def answer_quickly(arguments: list[str]) -> int | None:
+    """Return None where the arguments need the full parser."""
+    names = [word for word in arguments if word != "--json"]
+    if len(names) > 1 or any(word.startswith("-") for word in names) or os.environ.get(HOSTS):
+        return None
+    return show_status(names[0] if names else None, "json" if "--json" in arguments else "text")
 
-    Example: launch status --watch
-    """
-    from launcher.cli import status_view as view
-    from launcher.oncall.fleet import parse_hosts
 
-    if watch + as_json + prometheus > 1:
-        raise ConfigError("Choose one of --watch, --json and --prometheus.")
-    asked = parse_hosts(os.environ.get(view.HOSTS, "") if hosts is None else hosts)
-    if watch:
-        view.watch(name, asked)
-    raise typer.Exit(view.show(name, "prometheus" if prometheus else "json" if as_json else "text", asked))
+def show_status(name: str | None, form: str, hosts: str = "") -> int:
+    """Print the status, and return the exit code."""
+    rows, notes, rendered = _view(name, form, hosts)
+    if form == "json":
+        print_json(rows)
+        say(*notes)
+    else:
+        print(rendered)
+    states = {row["state"] for row in rows} - {"stopped"}
+    return 0 if states == {"ready"} or form == "prometheus" else 1 if states else NotRunning.code
+
+
+def _view(name: str | None, form: str, hosts: str) -> tuple[list[Json], list[str], str]:
+    if not hosts:
+        rows, notes = monitoring.status_here(name)
+        return rows, notes, prometheus(rows) if form == "prometheus" else text(rows, notes, name)
+    from launcher.oncall import metrics
+
+    answers = monitoring.status_of_hosts(hosts, name)
+    rows = [row for answer in answers for row in answer.shown_rows]
+    notes = [f"{answer.host}: {note}" for answer in answers for note in answer.notes]
+    if form == "prometheus":
+        hosts_up = {answer.host: not answer.problem for answer in answers}
+        return rows, notes, metrics.render([row for row in rows if hosts_up[row["host"]]], hosts_up)
+    return rows, notes, "\n".join([of_hosts(answers), *notes])
+
+
+def text(rows: list[Json], notes: list[str], name: str | None = None) -> str:
+    lines = [line for row in rows for line in of_row(row)] + notes
+    return "\n".join(lines if rows or name else ["Nothing is running.", *lines])
+
+
+def prometheus(rows: list[Json]) -> str:
+    from launcher.oncall import metrics
+
+    return metrics.render(rows)
+
+
+def watch_status(name: str | None, hosts: str = "") -> None:
+    import time
+
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        while True:
+            rendered = _view(name, "text", hosts)[2]
+            view = Text.from_ansi(f"{time.strftime('%H:%M:%S')}  (Ctrl-C leaves)\n{rendered}")
+            if live.console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                print(view.plain, flush=True)
+            time.sleep(5 if hosts else 1)  # Each look at a host is a login there.
+
+
+def of_row(row: Json) -> list[str]:
+    copies, door, standby = rows.replicas(row), row.get("door"), row.get("standby")
+    details = [("reason", row["reason"]), ("phase", row["phase"])]
+    details += [("warning", text) for text in (row.get("warnings") or {}).values()]
+    if row["started_at"]:
+        details.append(("run", f"{row['run_id']}, since {units.clock(row['started_at'])}, {row['restarts']} restarts"))
+    if changed := row.get("changed_files"):
+        details.append(("changed", f"{listed(changed)} since the start. See: launch diff {row['name']}"))
+    details += [("--set", shortened(text)) for text in row.get("overrides") or ()]
+    if door:
+        details.append(("door", f"pid {door['pid']}, {door['waiting'] or 0} waiting" if door["pid"] else "not running"))
+    if standby:
+        memory = f", {units.gib(standby['memory'])} of memory" if standby.get("memory") else ""
+        details.append(("standby", f"{standby['kind']}, {standby['state']}{memory}"))
+    lines = [f"{row['name']}  {coloured(row['state'])}  {row['url']}"]
+    if len(copies) < 2:
+        return lines + _indented(details + _of_engine(row), "  ")
+    lines += _indented(details, "  ")
+    for at, replica in enumerate(copies):
+        title = f"replica {replica.get('replica', at)}"
+        lines.append(f"  {title:<10} {coloured(replica['state'])}  {replica['url']}  run {replica['run_id']}")
+        lines += _indented([("reason", replica.get("reason", "")), *_of_engine(replica)], "    ")
+    return lines
+
+
+def _indented(details: list[tuple[str, str]], indent: str) -> list[str]:
+    return [f"{indent}{key:<10} {value}" for key, value in details if value]
+
+
+def _of_engine(row: Json) -> list[tuple[str, str]]:
+    health = rows.health(row)
+    latency = {"to the first token": health.get("ttft_ms"), "a token": health.get("tpot_ms")}
+    programs = [
+        f"{p['name']} {p['pid'] or '-'}{' on ' + p['node'] if p.get('node') else ''} {p['state']}"
+        for p in row["processes"]
+    ]
+    load = [f"{health[key]:g} {key}" for key in ("running", "waiting") if health.get(key) is not None]
+    load += [f"KV cache {health['kv_usage']:.0%}"] if health.get("kv_usage") is not None else []
+    drafts = [f"{health['acceptance']:.0%} accepted"] if health.get("acceptance") is not None else []
+    drafts += [f"{name} {count}" for name, count in (health.get("proxy") or {}).items()]
+    memory = [_memory(gpu) for gpu in health.get("gpu_memory", ()) if gpu["total"]]
+    return [
+        ("serving", _serving(row)),
+        ("latency", ", ".join(f"{_time(value)} {what}" for what, value in latency.items() if value is not None)),
+        ("load", ", ".join(load)),
+        ("drafts", ", ".join(drafts)),
+        ("processes", ", ".join(programs)),
+        ("memory", _host_memory(row)),
+        ("GPUs", ", ".join(memory or map(str, row["gpus"]))),
+    ]
+
+
+def _host_memory(row: Json) -> str:
+    if not (fields := rows.host_memory(row)):
+        return ""
+    figures = storage.decode(HostMemory, fields)
+    return f"{figures.node}: {figures.in_words()}" if figures.node else figures.in_words()
+
+
+def _serving(row: Json) -> str:
+    if rows.health(row).get("asleep"):
+        return "asleep"
+    return {True: "yes", False: "NO", None: "unknown"}[rows.is_serving(row)]
+
+
+def _time(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return ""
+    return f"{milliseconds:.0f} ms" if milliseconds < 1000 else f"{milliseconds / 1000:.1f} s"
+
+
+def _memory(gpu: Json) -> str:
+    """A card's use is everybody's, so a run's own part is named where it is known."""
+    card = f"{units.gib(gpu['used'])} of {units.gib(gpu['total'])}"
+    if gpu.get("own") is None:
+        return f"{gpu['index']}: {card} in use on the card"
+    return f"{gpu['index']}: {units.gib(gpu['own'])} (the card: {card})"
+
+
+def of_hosts(answers: list["Answer"]) -> str:
+    header = ("HOST", "NAME", "STATE", "SERVING", "FIRST TOKEN", "PER TOKEN", "QUEUE", "RESTARTS", "NOTE")
+    lines: list[list[object]] = []
+    for answer in answers:
+        if not answer.rows:
+            state = "unreachable" if answer.problem else "idle"
+            lines.append([answer.host, "-", state, *[""] * 5, answer.problem or "nothing is running"])
+        lines += [[answer.host, *_cells(row)] for row in answer.rows]
+    return table(header, lines)
+
+
+def _cells(row: Json) -> list[object]:
+    """Make a row. It shows, of several replicas, the worst latency and the whole queue."""
+    engines = [rows.health(engine) for engine in rows.replicas(row) or [row]]
+
+    def known(key: str) -> list[float]:
+        return [health[key] for health in engines if health.get(key) is not None]
+
+    waiting = [*known("waiting"), *filter(None, [(row.get("door") or {}).get("waiting")])]
+    notes = [row.get("reason") or row.get("phase"), *(row.get("warnings") or {}).values()]
+    notes += [note for key, note in (("hold", "held"), ("changed_files", "files changed")) if row.get(key)]
+    return [
+        row["name"],
+        row["state"],
+        _serving(row),
+        *(_time(max(known(key), default=None)) for key in ("ttft_ms", "tpot_ms")),
+        f"{sum(waiting):g}" if waiting else "",
+        row.get("restarts"),
+        shortened("; ".join(filter(None, notes))),
+    ]

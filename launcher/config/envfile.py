@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 2**20
 _MOST_ERRORS = 20
 _REFUSED = {
     r"\x00": "a NUL byte, which no value can hold. Save the file as UTF-8.",
-    r"(?<![^\S\n])[^\S\n]{1001}": "past the limit of 1,000 blanks in a row.",  # dotenv takes quadratic time on them
+    r"(?<![^\S\n])[^\S\n]{1001}": "past the limit of 1,000 blanks in a row.",  # dotenv takes quadratic time on them.
 }
 _HEAD = re.compile(r"(?:export[ \t]+)?([A-Za-z_][A-Za-z0-9_]*)[ \t]*(\+?)=")
 
@@ -88,6 +88,6 @@ def _statement(text: str, start: int, line: int) -> tuple[Statement, int]:
 
 
 def summary(path: Path) -> str:
-    """The comment that a file opens with."""
+    """Return the comment that a file opens with."""
     first = read_bytes(path).decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
     return first.lstrip("#").strip() if first.startswith("#") else ""

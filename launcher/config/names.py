@@ -17,9 +17,9 @@ class Source:
 
     name: str
     root: str
-    site: str = ""  # the site's file; empty where there is none
+    site: str = ""  # This is the site's file; empty where there is none.
     sets: tuple[str, ...] = ()
-    without: tuple[str, ...] = ()  # profiles to leave out, also where LAUNCH_USE brings them in
+    without: tuple[str, ...] = ()  # Profiles to leave out, also where LAUNCH_USE brings them in.
     secret_sets: tuple[str, ...] = ()  # keys among `sets` whose values were made from a secret
 
     @property
@@ -46,7 +46,7 @@ def find_site(root: Path, given: str | None = None) -> str:
 
 
 def find_named(folder: Path, name: str, kind: str) -> Path:
-    """NAME.env in the folder, or the file that a path names."""
+    """Return NAME.env in the folder, or the file that a path names."""
     if name.endswith(".env") and os.path.exists(name):
         return Path(name).resolve()
     if name.removesuffix(".env") in (known := files_in(folder)):
@@ -68,7 +68,7 @@ def profiles(root: Path) -> dict[str, Path]:
 
 
 def resolve(root: Path, name: str) -> list[Path]:
-    """The config's file, then the profiles' from left to right."""
+    """Return the config's file, then the profiles' from left to right."""
     if name.endswith(".env") or "/" in name:
         if not os.path.exists(name):
             raise ConfigError(f"There is no file {name}.")
@@ -87,7 +87,7 @@ def resolve(root: Path, name: str) -> list[Path]:
 
 
 def reordered_config(root: Path, name: str) -> str | None:
-    """A config whose name has the same words in another order, and so may mean more."""
+    """Return a config whose name has the same words in another order, and so may mean more."""
     known = configs(root)
     if name in known:
         return None

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping
 from launcher.storage import digest
 
 MASK = "<secret>"
-NOTIFY = "LAUNCH_NOTIFY"  # its URLs carry their tokens anywhere, not only as passwords
+NOTIFY = "LAUNCH_NOTIFY"  # This is its URLs carry their tokens anywhere, not only as passwords.
 ON_EVENT = "LAUNCH_ON_EVENT"
-CONTROL_KEY = "LAUNCH_CONTROL_KEY"  # the launcher makes this one up, and nobody else knows it
-_API_KEYS = ("API_KEY", "VLLM_API_KEY")  # each word of these is a key
+CONTROL_KEY = "LAUNCH_CONTROL_KEY"  # The launcher makes this one up, and nobody else knows it.
 _ENDING = (
     r"(?:_(?:KEY|TOKEN|PWD|DSN|COOKIE|AUTH|CREDENTIAL)|(?<!ALLOWED)_HEADERS|(?:DB|SQL|REDIS|SMTP|PROXY|ADMIN)_?PASS"
     r"|SECRET|PASSWORD|PASSWD|PASSPHRASE|APIKEY|API_KEYS|CONNECTION_STRING|WEBHOOK(?:_URL)?)"
@@ -24,7 +23,7 @@ _MEMBER = (
 SECRET_MEMBER = re.compile(rf"{_MEMBER}$|^token$", re.IGNORECASE)
 _IN_JSON = re.compile(rf'(?:{_MEMBER}|"token)"\s*:\s*(?:"((?:\\.|[^"\\])+)"|(\d+))', re.IGNORECASE)
 _IN_PAIRS = re.compile(rf"""(?:{_MEMBER}|[?&](?:token|sig|signature|key))=([^\s;,&"']+)""", re.IGNORECASE)
-_SHORTEST_SEARCHED = 6  # shorter values would match innocent text
+_SHORTEST_SEARCHED = 6  # Shorter values would match innocent text.
 _URL = re.compile(r"\b\w{1,32}://[^\s,]+")
 SECRET_OPTION = re.compile(r"--(?:api[-_]key|hf[-_]token)[ =]")
 _IN_TEXT = re.compile(rf"((?:{_ENDING}|{NOTIFY}|{ON_EVENT})[ \t]*\+?=|{SECRET_OPTION.pattern}).+")
@@ -39,18 +38,18 @@ def is_secret(key: str) -> bool:
 
 
 def embedded(value: str) -> list[str]:
-    """The secrets inside a URL, JSON, or a list of pairs such as a connection string."""
+    """Return the secrets inside a URL, JSON, or a list of pairs such as a connection string."""
     members = (text or number for text, number in _IN_JSON.findall(value))
     found = [*URL_PASSWORD.findall(value), *members, *_IN_PAIRS.findall(value)]
     return [text for text in found if text != MASK and not text.startswith("$")]
 
 
 def parts(values: Mapping[str, str]) -> list[str]:
-    """These secrets, and the parts of them that a program uses, and so may log, by themselves."""
+    """Return these secrets, and the parts of them that a program uses, and so may log, by themselves."""
     found = list(values.values())
     for name, value in values.items():
         found += embedded(value) + [login.partition(":")[2] for login in URL_PASSWORD.findall(value)]
-        if name in _API_KEYS:
+        if name.endswith("API_KEY"):  # Each word is a key.
             found += value.split()
         if name.endswith("_HEADERS"):
             found += [re.split(r"[=: ]|%20", header.strip().rstrip("="))[-1] for header in value.split(",")]
@@ -58,13 +57,16 @@ def parts(values: Mapping[str, str]) -> list[str]:
 
 
 def in_environment(environ: Mapping[str, str]) -> list[str]:
-    """What to hide of an environment that programs inherit, whether or not the Plan knows of it."""
+    """Return what to hide of an environment that programs inherit, whether or not the Plan knows of it."""
     named = parts({name: value for name, value in environ.items() if is_secret(name)})
     return named + [secret for value in environ.values() for secret in embedded(value)]
 
 
 def searchable(values: Iterable[str]) -> list[str]:
-    """Longest first, each also as programs quote it. A list's URLs count by themselves."""
+    """Return the texts to search for: longest first, each also as programs quote it.
+
+    A list's URLs count by themselves.
+    """
     texts = {text for value in values for text in (value, *_URL.findall(value)) if len(text) >= _SHORTEST_SEARCHED}
     return sorted({spelling for text in texts for spelling in _spellings(text)}, key=len, reverse=True)
 
@@ -97,7 +99,7 @@ def redact_comments(text: str) -> str:
 
 
 def digests(values: Mapping[str, str]) -> dict[str, str]:
-    """For comparing a user's secrets with those of a supervisor."""
+    """Make digests for comparing a user's secrets with those of a supervisor."""
     return {key: digest(value) for key, value in values.items() if key != CONTROL_KEY}
 
 

@@ -29,7 +29,7 @@ _NEVER_FROM_CALLER = ("LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "EXTRA_ARGS")
 class Assignment:
     key: str
     value: str
-    words: str  # the value with its inner quotes kept, for splitting into a command
+    words: str  # This is the value with its inner quotes kept, for splitting into a command.
     file: str
     line: int
     where: str
@@ -38,7 +38,7 @@ class Assignment:
     appends: bool = False
     removes: bool = False
     span: tuple[int, int] = (0, 0)
-    has_unset_parts: bool = False  # a variable without a default expanded to nothing
+    has_unset_parts: bool = False  # This is a variable without a default expanded to nothing.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Settings:
         return settings
 
     def _default_demo(self, source: names.Source) -> Path | None:
-        """The demo's file, if only `configs/site.env` has brought it in."""
+        """Return the demo's file, if only `configs/site.env` has brought it in."""
         demo = (self.root / "configs/sites/demo.env").resolve()
         return demo if source.site_name == "site" and self._users.get(demo) == {source.site} else None
 
@@ -93,7 +93,10 @@ class Settings:
     def load_layers(
         cls, source: names.Source, environ: Mapping[str, str] = os.environ, left_out: Path | None = None
     ) -> "Settings":
-        """The site, the named files and the overrides. By itself this is for a sweep's file, which has no model."""
+        """Load the site, the named files and the overrides.
+
+        By itself this is for a sweep's file, which has no model.
+        """
         root = Path(source.root)
         settings = cls(root, environ)
         config, *profiles = names.resolve(root, source.name)
@@ -119,7 +122,7 @@ class Settings:
         return self.current[key].where if key in self.current else ""
 
     def parse(self, key: str, parser: Callable[[str], T], default: Default, as_words: bool = False) -> T | Default:
-        """A typed value. A bad one becomes a finding, so that the other checks still run."""
+        """Return a typed value. A bad one becomes a finding, so that the other checks still run."""
         if not self.get(key):
             return default
         entry = self.current[key]
@@ -136,7 +139,7 @@ class Settings:
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
     def is_hidden(self, entry: Assignment) -> bool:
-        """A secret, something made from one, or a `_HELPER` that one is made from."""
+        """Return whether it is a secret, something made from one, or a `_HELPER` that one is made from."""
         if any(name in self._secret_sets for name in (entry.key, *entry.reads)):
             return True
         if any(map(secrets.is_secret, (entry.key, *entry.reads))) or _holds_secret(entry):
@@ -259,9 +262,9 @@ class Settings:
 
 
 def _holds_secret(entry: Assignment) -> bool:
-    """Whatever its key is called."""
+    """Return whether it holds a secret, whatever its key is called."""
     if entry.key == secrets.ON_EVENT and entry.value.lstrip().startswith(("http://", "https://")):
-        return True  # a webhook's token may be anywhere in its URL
+        return True  # A webhook's token may be anywhere in its URL.
     is_command = entry.key.endswith(("_ARGS", "_CMD"))
     return bool(secrets.embedded(entry.value) or (is_command and secrets.SECRET_OPTION.search(entry.value)))
 

@@ -116,7 +116,7 @@ class ValueParser:
         return character
 
     def _double_quoted(self, closer: str) -> tuple[Part, ...]:
-        """Up to the closing quote, or to the brace that ends a `${X:-…}` within quotes."""
+        """Read up to the closing quote, or to the brace that ends a `${X:-…}` within quotes."""
         parts: list[Part] = []
         while self._peek() != closer:
             if not self._peek():

@@ -25,7 +25,7 @@ _PLUGIN = Path(__file__).with_name("plugin")
 
 
 def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
-    """Safe to repeat, and to interrupt."""
+    """Install the demo. This is safe to repeat, and to interrupt."""
     _install_engine(folder, free_bytes, say)
     composition = compose(Source("vllm", str(SHIPPED), find_site(SHIPPED, "demo")))
     composition.findings.raise_errors()
@@ -51,7 +51,7 @@ def _install_engine(folder: Path, free_bytes: int, say: Callable[[str], None]) -
     uv = find_uv_bin()
     pip = [uv, "pip", "install", "--python", python, "--compile-bytecode"]
     with storage.locked(folder), tempfile.TemporaryDirectory() as scratch:
-        plugin = str(shutil.copytree(_PLUGIN, Path(scratch, "plugin")))  # building writes beside the source
+        plugin = str(shutil.copytree(_PLUGIN, Path(scratch, "plugin")))  # Building writes beside the source.
         steps = {
             f"Making an environment in {folder}": [
                 uv,

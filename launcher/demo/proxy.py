@@ -14,7 +14,7 @@ GUESS_EVERY = 8  # so that the draft counters keep moving on text that never rep
 
 
 def draft(context: list[int], depth: int) -> list[int]:
-    """What followed the longest earlier occurrence of the context's end. A short match earns a short draft."""
+    """Return what followed the longest earlier occurrence of the context's end. A short match earns a short draft."""
     best_length, best_end = 0, 0
     for end in range(len(context) - 2, -1, -1):
         length = 0

@@ -10,8 +10,8 @@ from pathlib import Path
 from string import Template
 
 from launcher import storage
-from launcher.door.control import Server
-from launcher.guard.sent.launch_guard import DEVELOPMENT
+from launcher.door.protocol import Server
+from launcher.engines.registry import CONTROL_PATHS
 from launcher.plan.model import Door
 
 # Read at once: an upgrade of the launcher may replace them on disk.
@@ -37,7 +37,7 @@ class Setup:
 
     door: Door
     host: str
-    pem: str = ""  # the certificate and its key
+    pem: str = ""  # This is the certificate and its key.
     key_digest: str = ""
 
     @property
@@ -55,13 +55,16 @@ def server_options(server: Server, backend: str) -> str:
     if backend == "engines":
         # Whoever sees an engine die takes it out before its request is sent again. Its /health brings it back.
         words += " check inter 24h fastinter 50ms downinter 50ms rise 1 fall 1"
-        words += " observe layer7 error-limit 1 on-error mark-down" + " check-ssl" * server.tls
+        words += " observe layer7 error-limit 1 on-error mark-down"
+        if server.tls:
+            words += " check-ssl"
     return words
 
 
 def _reply(status: int, kind: str, message: str) -> str:
     body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": status}})
-    return f"content-type application/json string '{body}'" + (f" hdr Retry-After {_RETRY_AFTER}" * (status == 503))
+    reply = f"content-type application/json string '{body}'"
+    return f"{reply} hdr Retry-After {_RETRY_AFTER}" if status == 503 else reply
 
 
 def _server_lines(servers: Iterable[Server], backend: str) -> str:
@@ -83,13 +86,13 @@ def render(setup: Setup, servers: list[Server], refusing: bool, descriptors: dic
         connections=2 * clients + 10,
         buffer=REPLAYABLE_BYTES + 2**14,
         wait=int(setup.door.wait * 1000),
-        places=min(setup.door.queue, clients * 3 // 4),  # the excess must still get in, to be told
+        places=min(setup.door.queue, clients * 3 // 4),  # The excess must still get in, to be told.
         refusing=int(refusing),
         listener=descriptors["listener"],
         admin=descriptors["admin"],
         script=f"/proc/self/fd/{descriptors['script']}",
         tls=tls + (' ciphers "$DOOR_CIPHERS"' if setup.door.ciphers else "") if setup.pem else "",
-        development=DEVELOPMENT,
+        development=CONTROL_PATHS,
         engines=_server_lines(servers, "engines"),
         probes=_server_lines(servers, "probes"),
     )

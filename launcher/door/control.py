@@ -3,78 +3,31 @@
 import os
 import signal
 import sys
-import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher import storage
+from launcher.door.protocol import REFUSING, SOCKET, Server, View, folder, lease_id
 from launcher.errors import Busy, ConfigError, LaunchError
 from launcher.host import processes, unix_sockets
-from launcher.records.runs import names_in
 from launcher.storage import Json
 
 if TYPE_CHECKING:
     from launcher.door.configuration import Setup
     from launcher.plan.model import Plan
 
-SOCKET, REFUSING = "keeper.sock", "refusing"
-_PATIENCE = 30  # longer than the keeper waits for a frozen HAProxy
-
-
-@dataclass(frozen=True)
-class View:
-    """The counters are since the door opened."""
-
-    pid: int  # HAProxy's
-    keeper_pid: int
-    waiting: int = 0
-    waited: int = 0
-    waited_seconds: float = 0
-    failed: int = 0
-    died_at: float = 0  # the last time that HAProxy died
-    cut: int | None = None  # the requests that it had then, if that is known
-
-
-@dataclass(frozen=True)
-class Server:
-    """An engine, as the door knows it."""
-
-    run_id: str
-    address: str
-    port: int
-    tls: bool = False
-    is_admitted: bool = False
-    process: processes.Identity | None = None  # where it is on this machine
-
-    @property
-    def name(self) -> str:
-        return f"{storage.digest([self.run_id, self.address])[:12]}-{self.port}"
-
-
-def folder(port: int) -> Path:
-    return storage.state_dir() / "doors" / str(port)
-
-
-def lease_id(port: int) -> str:
-    """Also the marker of the door's processes."""
-    return f"door-{port}-{storage.digest(str(storage.state_dir()))[:12]}"
-
-
-def ports() -> list[int]:
-    """The doors of this state folder, open or dead."""
-    return sorted(int(name) for name in names_in("doors") if name.isdecimal())
+_PATIENCE = 30  # Longer than the keeper waits for a frozen HAProxy.
 
 
 def _ask(port: int, do: str, timeout: float = _PATIENCE, **arguments: Any) -> Json | None:
-    """None where no keeper answers."""
+    """Return None where no keeper answers."""
     return unix_sockets.ask(folder(port) / SOCKET, timeout, {"do": do, **arguments})
 
 
 def view(port: int) -> View | None:
-    """None unless both the keeper and HAProxy are there."""
+    """Return None unless both the keeper and HAProxy are there."""
     reply = _ask(port, "view", timeout=3)
     return storage.decode(View, reply) if reply and reply["pid"] else None
 
@@ -108,9 +61,7 @@ def _ensure_keeper(port: int, name: str) -> None:
         log = storage.open_append(history.log_path(port))
         argv = [sys.executable, "-P", "-Xutf8", "-m", "launcher.door.main", str(port)]
         with open(log, "ab"), open(os.devnull) as nothing, unix_sockets.listen_at(folder(port) / SOCKET) as listener:
-            daemon = argv, env, nothing.fileno(), log, listener.fileno()
-            if not owners.start_in_owner(name, *daemon):
-                owners.start_here(*daemon)
+            owners.start_daemon(name, argv, env, nothing.fileno(), log, listener.fileno())
 
 
 def _open(plan: "Plan", port: int, setup: "Setup", is_revival: bool) -> None:
@@ -126,7 +77,7 @@ def _open(plan: "Plan", port: int, setup: "Setup", is_revival: bool) -> None:
 
 
 def ensure_open(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
-    """Opens it, mends it, or gives it this whole Plan's settings, without failing a request."""
+    """Open the door, repair it, or give it this whole Plan's settings, without failing a request."""
     setup, is_new = _setup(plan, secrets), not folder(port).exists()
     storage.make_dir(folder(port))
     try:
@@ -138,19 +89,19 @@ def ensure_open(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
 
 
 def revive(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
-    """For a supervisor that finds the keeper dead. A door that was closed stays closed."""
+    """A supervisor calls this when it finds the keeper dead. A door that was closed stays closed."""
     with suppress(FileNotFoundError):
         _open(plan, port, _setup(plan, secrets), is_revival=True)
 
 
-def steer(port: int, server: Server, insist: bool = False) -> int | None:
-    """Admits or withdraws an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
-    reply = _ask(port, "steer", server=server, insist=insist)
+def steer(port: int, server: Server, force: bool = False) -> int | None:
+    """Admit or withdraw an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
+    reply = _ask(port, "steer", server=server, insist=force)
     return reply.get("in_flight", 0) if reply and reply["is_set_up"] and reply["pid"] else None
 
 
 def claim_death(port: int, died_at: float) -> bool:
-    """True for the first of the replicas' supervisors to ask, so that one death is one page."""
+    """Return true for the first of the replicas' supervisors to ask, so that one death is one page."""
     try:
         (folder(port) / f"died-{died_at}").touch(exist_ok=False)
     except OSError as error:
@@ -180,13 +131,6 @@ def close(port: int) -> None:
         with suppress(OSError):  # so that no supervisor revives it meanwhile
             lock.enter_context(storage.locked(folder(port), patience=_PATIENCE))
         _ask(port, "close", timeout=5)
-        deadline = time.monotonic() + _PATIENCE
-        while left := processes.family(lease_id(port), ()):
-            if time.monotonic() > deadline:
-                raise Busy(f"The door on port {port} does not end: {processes.describe(left[0].pid)}.")
-            for process in left:
-                with suppress(PermissionError):
-                    process.signal(signal.SIGKILL)
-            time.sleep(0.01)
+        processes.kill_family(lease_id(port))
         shutil.rmtree(folder(port), ignore_errors=True)
     leases.release(lease_id(port))

@@ -11,8 +11,8 @@ from pathlib import Path
 from launcher import storage
 from launcher.door import configuration, history
 from launcher.door.configuration import Setup
-from launcher.door.control import Server
 from launcher.door.history import Requests
+from launcher.door.protocol import Server
 from launcher.errors import ConfigError
 from launcher.host import processes, unix_sockets
 from launcher.host.processes import Identity
@@ -20,7 +20,7 @@ from launcher.host.processes import Identity
 _PATIENCE = 10  # one that is silent for this long is frozen
 _PROMPT = b"\n> "
 _ADMIN = "admin.sock"
-# Or glibc gives the large buffers back after each burst, and the next pays for the page faults.
+# Without these, glibc frees the large buffers after each burst, and the next pays for the page faults.
 _REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**29), "MALLOC_ARENA_MAX": "1"}
 
 
@@ -100,12 +100,12 @@ class Haproxy:
         return list(csv.DictReader(self._ask(f"show stat {proxy} {kind} -1").splitlines()))
 
     def _count(self) -> tuple[int, int]:
-        """The requests that have failed so far, and those that it has now."""
+        """Return the requests that have failed so far, and those that it has now."""
         row = self._rows("replay", 2)[0]
         return int(row["hrsp_5xx"]) + int(row["srv_abrt"]), int(row["scur"])
 
     def sample(self) -> Requests:
-        """What has happened since the last one."""
+        """Return what has happened since the last one."""
         waiting, waited, seconds, longest = self._ask("take waiting").split()
         before, self.waiting = self._failed, int(waiting)
         self._failed, self.in_flight = self._count()
@@ -128,7 +128,7 @@ class Haproxy:
         return int(row["lastchg"]) if row.get("status") == "DOWN" else 0
 
     def steer(self, server: Server) -> None:
-        """Requests in flight go on."""
+        """Admit or withdraw an engine. Its requests in flight go on."""
         is_new = not self._row(server)
         for backend in ("engines", "probes"):
             if is_new:

@@ -9,6 +9,7 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from launcher import storage
+from launcher.errors import Damaged
 
 _LARGEST_FILE = 2**22
 
@@ -46,18 +47,18 @@ def add(port: int, requests: Requests) -> None:
 
 
 def between(port: int, start: float, end: float = math.inf) -> Requests:
-    """By the door's samples, which are a second apart at most."""
+    """Sum the requests by the door's samples, which are a second apart at most."""
     total = Requests()
     with suppress(OSError):
         for sample in storage.read_lines(events_path(port), 2 * _LARGEST_FILE):
-            with suppress(KeyError, TypeError):
+            with suppress(KeyError, TypeError, Damaged):
                 if start <= sample["at"] <= end:
                     total += storage.decode(Requests, sample)
     return total
 
 
 def cap(port: int) -> None:
-    """Keeps the newer half of a file that has grown too large, in place, since HAProxy holds the log open."""
+    """Keep the newer half of a file that has grown too large, in place, since HAProxy holds the log open."""
     for path in (log_path(port), events_path(port)):
         with suppress(OSError):
             if path.stat().st_size > _LARGEST_FILE:

@@ -1,5 +1,7 @@
 """What keeps one door: its socket, its lease and its servers, with an HAProxy that is replaced when need be."""
 
+import ctypes
+import errno
 import os
 import socket
 import time
@@ -8,18 +10,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from launcher import storage, units
-from launcher.door import control, history, refusal, sockets
+from launcher.door import history, protocol
 from launcher.door.configuration import Setup
-from launcher.door.control import Server
 from launcher.door.haproxy import Haproxy
 from launcher.door.history import Requests
-from launcher.errors import Busy, LaunchError
-from launcher.host import leases, ports
+from launcher.door.protocol import Server
+from launcher.errors import Busy, ConfigError, LaunchError
+from launcher.host import leases, ports, processes
 from launcher.host.leases import Lease
 from launcher.host.processes import Identity, boot_id
 from launcher.plan.placement import port_obstacle
+from launcher.state import holds, runs
+from launcher.state.runs import Run
+from launcher.state.status import State
 
 _BRIEFLY = 2.0
+_BACKLOG = 4096
+_SYS_PIDFD_GETFD = 438
 
 
 @dataclass
@@ -29,8 +36,8 @@ class Saved:
     servers: dict[str, Server] = field(default_factory=dict)
     requests: Requests = field(default_factory=Requests)
     boot: str = field(default_factory=boot_id)
-    died_at: float = 0  # HAProxy's last death
-    cut: int | None = None  # the requests that it had at the last look
+    died_at: float = 0  # HAProxy's last death.
+    cut: int | None = None  # This is the requests that it had at the last look.
 
 
 def say(message: str) -> None:
@@ -46,23 +53,23 @@ def _wait_until(condition: Callable[[], bool]) -> None:
 
 class Keeper:
     def __init__(self, port: int) -> None:
-        self.port, self.folder = port, control.folder(port)
+        self.port, self.folder = port, protocol.folder(port)
         self.setup: Setup | None = None
         self.current: Haproxy | None = None
         self.retired: list[Haproxy] = []
         self.saved = Saved()
         self._listener: socket.socket | None = None
         self._host = self._name = ""
-        self._lease = Lease(control.lease_id(port), "", control.lease_id(port), ports=(port,))
+        self._lease = Lease(protocol.lease_id(port), "", protocol.lease_id(port), ports=(port,))
         with suppress(OSError, LaunchError):
-            saved = storage.validate(Saved, storage.read_json(self.folder / "door.json"), self.folder)
+            saved = storage.load(Saved, self.folder / "door.json")
             self.saved = saved if saved.boot == boot_id() else self.saved
         with suppress(OSError):
             self.current = found = Haproxy.adopt(self.folder)
             say(f"adopted HAProxy, pid {found.process.pid}")
             self._host = found.variables.get("DOOR_HOST", "")
-            self._listener = sockets.borrow(found.process, int(found.variables.get("DOOR_LISTENER", -1)))
-        if not self.current and self.is_served:  # it has died together with the keeper before this one
+            self._listener = borrow(found.process, int(found.variables.get("DOOR_LISTENER", -1)))
+        if not self.current and self.is_served:  # It has died together with the keeper before this one.
             self._note_death(None)
 
     @property
@@ -75,7 +82,7 @@ class Keeper:
 
     @property
     def _is_refusing(self) -> bool:
-        return not self.is_served and refusal.is_kept_down(self.port, self._name)
+        return not self.is_served and is_kept_down(self.port, self._name)
 
     def open(self, setup: Setup, name: str, is_revival: bool) -> None:
         """A revival changes no settings. If new ones fail, the door stays as it was."""
@@ -96,7 +103,7 @@ class Keeper:
             listener = self._listener = self._take_port(setup.host)
             self._host = setup.host
         elif setup.host != self._host:
-            listener = sockets.listen_on(setup.host, self.port, beside=listener)
+            listener = listen_on(setup.host, self.port, beside=listener)
         self.saved.servers = {name: server for name, server in self.saved.servers.items() if server.is_admitted}
         started = Haproxy.start(self.folder, setup, listener, list(self.saved.servers.values()), self._is_refusing)
         say(f"started HAProxy, pid {started.process.pid}")
@@ -112,10 +119,10 @@ class Keeper:
     def _take_port(self, host: str) -> socket.socket:
         with leases.locked():
             held = [lease for lease in leases.live() if lease.id != self._lease.id and not lease.is_reservation]
-            _wait_until(lambda: ports.is_free(host, self.port) or not self._host)  # a killed HAProxy's last moments
+            _wait_until(lambda: ports.is_free(host, self.port) or not self._host)  # A killed HAProxy's last moments.
             if obstacle := port_obstacle(host, self.port, held):
                 raise Busy(obstacle)
-            return sockets.listen_on(host, self.port)
+            return listen_on(host, self.port)
 
     def _keep_lease(self) -> None:
         old = self._lease
@@ -125,14 +132,14 @@ class Keeper:
                 leases.write(self._lease)
 
     def _on_each(self, action: Callable[[Haproxy], int | None]) -> int:
-        """The sum of the results. An HAProxy that does not answer is given up."""
+        """Return the sum of the results. An HAProxy that does not answer is given up."""
         total = 0
         for haproxy in self.haproxies:
             try:
                 total += action(haproxy) or 0
             except OSError as error:
                 say(f"lost HAProxy, pid {haproxy.process.pid}: {error}")
-                if haproxy is self.current:  # a retired one exits by itself
+                if haproxy is self.current:  # A retired one exits by itself.
                     self._note_death(haproxy.in_flight)
                 haproxy.kill()
                 self._forget(haproxy)
@@ -157,11 +164,11 @@ class Keeper:
         with suppress(OSError):
             storage.write_json(self.folder / "door.json", self.saved, durable=False)
 
-    def steer(self, server: Server, insist: bool = False) -> None:
+    def steer(self, server: Server, force: bool = False) -> None:
         known = self.saved.servers.get(server.name)
         if server.is_admitted != bool(known and known.is_admitted):
             say(f"{'admitted' if server.is_admitted else 'withdrew'} {server.run_id}, port {server.port}")
-        if insist or known != server:
+        if force or known != server:
             self.saved.servers[server.name] = server
             self._on_each(lambda haproxy: haproxy.steer(server))
             self.refuse()
@@ -175,7 +182,7 @@ class Keeper:
         return self._on_each(lambda haproxy: haproxy.requests_at(server))
 
     def require_reach(self, server: Server) -> None:
-        """Or its run would say `ready` while requests wait."""
+        """Fail if the door cannot reach the engine, or its run would say `ready` while requests wait."""
         down_for = self._on_each(lambda haproxy: haproxy.seconds_out_of_reach(server) if haproxy is self.current else 0)
         if down_for > _BRIEFLY:
             raise Busy(f"The door gets no good /health from {server.address}:{server.port}, and sends it no requests.")
@@ -190,7 +197,7 @@ class Keeper:
 
         return self._on_each(take)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Raises LaunchError while HAProxy cannot be brought back."""
         self.sample()
         for old in list(self.retired):
@@ -199,7 +206,7 @@ class Keeper:
                     old.link.close()
                     self._forget(old)
         for server in list(self.saved.servers.values()):
-            if server.is_admitted and server.process and not server.process.alive:  # its supervisor may be dead too
+            if server.is_admitted and server.process and not server.process.alive:  # Its supervisor may be dead too.
                 self.steer(replace(server, is_admitted=False))
         if self.setup and not (self.current and (self.folder / "inner.sock").exists()):
             self._start(self.setup)
@@ -209,7 +216,7 @@ class Keeper:
         history.cap(self.port)
 
     def close(self) -> None:
-        """Those who wait are told, and the last bytes of replies get out."""
+        """Return those who wait are told, and the last bytes of replies get out."""
         self._on_each(lambda haproxy: haproxy.refuse(True))
         _wait_until(lambda: not self._on_each(Haproxy.requests))
         self.sample()
@@ -217,3 +224,46 @@ class Keeper:
             haproxy.kill()
         if self.setup:
             say("closed")
+
+
+def is_kept_down(port: int, name: str) -> bool:
+    """Holds are read here, since they lapse with no command. A start by hand goes ahead in spite of one."""
+    is_barred = (protocol.folder(port) / protocol.REFUSING).exists() or holds.covering(name) is not None
+    return is_barred and not any(_is_coming_up(run, port) for run in runs.unfinished())
+
+
+def _is_coming_up(run: Run, port: int) -> bool:
+    with suppress(LaunchError, OSError):
+        status = run.read_status()
+        is_at_work = not status.waiting and bool(status.supervisor and status.supervisor.alive)
+        return status.state in (State.STARTING, State.RESTARTING) and is_at_work and run.read_record().door_port == port
+    return False
+
+
+def listen_on(host: str, port: int, beside: socket.socket | None = None) -> socket.socket:
+    """`beside` is our own socket on this port, for another address. The two share the port only for this call."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sharers = (listener, beside) if beside else ()
+    try:
+        for sharer in sharers:
+            sharer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        listener.bind((host, port))
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise Busy(f"Port {port} is in use by {ports.describe_listener(port)}.") from None
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. Check HOST and PORT.") from None
+    finally:
+        for sharer in sharers:
+            sharer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
+    return listener
+
+
+def borrow(owner: Identity, descriptor: int) -> socket.socket | None:
+    """Return a copy of another process's socket. Many systems allow that only to root."""
+    if (handle := processes.exit_descriptor(owner)) is None:
+        return None
+    copy = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, handle, descriptor, 0)
+    os.close(handle)
+    return socket.socket(fileno=copy) if copy >= 0 else None

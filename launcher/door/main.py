@@ -12,17 +12,17 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from launcher import storage
-from launcher.door import control
+from launcher.door import protocol
 from launcher.door.configuration import Setup
-from launcher.door.control import Server
 from launcher.door.keeper import Keeper, say
+from launcher.door.protocol import Server
 from launcher.errors import LaunchError
 from launcher.host import leases, unix_sockets
 from launcher.storage import Json
 
 _TICK = 1.0
 _QUICK_TICK = 0.2  # while nothing serves; also the pause between starts of an HAProxy that keeps dying
-_UNUSED_SECONDS = 30  # its starter died before it said what to run
+_UNUSED_SECONDS = 30  # This is its starter died before it said what to run.
 
 
 def answer(keeper: Keeper, request: Json) -> Json:
@@ -46,7 +46,7 @@ def answer(keeper: Keeper, request: Json) -> Json:
 
 
 def serve(keeper: Keeper, link: socket.socket) -> bool:
-    """Whether the door stays open."""
+    """Return whether the door stays open."""
     link.settimeout(2)
     with suppress(OSError, ValueError), link, link.makefile("rb") as lines:
         request = json.loads(lines.readline())
@@ -62,28 +62,28 @@ def serve(keeper: Keeper, link: socket.socket) -> bool:
 
 
 def keep(keeper: Keeper, listener: socket.socket) -> None:
-    began = mended = time.monotonic()
+    began = repaired = time.monotonic()
     while keeper.setup or keeper.current or time.monotonic() - began < _UNUSED_SECONDS:
-        due = mended + (_TICK if keeper.current and keeper.is_served else _QUICK_TICK)
-        links = [haproxy.link for haproxy in keeper.haproxies]  # readable only once it has died
+        due = repaired + (_TICK if keeper.current and keeper.is_served else _QUICK_TICK)
+        links = [haproxy.link for haproxy in keeper.haproxies]  # Readable only once it has died.
         readable = select.select([listener, *links], [], [], max(0, due - time.monotonic()))[0]
         try:
             if any(link in readable for link in links):
                 keeper.sample()
             elif time.monotonic() >= due:
-                mended = time.monotonic()
-                if not (keeper.folder / control.SOCKET).exists():  # the state folder was deleted
-                    listener = unix_sockets.listen_at(storage.make_dir(keeper.folder) / control.SOCKET)
-                keeper.mend()
+                repaired = time.monotonic()
+                if not (keeper.folder / protocol.SOCKET).exists():  # The state folder was deleted.
+                    listener = unix_sockets.listen_at(storage.make_dir(keeper.folder) / protocol.SOCKET)
+                keeper.repair()
             elif readable and not serve(keeper, listener.accept()[0]):
                 break
         except (LaunchError, OSError) as error:
             say(str(error))
-        except Exception:  # a fault of ours must not close the port
+        except Exception:  # A fault of ours must not close the port.
             say(traceback.format_exc())
         with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
-    leases.release(control.lease_id(keeper.port))
+    leases.release(protocol.lease_id(keeper.port))
 
 
 def main() -> None:

@@ -1,1 +1,3 @@
-"""What is known of vLLM, SGLang and DSpark."""
+"""What is known of each engine, behind the interface in `interface.py`."""
+
+DEFAULT_ENGINE = "vllm"

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.engines import DEFAULT_ENGINE
 from launcher.storage import Json
 
-FOLDER = Path(__file__).parent / "catalogues"
 _USUAL_FRACTION = 0.9
 
 
@@ -37,19 +37,25 @@ def name_of(key: str) -> str:
     return key.lower().replace("_", "-")
 
 
+def path_of(engine: str, name: str = "catalogue") -> Path:
+    return Path(__file__).parent / engine / f"{name}.json"
+
+
 @functools.cache
-def bundled(engine: str) -> Json:
-    data: Json = json.loads((FOLDER / f"{engine}.json").read_bytes())
+def bundled(engine: str, name: str = "catalogue") -> Json:
+    data: Json = json.loads(path_of(engine, name).read_bytes())
     return data
 
 
 def other_flags(engine: str) -> Json:
-    """Those that only older or newer versions than the bundled one have, as `scripts/versions` found them."""
-    return bundled("vllm-others")["flags"] if engine == "vllm" else {}
+    """Return those that only older or newer versions than the bundled one have, as `scripts/versions` found them."""
+    return bundled(engine, "other_versions")["flags"] if path_of(engine, "other_versions").exists() else {}
 
 
 def _of_any_version(engine: str) -> Json:
-    """For a version that could not be asked: every flag is passed on, and its choices and keys are left to it."""
+    """Make a catalogue for a version that could not be asked: every flag is passed on, and its choices and keys are
+    left to it.
+    """
     shipped = bundled(engine)
     flags = other_flags(engine) | shipped["flags"]
     lenient = {name: flag | {"choices": (), "keys": ()} for name, flag in flags.items()}
@@ -59,7 +65,7 @@ def _of_any_version(engine: str) -> Json:
 class Catalogue:
     def __init__(self, engine: str, installed: Json | None = None, version: str = "") -> None:
         shipped = bundled(engine)
-        self.asked = installed is not None
+        self.engine, self.asked = engine, installed is not None
         self.version: str = version if installed else version or shipped["version"]
         self.is_guess = not installed and self.version != shipped["version"]
         data = installed or (_of_any_version(engine) if self.is_guess else shipped)
@@ -76,12 +82,12 @@ class Catalogue:
             verb, _, rest = flag.key.partition("_")
             if flag.type == "bool" and verb in ("ENABLE", "DISABLE"):
                 self.keys.setdefault(f"{'DISABLE' if verb == 'ENABLE' else 'ENABLE'}_{rest}", (flag, True))
-        # Keys that must never pass as variables. vLLM's count for every engine, since the shipped configs use them.
-        known = (*shipped["flags"], *shipped["removed"], *bundled("vllm")["flags"], *other_flags(engine))
+        # These keys must never pass as variables. The default engine's always count, since shipped configs use them.
+        known = (*shipped["flags"], *shipped["removed"], *bundled(DEFAULT_ENGINE)["flags"], *other_flags(engine))
         self.removed = set(map(key_of, known)) - {*self.keys, "HF_TOKEN"}
 
     def option(self, spelling: str) -> tuple[Flag, bool] | None:
-        """As argparse reads it: `--max_num_seqs` and an unambiguous start of a name count too."""
+        """Find a flag as argparse reads it: `--max_num_seqs` and an unambiguous start of a name count too."""
         spelling = spelling.replace("_", "-")
         if spelling in self._options:
             return self._options[spelling]

@@ -5,11 +5,12 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
+from launcher.engines.interface import Engine
 
-from launcher.engines.kinds import Engine
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 Metrics = dict[str, float]
 Ranks = dict[str, Metrics]  # for each data-parallel rank, in order
@@ -37,8 +38,10 @@ def parse(engine: Engine, text: str) -> Ranks:
     return ranks
 
 
-def _samples(text: str, names: list[str]) -> Iterator[Sample]:
-    """Line by line, so that a bad line loses only itself, and the hundreds that we do not need cost nothing."""
+def _samples(text: str, names: list[str]) -> "Iterator[Sample]":
+    """Parse line by line, so that a bad line loses only itself, and the hundreds that we do not need cost nothing."""
+    from prometheus_client.parser import text_string_to_metric_families
+
     wanted = rf"\n((?:{'|'.join(map(re.escape, names))})[{{ ].{{0,{_LONGEST_LINE}}})$"
     for line in re.findall(wanted, "\n" + text, re.MULTILINE):
         with suppress(ValueError, LookupError, OverflowError):

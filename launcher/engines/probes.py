@@ -14,7 +14,7 @@ _VARIED = 4  # distinct tokens in a sample, which no near tie turns into one tok
 @dataclass(frozen=True)
 class Probe:
     path: str
-    result: str  # the answer's key that holds what the model computed
+    result: str  # This is the answer's key that holds what the model computed.
     body: dict[str, Any] = field(default_factory=dict)
     files: dict[str, tuple[str, bytes]] = field(default_factory=dict)
 
@@ -23,7 +23,7 @@ class Probe:
 class Answer:
     text: str = ""
     tokens: int = 0
-    ids: tuple[int, ...] = ()  # where the engine tells them
+    ids: tuple[int, ...] = ()  # This is where the engine tells them.
     has_nan: bool = False
 
     @property
@@ -61,7 +61,7 @@ KINDS = (
 
 
 def garbage(sample: Answer, earlier: Answer | None) -> str:
-    """What is wrong with a greedy sample. A poor model may repeat itself, so that alone is no alarm."""
+    """Return what is wrong with a greedy sample. A poor model may repeat itself, so that alone is no alarm."""
     if sample.has_nan:
         return "the engine's answers hold NaN"
     # The first token comes from the prefill, which may be sound where decoding is not.

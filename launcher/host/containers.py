@@ -23,7 +23,7 @@ _NO_IMAGE = re.compile(r"no such (image|object)|image not known|failed to find i
 class Container:
     command: tuple[str, ...]
     image: str
-    image_id: str = ""  # what runs, so that a moved tag changes no restart
+    image_id: str = ""  # This is what runs, so that a moved tag changes no restart.
     args: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()  # `-v` values
 
@@ -46,7 +46,7 @@ class Container:
 
     @property
     def mount_points(self) -> list[Path]:
-        """Where the user's own options mount something."""
+        """Return where the user's own options mount something."""
         words = [word for arg in self._own_args() for word in (arg.split("=", 1) if arg[:1] == "-" else [arg])]
         points = []
         for option, value in pairwise(words):
@@ -96,7 +96,7 @@ class Container:
         return options + (["--gpus", f'"device={",".join(gpu.uuid for gpu in gpus)}"'] if gpus else [])
 
     def python_path(self, ours: str | None) -> str:
-        """What PYTHONPATH would be inside: the user's options outrank our variables, and those the image's."""
+        """Return what PYTHONPATH would be inside: the user's options outrank our variables, and those the image's."""
         if given := _PYTHON_PATH.findall("\n".join(self._own_args())):
             return str(given[-1])
         if ours is not None:
@@ -106,7 +106,7 @@ class Container:
         return "".join(_PYTHON_PATH.findall(of_image.stdout)[-1:])
 
     def pid(self, name: str) -> int:
-        """Of its first process, or 0."""
+        """Return the pid of its first process, or 0."""
         said = commands.run([*self.command, "inspect", "--format", "{{.State.Pid}}", name], timeout=10).stdout.strip()
         return int(said) if said.isdigit() else 0
 
@@ -115,14 +115,20 @@ class Container:
         return "" if result.returncode else result.stdout
 
     def sockets(self, name: str) -> set[str] | None:
-        """Those that it holds open, asked inside since its processes may be root's. None where that cannot be told."""
+        """Return those that it holds open, asked inside since its processes may be root's.
+
+        None where that cannot be told.
+        """
         result = commands.run([*self.command, "exec", name, "sh", "-c", "LC_ALL=C ls -l /proc/[0-9]*/fd/"], timeout=10)
-        if " -> " not in result.stdout:  # it has no shell, or has not started yet
+        if " -> " not in result.stdout:  # It has no shell, or has not started yet.
             return None if commands.run([*self.command, "ps", "--quiet", f"--filter=name={name}"]).stdout else set()
         return None if "denied" in result.stderr else set(re.findall(r"socket:\[\d+\]", result.stdout))
 
     def remove(self, label: str, spare: Callable[[], Iterable[str]] = tuple) -> None:
-        """`spare` gives the labels of those that stay. It is asked after the listing, so that it covers a newcomer."""
+        """`spare` gives the labels of those that stay.
+
+        It is asked after the listing, so that it covers one that has just started.
+        """
         if found := self._labelled(label):
             found -= {container for other in spare() for container in self._labelled(other)}
         if found:
@@ -142,7 +148,9 @@ def fit_for_env_file(variables: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def env_file(variables: Mapping[str, str]) -> Iterator[int]:
-    """Standard input for `--env-file /dev/stdin`: a 0600 file in memory, with no name, so that no crash leaves it."""
+    """Return standard input for `--env-file /dev/stdin`: a 0600 file in memory, with no name, so that no crash leaves
+    it.
+    """
     if not variables:
         yield subprocess.DEVNULL
         return
@@ -158,7 +166,7 @@ def run_label(run_id: str) -> str:
 
 
 def place_label(container: str) -> str:
-    """Tells a run's engine from its standby."""
+    """Tell a run's engine from its standby."""
     return f"launch.place={container}"
 
 

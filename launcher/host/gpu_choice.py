@@ -9,7 +9,7 @@ from launcher import units
 from launcher.errors import Busy, ConfigError
 from launcher.host.gpus import Gpu
 
-_SAME_FREE = 2**30  # cards within this much free memory count as equally free
+_SAME_FREE = 2**30  # Cards within this much free memory count as equally free.
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _named(name: str, allowed: list[Gpu], within: str) -> Gpu:
 
 
 def _best(free: list[Gpu], count: int, distance: Callable[[int, int], int]) -> tuple[Gpu, ...]:
-    """The most free memory first; among cards that tie for the last places, the closest set."""
+    """Choose the most free memory first; among cards that tie for the last places, the closest set."""
     last = sorted((gpu.free or 0 for gpu in free), reverse=True)[count - 1]
     certain = tuple(gpu for gpu in free if (gpu.free or 0) > last + _SAME_FREE)
     tied = [gpu for gpu in free if abs((gpu.free or 0) - last) <= _SAME_FREE]

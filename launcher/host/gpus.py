@@ -23,14 +23,14 @@ class Gpu:
     cpus: tuple[int, ...] = ()
     unified: bool = False
     unusable: str = ""
-    pid_bytes: tuple[int | None, ...] = ()  # the memory of each of `pids`
+    pid_bytes: tuple[int | None, ...] = ()  # This is the memory of each of `pids`.
 
     @property
     def used(self) -> int | None:
         return self.total and self.total - (self.free or 0)
 
     def used_by(self, pids: Container[int]) -> int | None:
-        """None where the driver does not tell, or knows these processes by other pids, as in a container."""
+        """Return None where the driver does not tell, or knows these processes by other pids, as in a container."""
         return sum(size or 0 for pid, size in zip(self.pids, self.pid_bytes, strict=False) if pid in pids) or None
 
     @property
@@ -45,7 +45,7 @@ class Gpu:
 
 @functools.cache
 def _nvml() -> Any:
-    """The library, or None on a machine without NVIDIA's software."""
+    """Return the library, or None on a machine without NVIDIA's software."""
     import pynvml
 
     try:
@@ -58,7 +58,7 @@ def _nvml() -> Any:
 
 
 def _ask(function: str, *arguments: Any) -> Any:
-    """None where this card or driver has no answer."""
+    """Return None where this card or driver has no answer."""
     nvml = _nvml()
     try:
         return getattr(nvml, f"nvml{function}")(*arguments)
@@ -117,7 +117,7 @@ def _near(card: Any) -> tuple[int, ...]:
 
 @functools.cache
 def distance(first: int, second: int) -> int:
-    """0 over NVLink, else NVML's level of the nearest PCI ancestor."""
+    """Return 0 over NVLink, else NVML's level of the nearest PCI ancestor."""
     cards = [_ask("DeviceGetHandleByIndex", index) for index in (first, second)]
     if _ask("DeviceGetP2PStatus", *cards, getattr(_nvml(), "NVML_P2P_CAPS_INDEX_NVLINK", 2)) == 0:
         return 0
@@ -141,7 +141,7 @@ def telemetry(gpus: list[Gpu]) -> dict[str, float]:
 
 
 def refresh(gpus: list[Gpu]) -> list[Gpu]:
-    """The same GPUs as they are now, without asking about the others."""
+    """Return the same GPUs as they are now, without asking about the others."""
     now = []
     for gpu in gpus:
         card = _ask("DeviceGetHandleByIndex", gpu.index) if _nvml() else None

@@ -11,7 +11,7 @@ from launcher import storage, units
 from launcher.errors import LaunchError
 from launcher.host.processes import Identity, boot_id, user_name
 
-LOCK_PATIENCE = 30  # it is held for milliseconds, so only a suspended command takes this long
+LOCK_PATIENCE = 30  # It is held for milliseconds, so only a suspended command takes this long.
 _LARGEST_FILE = 2**20
 
 
@@ -19,18 +19,18 @@ _LARGEST_FILE = 2**20
 class Lease:
     id: str
     name: str
-    group: str  # the run that it serves; a node's part of a run has an id of its own
+    group: str  # This is the run that it serves; a node run has an id of its own.
     gpus: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
-    share: float | None = None  # the memory fraction of a run that shares its GPUs
-    holders: tuple[Identity, ...] = ()  # the supervisor comes first, and stops its run on SIGTERM
+    share: float | None = None  # This is the memory fraction of a run that shares its GPUs.
+    holders: tuple[Identity, ...] = ()  # The supervisor comes first, and stops its run on SIGTERM.
     loading: bool = False
     is_reservation: bool = False  # keeps a displaced run's place; it yields only to the process that holds it
     kept_until: float = 0  # bridges the gap while a run's part on this node restarts
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
     boot: str = field(default_factory=boot_id)
-    state_dir: str = ""  # where its run's records are
+    state_dir: str = ""  # This is where its run's records are.
 
     @property
     def live(self) -> bool:
@@ -53,17 +53,17 @@ def _make_folder() -> None:
 
 @contextmanager
 def locked() -> Iterator[None]:
-    """Held from looking at the leases to writing one, so that two launches never choose the same."""
+    """This lock is held from looking at the leases to writing one, so that two launches never choose the same."""
     _make_folder()
     with storage.locked(folder(), patience=LOCK_PATIENCE):
         yield
 
 
 def _read(path: Path) -> Lease | None:
-    """None for what is no lease. Anyone can write here, so a stray file must not stop a launch."""
+    """Return None for what is no lease. Anyone can write here, so a stray file must not stop a launch."""
     with suppress(OSError, LaunchError, ValueError):
         if path.is_file() and path.stat().st_size < _LARGEST_FILE:
-            lease = storage.validate(Lease, storage.read_json(path), path)
+            lease = storage.load(Lease, path)
             return lease if lease.id == path.stem and units.clock(lease.since) else None
     return None
 
@@ -96,7 +96,7 @@ def exists(lease_id: str) -> bool:
 
 
 def release(lease_id: str) -> None:
-    with suppress(OSError):  # another user's file stays, and counts for nothing once its processes are gone
+    with suppress(OSError):  # Another user's file stays, and counts for nothing once its processes are gone.
         (folder() / f"{lease_id}.json").unlink()
 
 

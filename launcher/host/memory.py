@@ -25,7 +25,7 @@ def of_machine() -> Memory:
 
 
 def of_process(pid: int | str = "self") -> Memory:
-    """Of the machine and the process's control groups, the one that has the least left."""
+    """Return the memory of the machine and the process's control groups, the one that has the least left."""
     machine = of_machine()
     limited = (group for group in _of_control_groups(pid) if group.limit < machine.limit)
     return min([machine, *limited], key=lambda memory: memory.available)
@@ -47,14 +47,16 @@ def _along(mount: Path, group: str, limit_file: str, usage_file: str, prefix: st
     """A parent's limit binds too. In a container, only the mount's own folder may exist."""
     path = Path(group.lstrip("/"))
     for folder in (mount / part for part in (path, *path.parents)):
-        with suppress(OSError, ValueError):  # a group without a limit says "max"
+        with suppress(OSError, ValueError):  # A group without a limit says "max".
             limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
             cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M)
             yield Memory(max(0, limit - usage + sum(map(int, cached))), limit)
 
 
 def held_by(pids: Iterable[int]) -> int:
-    """What the kernel cannot take back from these processes, which leaves out the weights that they have mapped."""
+    """Return what the kernel cannot take back from these processes, which leaves out the weights that they
+    have mapped.
+    """
     kibibytes = 0
     for pid in pids:
         with suppress(OSError):

@@ -18,7 +18,7 @@ from launcher import storage
 from launcher.errors import LaunchError
 from launcher.host import unix_sockets
 
-_PATIENCE = 5  # a suspended owner must not hold up a start
+_PATIENCE = 5  # A suspended owner must not hold up a start.
 _YES = b"y"
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
@@ -28,7 +28,7 @@ def _folder() -> Path:
 
 
 def _socket_of(name: str) -> Path:
-    return _folder() / f"{storage.digest(name)[:16]}.sock"  # a name may be too long for a socket
+    return _folder() / f"{storage.digest(name)[:16]}.sock"  # A name may be too long for a socket.
 
 
 def _is_own_user(link: socket.socket) -> bool:
@@ -36,7 +36,13 @@ def _is_own_user(link: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.getuid())
 
 
-def start_here(argv: Sequence[str], env: Mapping[str, str], stdin: int, log: int, listener: int) -> int:
+def start_daemon(name: str, argv: Sequence[str], env: Mapping[str, str], stdin: int, log: int, listener: int) -> int:
+    """Have the name's owner start it, or else start it here. Returns its pid."""
+    daemon = argv, env, stdin, log, listener
+    return (name and _start_in_owner(name, *daemon)) or _start_here(*daemon)
+
+
+def _start_here(argv: Sequence[str], env: Mapping[str, str], stdin: int, log: int, listener: int) -> int:
     """The daemon gets the number of its listening socket as its last argument. Returns its pid."""
     return subprocess.Popen(
         [*argv, str(listener)], env=env, cwd="/", stdin=stdin, stdout=log, stderr=log, pass_fds=[listener],
@@ -44,10 +50,10 @@ def start_here(argv: Sequence[str], env: Mapping[str, str], stdin: int, log: int
     ).pid  # fmt: skip
 
 
-def start_in_owner(
+def _start_in_owner(
     name: str, argv: Sequence[str], env: Mapping[str, str], stdin: int, log: int, listener: int
 ) -> int | None:
-    """As `start_here`. None where no owner claims the name."""
+    """Start it in the owner as `_start_here`. None where no owner claims the name."""
     request = json.dumps({"name": name, "argv": list(argv), "env": dict(env)}).encode() + b"\n"
     for path in sorted(_folder().glob("*.sock"), key=lambda path: path != _socket_of(name)):
         with suppress(OSError, ValueError), unix_sockets.connect_to(path, _PATIENCE) as link:
@@ -86,7 +92,7 @@ def owning(name: str, claims: Callable[[str], bool]) -> Iterator[None]:
 
 
 def _serve(listener: socket.socket, claims: Callable[[str], bool]) -> None:
-    with suppress(OSError):  # it has been shut down
+    with suppress(OSError):  # It has been shut down.
         while link := listener.accept()[0]:
             with link, suppress(OSError, ValueError, LaunchError):
                 _answer(link, claims)
@@ -104,7 +110,7 @@ def _answer(link: socket.socket, claims: Callable[[str], bool]) -> None:
     files = socket.recv_fds(link, 1, 3)[1]
     try:
         stdin, log, listener = files
-        pid = start_here(request["argv"], request["env"], stdin, log, listener)
+        pid = _start_here(request["argv"], request["env"], stdin, log, listener)
     finally:
         for file in files:
             os.close(file)

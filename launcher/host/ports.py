@@ -30,7 +30,7 @@ def url(host: str, port: int | str, tls: bool = False) -> str:
 
 
 def _can_bind(host: str, port: int, reuses_address: bool) -> bool:
-    """Without SO_REUSEPORT, which would let two servers share the port unnoticed."""
+    """Try it without SO_REUSEPORT, which would let two servers share the port unnoticed."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses_address)
@@ -47,7 +47,7 @@ def is_free(host: str, port: int) -> bool:
 
 
 def pick(host: str, taken: Container[int]) -> int:
-    """A port with no socket at all: vLLM binds long before it listens, and not every service reuses addresses."""
+    """Pick a port with no socket at all: vLLM binds long before it listens, and not every service reuses addresses."""
     text = os.environ.get(AUTO_PORTS) or _ABOVE_EPHEMERAL
     try:
         candidates = units.indices(text)
@@ -55,7 +55,7 @@ def pick(host: str, taken: Container[int]) -> int:
         candidates = []
     if not candidates or 0 in candidates:
         raise ConfigError(f"{AUTO_PORTS}={text}: expected ports from 1 to 65535, each once, as in {_ABOVE_EPHEMERAL}.")
-    random.shuffle(candidates)  # launchers in two containers do not see each other's leases
+    random.shuffle(candidates)  # Launchers in two containers do not see each other's leases.
     for port in candidates:
         if port not in taken and _can_bind(host, port, reuses_address=False):
             return port
@@ -64,12 +64,12 @@ def pick(host: str, taken: Container[int]) -> int:
 
 def accepts(host: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((WILDCARDS.get(host, host), port), timeout=1) as link:
-        return bool(link.getsockname() != link.getpeername())  # Linux can connect a socket to itself
+        return bool(link.getsockname() != link.getpeername())  # Linux can connect a socket to itself.
     return False
 
 
 def is_listener(held: Container[str], port: int) -> bool:
-    """Whether one of these open files listens on the port."""
+    """Return whether one of these open files listens on the port."""
     return any(listener in held for listener in _listening_sockets(port))
 
 
@@ -88,7 +88,7 @@ def _listening_sockets(port: int) -> Iterator[str]:
 
 
 def _sockets(port: int, states: tuple[str, ...]) -> Iterator[str]:
-    """A row at a time: listeners come first, and the kernel takes milliseconds over the rest."""
+    """Read a row at a time: listeners come first, and the kernel takes milliseconds over the rest."""
     for path in sorted(Path("/proc/net").glob("tcp*")):
         with path.open("rb", buffering=_ROW_BYTES) as table:
             for row in (line.decode().split() for line in table):

@@ -3,13 +3,18 @@
 import functools
 import os
 import pwd
-from collections.abc import Iterable
+import signal
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from launcher.errors import Busy
+
 # Every process that we start carries this variable, which finds those that left its tree.
 MARKER = "LAUNCH_PROCESS"
+_KILL_PATIENCE = 10  # A process that is stuck in the GPU driver survives SIGKILL.
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
 _older: dict[int, set[tuple[int, int]]] = {}  # by start time, the pids and inodes of the processes from before it
@@ -61,7 +66,7 @@ def table() -> list[Stat]:
 
 
 def table_since(start: int) -> list[Stat]:
-    """The processes with this start time or a later. Older ones are read only once.
+    """Return the processes with this start time or a later. Older ones are read only once.
 
     A pid that is used again gets another inode in /proc.
     """
@@ -122,7 +127,7 @@ def _hidden(pid: int) -> bool:
 def family(
     marker: str, known: Iterable[Identity], adopts: Iterable[int] | None = (), born_after: int = 0
 ) -> list[Identity]:
-    """The live processes that are known or carry the marker, and their descendants.
+    """Return the live processes that are known or carry the marker, and their descendants.
 
     A marker that ends in `/` covers a whole run. `adopts` lists the sessions whose orphans, handed to this
     process as subreaper, belong too; None takes in every orphan that bears no other marker.
@@ -145,7 +150,7 @@ def family(
 
 
 def memory(members: Iterable[Identity]) -> int:
-    """Bytes of host memory, with what they share counted once."""
+    """Return bytes of host memory, with what they share counted once."""
     import psutil
 
     total = 0
@@ -189,3 +194,20 @@ def describe(pid: int) -> str:
         if found:
             return f"pid {pid} ({found.title}, user {user_name(os.stat(f'/proc/{pid}').st_uid)})"
     return f"pid {pid} (not visible from here)"
+
+
+def kill(members: list[Identity], began: float) -> None:
+    """Make one round of killing a family. Raises Busy once the rounds since `began` have taken too long."""
+    if time.monotonic() > began + _KILL_PATIENCE:
+        raise Busy(f"{describe(members[0].pid)} survives SIGKILL; the machine may need a reboot")
+    for member in members:
+        with suppress(PermissionError):
+            member.signal(signal.SIGKILL)
+
+
+def kill_family(marker: str, known: Sequence[Identity] = ()) -> None:
+    """Kill until no member is left, since one may fork while it is being killed."""
+    began = time.monotonic()
+    while members := family(marker, known):
+        kill(members, began)
+        time.sleep(0.01)

@@ -16,7 +16,7 @@ _BACKLOG = 4096
 
 @contextmanager
 def _address(path: Path) -> Iterator[str]:
-    """Through a descriptor, since a socket's path may have only 107 bytes."""
+    """Reach the path through a descriptor, since a socket's path may have only 107 bytes."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -49,7 +49,7 @@ def asking(path: Path, timeout: float, request: Json) -> Iterator[socket.socket]
 
 
 def ask(path: Path, timeout: float, request: Json) -> Json | None:
-    """One JSON line each way. None where nobody answers; an error that is answered is raised."""
+    """Exchange one JSON line each way. None where nobody answers; an error that is answered is raised."""
     try:
         with asking(path, timeout, request) as link, link.makefile("rb") as replies:
             reply: Json = json.loads(replies.readline())

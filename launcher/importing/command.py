@@ -21,7 +21,7 @@ class Image:
     on_host_network: bool = False
 
     def outside(self, path: str) -> str:
-        """Where a file of the container lies on the host. Empty if it is not mounted."""
+        """Return where a file of the container lies on the host. Empty if it is not mounted."""
         for inner, outer in sorted(self.mounts.items(), reverse=True):
             if Path(path).is_relative_to(inner):
                 return str(Path(outer) / Path(path).relative_to(inner))
@@ -34,9 +34,9 @@ class Command:
     variables: Mapping[str, str] = field(default_factory=dict)
     removed: tuple[str, ...] = ()  # variables that it is not to inherit
     folder: str = "/"
-    name: str = ""  # what --service calls it
-    environment: str = ""  # the folder of the virtual or conda environment that is active
-    prefix: tuple[str, ...] = ()  # a wrapper that has to stay in front, such as `numactl …`
+    name: str = ""  # This is what --service calls it.
+    environment: str = ""  # This is the folder of the virtual or conda environment that is active.
+    prefix: tuple[str, ...] = ()  # This is a wrapper that has to stay in front, such as `numactl …`.
     image: Image | None = None
     settings: Mapping[str, str] = field(default_factory=dict)  # LAUNCH_* keys
     notes: tuple[str, ...] = ()  # on what was left out
@@ -44,7 +44,7 @@ class Command:
     assigned: Mapping[str, str] = field(default_factory=dict)  # all that it set, so that its secrets are known
     stdin: str = ""
     written: Mapping[str, str] = field(default_factory=dict)  # the files that a script would have written by now
-    scripts: tuple[str, ...] = ()  # those that led here
+    scripts: tuple[str, ...] = ()  # These are those that led here.
 
     @property
     def program(self) -> str:
@@ -57,12 +57,12 @@ class Command:
         return replace(self, settings={**self.settings, **settings})
 
     def locate(self, path: str) -> str:
-        """A file's path on this machine. Empty for one that only the image has."""
+        """Return a file's path on this machine. Empty for one that only the image has."""
         path = deferred.absolute(self.folder, path)
         return deferred.here(self.image.outside(path) if self.image else path)
 
     def read(self, path: str) -> str | None:
-        """A file as the command would find it, or None."""
+        """Return a file as the command would find it, or None."""
         found = self.locate(path)
         if (name := found or deferred.absolute(self.folder, path)) in self.written:
             return self.written[name]
@@ -72,7 +72,7 @@ class Command:
 @dataclass(frozen=True)
 class Server:
     engine: str
-    program: tuple[str, ...]  # what stands before `serve`
+    program: tuple[str, ...]  # This is what stands before `serve`.
     arguments: tuple[str, ...] | None  # None where an image makes its own out of variables
     command: Command
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from launcher.engines.kinds import ENGINES
+from launcher.engines.registry import ENGINES
 from launcher.importing import deferred
 from launcher.importing.command import Command, Image
 
@@ -39,7 +39,7 @@ def engine_of(image: str) -> str:
 
 
 def _verb_at(command: Command, *verbs: str) -> int:
-    """Where the verb stands, after any options of the client. Zero if it is another command."""
+    """Return where the verb stands, after any options of the client. Zero if it is another command."""
     if command.program not in _CLIENTS:
         return 0
     for at, word in enumerate(command.words[1:], 1):
@@ -55,7 +55,7 @@ def is_run(command: Command) -> bool:
 
 
 def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
-    """Takes them off the front of the words."""
+    """Take them off the front of the words."""
     while words and (words[0].startswith("-") or (words[1:] and deferred.is_unset(words[0]) and _is_hole(words))):
         word = words.pop(0)
         if re.match(r"-[a-z][^=]", word) and not _SWITCHES.fullmatch(word):  # -p8000:8000, or -itp 8000:8000
@@ -68,7 +68,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def _is_hole(words: list[str]) -> bool:
-    """Whether an unset variable stands for more options, and not for the image."""
+    """Return whether an unset variable stands for more options, and not for the image."""
     return "IMAGE" not in deferred.unset_in(words[0])[0].upper()
 
 
@@ -91,7 +91,7 @@ def exec_as_run(command: Command, others: list[Command]) -> Command:
 
 
 def enter(command: Command) -> tuple[Command, bool]:
-    """The command as the container gets it, and whether it names its own entrypoint."""
+    """Return the command as the container gets it, and whether it names its own entrypoint."""
     at = _verb_at(command, "run", "create")
     words, run = list(command.words[at + 1 :]), _Run(command.folder)
     options = list(_options(words))

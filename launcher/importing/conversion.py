@@ -5,22 +5,21 @@ import re
 from collections.abc import Iterator
 
 from launcher.engines.catalogue import Catalogue
-from launcher.engines.kinds import ENGINES
+from launcher.engines.registry import DEFAULT, ENGINES, INTERNAL_PORT_VARIABLES
 from launcher.host import ports
 from launcher.importing import deferred, documents, keys
 from launcher.importing.command import Command, Image, Server
 from launcher.importing.imported import Imported
-from launcher.plan import meanings
+from launcher.plan import synonyms
 from launcher.plan.model import TUNING
 from launcher.plan.variables import contributes
 
 _GPU_LISTS = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-_INTERNAL_PORTS = ("VLLM_PORT", "SGLANG_PORT")
 _ONLY_LOCAL = "The original listened on every address, and this listens on 127.0.0.1. For more, set HOST and API_KEY."
 
 
 def begin(engine: str) -> Imported:
-    return Imported(Catalogue(engine), {} if engine == "vllm" else {"LAUNCH_ENGINE": engine})
+    return Imported(Catalogue(engine), {} if engine == DEFAULT.name else {"LAUNCH_ENGINE": engine})
 
 
 def convert(server: Server) -> Imported:
@@ -28,7 +27,7 @@ def convert(server: Server) -> Imported:
     result.hide({**command.assigned, **command.variables})
     if command.image:
         result.set("LAUNCH_IMAGE", command.image.name)
-    if command.image or server.program != (server.engine,):  # the site's command is not in the image
+    if command.image or server.program != (server.engine,):  # The site's command is not in the image.
         result.set("LAUNCH_ENGINE_CMD", deferred.joined(server.program))
     if server.arguments is None:
         result.remarks.append(
@@ -43,7 +42,7 @@ def convert(server: Server) -> Imported:
             result.set(key, value)
     if command.image:
         _add_container(result, command.image, server.engine)
-    elif server.engine == "vllm" and "HOST" not in result.keys:
+    elif ENGINES[server.engine].listens_everywhere and "HOST" not in result.keys:
         result.remarks.append(_ONLY_LOCAL)
     result.left_out += command.notes
     return result
@@ -57,7 +56,7 @@ def _add_arguments(result: Imported, arguments: tuple[str, ...], command: Comman
     if (path := result.keys.get("CONFIG")) and (text := command.read(path)) is not None:
         given = dict(result.keys)
         documents.add_flags(result, documents.load(text, path)[0], path)
-        result.keys |= given  # the command line outranks the file
+        result.keys |= given  # The command line outranks the file.
         del result.keys["CONFIG"]
         result.remarks.append(f"What {path} sets is now in the config.")
 
@@ -74,10 +73,10 @@ def _add_variables(result: Imported, server: Server) -> None:
     command, filled_in = server.command, []
     line = "\0".join((*server.program, *(server.arguments or ())))
     for name, value in command.variables.items():
-        meant = None if name in result.catalogue.variables else meanings.meaning(name, result.catalogue)
-        is_known = meanings.is_read(name, result.catalogue) and not (meant and meant.is_certain)
+        meant = None if name in result.catalogue.variables else synonyms.meaning(name, result.catalogue)
+        is_known = synonyms.is_read(name, result.catalogue) and not (meant and meant.is_certain)
         is_inherited = name.startswith(TUNING) or not command.image
-        setting = "PORT" if name in _INTERNAL_PORTS else meant.key if meant and not is_known else ""
+        setting = "PORT" if name in INTERNAL_PORT_VARIABLES else meant.key if meant and not is_known else ""
         if value == result.keys.get(setting) and name not in _GPU_LISTS:
             filled_in.append(name)
         elif result.is_secret(name, value):
@@ -85,7 +84,7 @@ def _add_variables(result: Imported, server: Server) -> None:
         elif name in command.helpers and not is_known and (meant or value in line):
             filled_in.append(name)
         elif name == "CONDA_ROOT" or (value == deferred.reference(name) and is_inherited):
-            continue  # the one is in the command's path, and the other is inherited here too
+            continue  # The one is in the command's path, and the other is inherited here too.
         elif command.image and (
             deferred.refers_to(value, name) and (name == "PATH" or value != deferred.reference(name))
         ):
@@ -133,7 +132,7 @@ def _add_container(result: Imported, image: Image, engine: str) -> None:
     ]
     if address[1:] and not image.on_host_network:  # no port mapping guards the engine any more
         result.set("HOST", address[1].strip("[]"))
-    elif engine == "vllm" and "HOST" not in result.keys and (outer or image.on_host_network):
+    elif ENGINES[engine].listens_everywhere and "HOST" not in result.keys and (outer or image.on_host_network):
         result.remarks.append(_ONLY_LOCAL)
     elif not outer and not image.on_host_network and result.keys.get("HOST") in ports.WILDCARDS:
         result.remarks.append("The original published no port, but HOST opens this one to every network of the host.")

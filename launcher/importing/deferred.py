@@ -19,7 +19,7 @@ _BARE = re.compile(rf"[\w@%+=:,./{_OPEN}{_CLOSE}-]*", re.ASCII)
 
 
 def reference(name: str, operation: str = "") -> str:
-    """`${name}`, or with an operation such as `:+more`."""
+    """Return `${name}`, or with an operation such as `:+more`."""
     return f"{_OPEN}{name}{operation}{_CLOSE}"
 
 
@@ -28,12 +28,12 @@ def unknown(source: str) -> str:
 
 
 def unknown_in(text: str) -> str:
-    """Where the first unknown part would have come from."""
+    """Return where the first unknown part would have come from."""
     return found[1].replace(_BLANK, " ") if (found := _UNKNOWN.search(text)) else ""
 
 
 def unset_in(text: str) -> list[str]:
-    """The variables that it needs from the caller, and that the caller may not have."""
+    """Return the variables that it needs from the caller, and that the caller may not have."""
     return [name for name, operation in _INNERMOST.findall(text) if not operation and name not in ALWAYS_SET]
 
 
@@ -42,7 +42,7 @@ def refers_to(text: str, name: str) -> bool:
 
 
 def is_unset(word: str) -> bool:
-    """Whether it is nothing but such a variable."""
+    """Return whether it is nothing but such a variable."""
     return bool(_INNERMOST.fullmatch(word) and unset_in(word))
 
 
@@ -53,7 +53,7 @@ def with_operation(text: str, operation: str) -> str:
 
 
 def here(text: str) -> str:
-    """As it is for this user in a bare environment: for finding files and deciding tests."""
+    """Return the text as it is for this user in a bare environment: for finding files and deciding tests."""
     while _INNERMOST.search(text):
         text = _INNERMOST.sub(lambda found: os.environ.get(found[1], "") if found[1] in ALWAYS_SET else "", text)
     return text
@@ -72,7 +72,7 @@ def shown(text: str) -> str:
 
 
 def quoted(value: str) -> str:
-    """In the plainest quoting that a config reads back as this value."""
+    """Write it in the plainest quoting that a config reads back as this value."""
     if _BARE.fullmatch(value):
         return shown(value)
     if "'" not in value and _OPEN not in value:
@@ -81,7 +81,7 @@ def quoted(value: str) -> str:
 
 
 def joined(words: Iterable[str]) -> str:
-    """As one value that splits into these words again."""
+    """Write the words as one value that splits into these words again."""
     return " ".join(word if _stays_whole(word) else _as_one_word(word) for word in words)
 
 

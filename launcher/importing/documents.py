@@ -11,7 +11,7 @@ from launcher.engines.catalogue import key_of
 from launcher.errors import ConfigError
 from launcher.importing.imported import Imported
 
-_MOST_VALUES = 100_000  # a few anchors that repeat each other stand for billions
+_MOST_VALUES = 100_000  # This is a few anchors that repeat each other stand for billions.
 
 
 class _Loader(yaml.SafeLoader):
@@ -87,7 +87,7 @@ def mappings_in(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def pairs(value: Any) -> dict[str, str | None]:
-    """Variables from a mapping, or from a list of NAME=VALUE. None where only the name is given."""
+    """Return variables from a mapping, or from a list of NAME=VALUE. None where only the name is given."""
     if isinstance(value, dict):
         return {name: None if item is None else text_of(item) for name, item in mapping(value).items()}
     items = (text_of(item).partition("=") for item in listed(value))
@@ -95,7 +95,7 @@ def pairs(value: Any) -> dict[str, str | None]:
 
 
 def flag_share(result: Imported, document: Any) -> float:
-    """How much of it is the engine's flags."""
+    """Return how much of it is the engine's flags."""
     keys = [key_of(name) for name in mapping(document)]
     return sum(key in result.catalogue.keys or key in result.catalogue.removed for key in keys) / max(len(keys), 1)
 

@@ -33,7 +33,7 @@ class Evaluated:
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    """As Compose does, from the inside out."""
+    """Interpolate as Compose does, from the inside out."""
 
     def value_of(found: re.Match[str]) -> str:
         name, operator, operand = found[1] or found[2], found[3] or "", found[4] or ""
@@ -50,7 +50,7 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
 
 
 def plain_values(text: str, expands: bool = True) -> dict[str, str]:
-    """Of a file that Compose or systemd reads. It holds no commands."""
+    """Read the values of a file that Compose or systemd reads. It holds no commands."""
     values: dict[str, str] = {}
     for binding in parse_stream(io.StringIO(text)):
         if binding.key and binding.value is not None:
@@ -112,7 +112,7 @@ def _with_accidents_quoted(line: re.Match[str]) -> str:
 
 
 def _quoted(parts: Iterable[Part], keeps_quotes: bool) -> str:
-    """For the inside of double quotes."""
+    """Escape the text for the inside of double quotes."""
 
     def written(part: Part) -> str:
         match part:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.envfile import decode_text, read_bytes
-from launcher.engines.kinds import ENGINES
+from launcher.engines.registry import DEFAULT, ENGINES, VARIABLE_PREFIXES
 from launcher.errors import ConfigError
 from launcher.importing import (
     compose_files,
@@ -25,7 +25,7 @@ from launcher.importing.imported import Imported
 from launcher.importing.request import KNOWN_FORMS, Request, chosen, no_engine, servers_of
 from launcher.importing.shell.state import Trace
 from launcher.importing.shell.syntax import NotShell
-from launcher.plan import meanings
+from launcher.plan import synonyms
 
 # Tried in order, on the text without its comments.
 _REFUSED = {
@@ -53,7 +53,7 @@ def import_text(text: str, request: Request) -> Imported:
         raise ConfigError(f"{request.path.name}: {error}.") from None
     if _NO_BREAK_SPACE in text:
         result.remarks.append("No-break spaces (U+00A0) were taken as plain ones.")
-    if (engine := result.keys.get("LAUNCH_ENGINE", "vllm").lower()) != (request.engine or engine):
+    if (engine := result.keys.get("LAUNCH_ENGINE", DEFAULT.name).lower()) != (request.engine or engine):
         raise ConfigError(f"{request.path.name} starts {engine}, so --engine {request.engine} cannot apply.")
     if unread := [key for key in result.keys if _is_unread(key, result)]:
         result.remarks.append(
@@ -63,7 +63,7 @@ def import_text(text: str, request: Request) -> Imported:
 
 
 def _unfenced(text: str) -> str:
-    """Of Markdown, only its code."""
+    """Keep, of Markdown, only its code."""
     blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```", text)
     return "\n".join(blocks) if blocks and not text.startswith("#!") else text
 
@@ -71,11 +71,11 @@ def _unfenced(text: str) -> str:
 def _is_unread(key: str, result: Imported) -> bool:
     if not result.is_plainly_a_variable(key):
         return False
-    is_the_engines = key.startswith(tuple(engine.variable_prefix for engine in ENGINES.values()))
+    is_the_engines = key.startswith(VARIABLE_PREFIXES)
     return (
         key not in result.catalogue.variables
         if is_the_engines and not result.builds_on
-        else not meanings.is_read(key, result.catalogue)
+        else not synonyms.is_read(key, result.catalogue)
     )
 
 
@@ -99,7 +99,7 @@ def _import(text: str, request: Request) -> Imported:
 
 
 def _origin(request: Request) -> Command:
-    """With the variables of --base."""
+    """Return the command's origin, with the variables of --base."""
     if not request.base:
         return request.origin
     return replace(
@@ -131,7 +131,7 @@ def _from_yaml(found: list[Any], request: Request) -> Imported:
 
 
 def _from_defaults(recipe: Any, request: Request) -> Imported:
-    """A recipe whose launcher writes the command."""
+    """Import a recipe whose launcher writes the command."""
     values, variables, others = recipes.loose_values(recipe)
     result = begin(
         request.engine or keys.engine_of(values | {"LAUNCH_ENGINE": documents.text_of(recipe.get("runtime"))})
@@ -144,13 +144,13 @@ def _from_defaults(recipe: Any, request: Request) -> Imported:
 
 
 def _as_typed(text: str) -> str:
-    """Without what comes along when a command is copied from a page or a terminal."""
+    """Return the text without what comes along when a command is copied from a page or a terminal."""
     text = re.sub(r"(?m)\\[ \t]+$", r"\\", re.sub(r"(?m)^\$ ", "", text))
     return re.sub(r"(?<=[ =])<[A-Za-z][\w -]*\w>(?=\s|$)", r"'\g<0>'", text)
 
 
 def _from_shell(text: str, request: Request) -> Imported:
-    """A script if it starts an engine, and otherwise an env file."""
+    """Return a script if it starts an engine, and otherwise an env file."""
     path, trace, origin = str(request.path.absolute()), Trace(), _origin(request)
     is_script = (text.startswith("#!") and ".env" not in request.path.name) or request.path.suffix in (".sh", ".bash")
     try:

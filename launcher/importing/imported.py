@@ -1,5 +1,6 @@
 """The result: a config's keys, and an account of everything that is not among them."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field
 from launcher import units
 from launcher.config import secrets
 from launcher.engines.catalogue import Catalogue, Flag, key_of
+from launcher.engines.flags import Flags, is_option
+from launcher.engines.registry import DEFAULT
 from launcher.importing import deferred
-from launcher.plan import meanings, spellings
-from launcher.plan.arguments import SECRET_FLAGS, group_options, near_miss
+from launcher.plan import synonyms
+from launcher.plan.arguments import SECRET_FLAGS, near_miss
 
 # Wider than the launcher's own rule, since other people's files follow no convention.
 _SECRET_NAME = re.compile(
@@ -46,7 +49,7 @@ class Imported:
     builds_on: str = ""
     left_out: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # on what was carried over, but not as it stood
-    hidden: list[str] = field(default_factory=list)  # the secrets' values
+    hidden: list[str] = field(default_factory=list)  # This is the secrets' values.
 
     def is_secret(self, key: str, value: str) -> bool:
         flag = self.catalogue.keys.get(key, (None,))[0]
@@ -57,7 +60,7 @@ class Imported:
         return bool((is_named and (secrets.is_secret(key) or not is_setting)) or holds_one)
 
     def hide(self, variables: Mapping[str, str]) -> None:
-        """So that nothing made from these is printed, whatever its name."""
+        """Remember these, so that nothing made from these is printed, whatever its name."""
         for name, value in variables.items():
             if self.is_secret(name, value) and not deferred.unknown_in(value) and not _KEY_OF_A_TABLE.search(name):
                 self.hidden.append(value)
@@ -87,39 +90,47 @@ class Imported:
             self.keys[key] = f"{self.keys.get(key, '')} {value}".strip()
 
     def add_variable(self, name: str, value: str) -> None:
-        """One that is certainly meant for the engine's environment."""
+        """Add one that is certainly meant for the engine's environment."""
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             self.left_out.append(f"the variable {name!r}: a config's keys are letters, digits and _")
-        elif name == "VLLM_API_KEY" or self.is_secret(name, value):
-            self.set("API_KEY" if name == "VLLM_API_KEY" else name, value)
+        elif name == DEFAULT.api_key_variable or self.is_secret(name, value):
+            self.set("API_KEY" if name == DEFAULT.api_key_variable else name, value)
         else:
             self.set(name if self.is_plainly_a_variable(name) else f"ENV_{name}", value)
 
     def is_plainly_a_variable(self, name: str) -> bool:
-        """Whether a config takes it for one without the prefix ENV_."""
-        taken = (*spellings.COMMON, *spellings.OLD, *self.catalogue.removed, "VLLM_PORT", "MODEL", "EXTRA_ARGS")
+        """Return whether a config takes it for one without the prefix ENV_."""
+        taken = (
+            *synonyms.COMMON,
+            *synonyms.OLD,
+            *self.catalogue.removed,
+            DEFAULT.internal_port_variable,
+            "MODEL",
+            "EXTRA_ARGS",
+        )
         if name.partition("__")[0] in self.catalogue.keys or name in taken or name.startswith(_OURS):
             return False
-        if name.startswith("VLLM_") and name[5:] in self.catalogue.keys:
+        if name.startswith(DEFAULT.variable_prefix) and name.partition("_")[2] in self.catalogue.keys:
             return name in self.catalogue.variables
-        return meanings.is_read(name, self.catalogue) or not (
-            meanings.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys})
+        return synonyms.is_read(name, self.catalogue) or not (
+            synonyms.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys})
         )
 
     def add_arguments(self, words: list[str]) -> None:
         words = list(map(self._as_meant, words))
         if odd := next((word[0] for word in words if re.match("[\u2013\u2014\u2018\u201c]", word)), None):
             raise ValueError(f"an argument begins with a typographic {odd} (U+{ord(odd):04X}); retype it")
-        for option, values in group_options(words):
+        if strays := list(itertools.takewhile(lambda word: not is_option(word), words)):
+            self._add_stray(strays, "before the first flag")
+        for given in Flags.parse(words).options:
+            option, values = given.spelling, list(given.values)
             spelling, _, member = option.partition(".")
             flag, negated = self.catalogue.option(spelling) or (None, False)
-            if not option:
-                self._add_stray(values, "before the first flag")
-            elif flag is None:
+            if flag is None:
                 self._add_unknown(option, values)
             elif member and re.fullmatch(r"[a-z0-9]+([-_.][a-z0-9]+)*", member):
                 self.set(f"{flag.key}__{key_of(member).replace('.', '__')}", " ".join(values))
-            elif member:  # a key cannot keep its capitals or signs
+            elif member:  # A key cannot keep its capitals or signs.
                 self.append("EXTRA_ARGS", deferred.joined([option, *values]))
             else:
                 self._add_flag(flag, negated, values)
@@ -191,7 +202,7 @@ class Imported:
         return "\n".join(lines)
 
     def account(self) -> list[str]:
-        """For stderr: all that was left out or changed."""
+        """Write the account for stderr: all that was left out or changed."""
         needed = {name: key for key, value in self.keys.items() for name in deferred.unset_in(value) if name != key}
         lines = [f"not carried over: {line}" for line in self.left_out] + [f"note: {line}" for line in self.remarks]
         lines += [f"note: {key} needs ${name}, which the file does not set." for name, key in needed.items()]

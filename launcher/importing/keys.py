@@ -7,25 +7,25 @@ from collections.abc import Mapping
 from launcher import units
 from launcher.config.expansion import split_words
 from launcher.engines.catalogue import Catalogue
-from launcher.engines.kinds import ENGINES
+from launcher.engines.registry import DEFAULT, ENGINES
 from launcher.host.gpu_choice import GpuRequest
 from launcher.importing import deferred, matching, wrappers
 from launcher.importing.imported import Imported
-from launcher.plan import flag_values, meanings, spellings
+from launcher.plan import flag_values, synonyms
 
-_LISTS = ("EXTRA_ARGS", "LAUNCH_CONTAINER_ARGS")  # several keys may add to one, and a secret spoils only its own item
+_LISTS = ("EXTRA_ARGS", "LAUNCH_CONTAINER_ARGS")  # Several keys may add to one, and a secret spoils only its own item.
 _DEPTH = "SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS"
 _METHOD = "SPECULATIVE_CONFIG__METHOD"
 _VARIABLE_OPTION = re.compile(r"""(?:^|\s)(?:-e|--env)[ =](\w+)=([^\s'"$]*)(?!\S)""")
 
 
 def engine_of(values: Mapping[str, str]) -> str:
-    """The one that the file names, or else the one whose own keys it mostly has."""
+    """Return the one that the file names, or else the one whose own keys it mostly has."""
     if (named := values.get("LAUNCH_ENGINE", "").lower()) in ENGINES:
         return named
 
     def signs(engine: str) -> int:
-        flags = Catalogue(engine).keys.keys() - spellings.COMMON.keys()
+        flags = Catalogue(engine).keys.keys() - synonyms.COMMON.keys()
         images = [value for name, value in values.items() if "IMAGE" in name]
         return sum(name in flags or name.startswith(f"{engine.upper()}_") for name in values) + 2 * (
             engine in str(images)
@@ -38,7 +38,7 @@ def add_keys(
     result: Imported, changed: Mapping[str, str], everything: Mapping[str, str], helpers: frozenset[str]
 ) -> None:
     """`everything` also holds the base file's. `helpers` went into other values."""
-    if any(name in (*spellings.OLD_VARIABLE_LISTS, *spellings.OLD_RENAMED, "LABEL") for name in changed):
+    if any(name in (*synonyms.OLD_VARIABLE_LISTS, *synonyms.OLD_RENAMED, "LABEL") for name in changed):
         result.builds_on = "A"
     names = [name for name in changed if name != "PROD_KV_BYTES" or not changed.get("KV_BYTES_OVERRIDE")]
     meant, claims = matching.match({name: changed[name] for name in names}, helpers, result.catalogue)
@@ -52,9 +52,9 @@ def add_keys(
 
 
 def _add_old(result: Imported, name: str, value: str, everything: Mapping[str, str]) -> bool:
-    """Whether it is a key of the DSpark deployment's bash files."""
-    key = spellings.OLD_RENAMED.get(name, "")
-    if name in spellings.OLD_VARIABLE_LISTS:
+    """Return whether it is a key of the DSpark deployment's bash files."""
+    key = synonyms.OLD_RENAMED.get(name, "")
+    if name in synonyms.OLD_VARIABLE_LISTS:
         for word in value.split():
             variable, has_value, content = word.partition("=")
             if has_value:
@@ -64,7 +64,7 @@ def _add_old(result: Imported, name: str, value: str, everything: Mapping[str, s
                     f"{word} in {name} is not KEY=VALUE. If the site file sets it, give that as --base"
                 )
     elif name == "FAB_IF":
-        for variable in spellings.FABRIC_INTERFACES:
+        for variable in synonyms.FABRIC_INTERFACES:
             result.set(variable, everything.get(variable, value))
     elif name == "LABEL":
         result.left_out.append(f"LABEL: save this as configs/{value}.env, or use --name {value}")
@@ -72,15 +72,15 @@ def _add_old(result: Imported, name: str, value: str, everything: Mapping[str, s
         result.set(key, " ".join(filter(None, map(everything.get, ("HEAD", "WORKER")))))
     elif key and (value or name == "SPEC_OVERRIDE"):
         _set(result, key, value)
-    return bool(key) or name in spellings.OLD_VARIABLE_LISTS or name in ("FAB_IF", "LABEL")
+    return bool(key) or name in synonyms.OLD_VARIABLE_LISTS or name in ("FAB_IF", "LABEL")
 
 
 def _add(
-    result: Imported, name: str, value: str, meant: meanings.Meaning | None, claims: dict[str, str], is_helper: bool
+    result: Imported, name: str, value: str, meant: synonyms.Meaning | None, claims: dict[str, str], is_helper: bool
 ) -> None:
     key, as_variable = meant.key if meant else name, f"If it is a variable, write ENV_{name}"
     if key not in _LISTS and result.is_secret(name, value):
-        result.set(key if key == "API_KEY" or name == "VLLM_API_KEY" else name, value)
+        result.set(key if key == "API_KEY" or name == DEFAULT.api_key_variable else name, value)
     elif meant and key == name:
         _set(result, key, value)
     elif meant and not value:
@@ -91,16 +91,18 @@ def _add(
             result.remarks.append(f"{name} was taken as {key}.")
         else:
             result.left_out.append(f"{name}: it probably meant {key}, but its value does not fit that")
-    elif is_helper and not meanings.is_read(name, result.catalogue):
+    elif is_helper and not synonyms.is_read(name, result.catalogue):
         result.left_out.append(f"{name}: a helper of the file, filled in where it is used")
     elif meant and meant.is_certain:
         other = "; if clients ask for this name, set SERVED_MODEL_NAME" if key == "MODEL" else ""
         result.left_out.append(f"{name}: it probably meant {key}, which {claims[key]} sets{other}")
-    elif name.removeprefix("VLLM_") in result.catalogue.removed and name not in result.catalogue.variables:
-        result.left_out.append(f"{name}: {result.why_gone(name.removeprefix('VLLM_'))}")
+    elif (
+        bare := name.removeprefix(DEFAULT.variable_prefix)
+    ) in result.catalogue.removed and name not in result.catalogue.variables:
+        result.left_out.append(f"{name}: {result.why_gone(bare)}")
     elif meant:
         result.left_out.append(f"{name}: nothing reads it. It probably meant {key}. {as_variable}")
-    elif (result.builds_on or not name.isupper()) and not meanings.is_read(name, result.catalogue):
+    elif (result.builds_on or not name.isupper()) and not synonyms.is_read(name, result.catalogue):
         result.left_out.append(f"{name}: a helper of the scripts, which never reached the engine. {as_variable}")
     else:
         result.add_variable(name, value)
@@ -132,7 +134,7 @@ def _fits(catalogue: Catalogue, key: str, value: str) -> bool:
         if deferred.shown(value) != value or (flag and flag.type == "bool" and value.startswith("--")):
             return True
         if flag:
-            flag_values.arguments(flag, value, value)
+            flag_values.options_for(flag, value, value)
         elif key == "LAUNCH_GPUS" and value != "all":
             GpuRequest.parse(value, 1)
         elif key == _DEPTH:

@@ -26,7 +26,7 @@ def is_llama_swap(document: Any) -> bool:
 
 
 def llama_swap(document: Any, origin: Command) -> Iterator[Command]:
-    """Each model's. llama-swap splits a command itself, with no shell."""
+    """Find each model's. llama-swap splits a command itself, with no shell."""
     for name, model in mapping(at(document, "models")).items():
         macros = mapping(at(document, "macros")) | mapping(at(model, "macros"))
         macros |= {"MODEL_ID": name, "PORT": at(document, "startPort") or _FIRST_SWAP_PORT}
@@ -61,7 +61,7 @@ def _substituted(text: str, placeholder: str, values: Mapping[str, Any]) -> str:
 
 
 def recipes(document: Any, origin: Command, outer: Mapping[str, Any] = {}, name: str = "") -> Iterator[Command]:
-    """Every command at any depth, with what the levels around it say."""
+    """Find every command at any depth, with what the levels around it say."""
     if isinstance(document, list):
         for item in document:
             yield from recipes(item, origin, outer, name)
@@ -120,7 +120,9 @@ def _command(recipe: dict[str, Any], key: str, origin: Command) -> Command:
 
 
 def loose_values(recipe: dict[str, Any]) -> tuple[dict[str, str], dict[str, str], list[str]]:
-    """Of one without a command: its settings as an env file's keys, its variables, and a note on the rest."""
+    """Read the values of one without a command: its settings as an env file's keys, its variables, and a note on the
+    rest.
+    """
     values = {key_of(name): text_of(value) for name, value in mapping(recipe["defaults"]).items()}
     values["MODEL"] = text_of(recipe["model"])
     if image := _image(recipe):

@@ -48,7 +48,7 @@ def no_engine(request: Request, others: list[str]) -> str:
 
 
 def chosen(servers: list[Server], request: Request) -> Imported:
-    """The one that --service names, or the only one."""
+    """Return the one that --service names, or the only one."""
     named: dict[str, Imported] = {}
     certain = [server for server in servers if server.arguments is not None or request.service]
     for server in certain or servers:

@@ -24,7 +24,7 @@ _OTHERWISE = "if the engine needs that first, use LAUNCH_BEFORE_START; if beside
 
 
 def trace_of(origin: Command, text: str, path: str, arguments: tuple[str, ...], trace: Trace) -> str:
-    """Follows the script into the trace. Says where it ended, unless that was its last line."""
+    """Follow the script into the trace. Says where it ended, unless that was its last line."""
     origin = replace(origin, scripts=(*origin.scripts, path), stdin="")
     try:
         Shell.start(origin, path or "sh", arguments, trace).follow(text, path or "the command")
@@ -56,7 +56,7 @@ def follow(
 
 
 def _started(trace: Trace, servers: Callable[[Command], list[Server]]) -> list[tuple[Command, list[Server]]]:
-    """Each command with its engines. `docker exec` continues in the container that an earlier command made."""
+    """Return each command with its engines. `docker exec` continues in the container that an earlier command made."""
     commands = [*trace.started, *trace.asked]
     return [(command, servers(containers.exec_as_run(command, commands))) for command in commands]
 

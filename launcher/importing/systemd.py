@@ -18,7 +18,7 @@ _READ = ("ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory", "CPU
 
 def _words(line: str) -> list[str]:
     def unquoted(word: str) -> str:
-        if re.match(r'(--[\w.-]+=)?[\[{]+"', word):  # bare JSON keeps its quotes
+        if re.match(r'(--[\w.-]+=)?[\[{]+"', word):  # Bare JSON keeps its quotes.
             return word
         return _QUOTED.sub(lambda found: unescape(found[1] or found[2] or found[3] or ""), word)
 
@@ -26,7 +26,7 @@ def _words(line: str) -> list[str]:
 
 
 def _directives(text: str) -> dict[str, list[str]]:
-    """Of the section [Service]. An empty value clears the earlier ones, as a drop-in does it."""
+    """Read the directives of the section [Service]. An empty value clears the earlier ones, as a drop-in does it."""
     directives, section = dict[str, list[str]](), ""
     for line in map(str.strip, re.sub(r"\\[ \t]*\n", " ", re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text)).splitlines()):
         key, equals, value = map(str.strip, line.partition("="))

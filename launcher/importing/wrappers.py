@@ -6,14 +6,14 @@ import re
 from dataclasses import replace
 
 from launcher.engines.catalogue import Catalogue
-from launcher.engines.kinds import ENGINES
+from launcher.engines.registry import DEFAULT, ENGINES
 from launcher.errors import ConfigError
 from launcher.importing import containers, deferred, scripts
 from launcher.importing.command import ASSIGNMENT, Command, Server, assignments
 from launcher.importing.shell.programs import conda_environment
 
-_MODULES = {"vllm.entrypoints.openai.api_server": "vllm", "vllm.entrypoints.api_server": "vllm"}
-_MODULES |= {"sglang.launch_server": "sglang"}
+_MODULES = {module: engine.name for engine in ENGINES.values() for module in engine.server_modules}
+_COMMAND_MODULES = {module: engine.name for engine in ENGINES.values() for module in engine.command_modules}
 _PYTHON = re.compile(r"python[\d.]*")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
 _ONLY_MENTION = ("pkill", "pgrep", "grep", "killall", "logger", "pip", "pip3", "curl", "man")
@@ -49,11 +49,13 @@ def _in_script(command: Command, text: str, path: str, arguments: tuple[str, ...
     except ConfigError:
         if any(name in text for name in ENGINES):
             raise
-        return []  # it is only listed, so what is wrong with it does not matter
+        return []  # It is only listed, so what is wrong with it does not matter.
 
 
 def _may_wrap(command: Command) -> bool:
-    """As opposed to a program such as chmod, for which a script is only a file."""
+    """Return whether it may run its arguments, as opposed to a program such as chmod, for which a script is only a
+    file.
+    """
     wrappers = "uv conda mamba micromamba poetry pixi pipenv timeout nice ionice taskset chrt srun screen gosu doas"
     wrappers += " unbuffer systemd-run nsys start-stop-daemon daemonize setpriv prlimit nvidia_entrypoint.sh"
     known = (*wrappers.split(), *_TAKE_SHELL_TEXT, *_REPLACED_BY_THE_SUPERVISOR, *_PART_OF_THE_COMMAND)
@@ -61,23 +63,29 @@ def _may_wrap(command: Command) -> bool:
 
 
 def server_at(words: tuple[str, ...], engine: str = "") -> tuple[str, tuple[str, ...], tuple[str, ...]] | None:
-    """The engine, its program and its arguments, if the words begin with a server."""
+    """Return the engine, its program and its arguments, if the words begin with a server."""
     name = os.path.basename(words[0])
     if _PYTHON.fullmatch(name) or deferred.is_unset(name):
         at = next((at for at, word in enumerate(words) if at and not re.fullmatch(r"-[uBEIOPs]+", word)), 0)
         match words[at:]:
             case ["-m", module, *rest] if module in _MODULES:
                 return _MODULES[module], _beside(words[0], _MODULES[module]), tuple(rest)
-            case ["-m", "vllm" | "vllm.entrypoints.cli.main" | "vllm.scripts", "serve", *rest]:
-                return "vllm", _beside(words[0], "vllm"), tuple(rest)
-            case [script, *rest] if script.endswith("vllm/entrypoints/openai/api_server.py"):
-                return "vllm", _beside(words[0], "vllm"), tuple(rest)
+            case ["-m", module, "serve", *rest] if module in _COMMAND_MODULES:
+                return _COMMAND_MODULES[module], _beside(words[0], _COMMAND_MODULES[module]), tuple(rest)
+            case [script, *rest] if owner := _engine_of_script(script):
+                return owner, _beside(words[0], owner), tuple(rest)
             case [script, "serve", *rest] if "/" in script or script.endswith(".py"):
-                return engine or ("sglang" if "sglang" in script else "vllm"), words[: at + 1], tuple(rest)
+                others = (name for name in ENGINES if name in script and name != DEFAULT.name)
+                return engine or next(others, DEFAULT.name), words[: at + 1], tuple(rest)
     named = next((known for known in ENGINES if known in name), engine)
     if words[1:2] == ("serve",) and (named or (words[2:] and ("/" in words[0] or deferred.is_unset(name)))):
-        return named or "vllm", words[:1], words[2:]
+        return named or DEFAULT.name, words[:1], words[2:]
     return None
+
+
+def _engine_of_script(path: str) -> str:
+    """A server's module may also be run by its file."""
+    return next((name for module, name in _MODULES.items() if path.endswith(f"{module.replace('.', '/')}.py")), "")
 
 
 def _beside(python: str, engine: str) -> tuple[str, ...]:
@@ -96,7 +104,7 @@ def _server(engine: str, program: tuple[str, ...], arguments: tuple[str, ...], c
 
 
 def _behind(prefix: tuple[str, ...], command: Command) -> Command:
-    """The command as its wrappers leave it."""
+    """Return the command as its wrappers leave it."""
     command = replace(command, variables={**command.variables, **assignments(prefix)})
     words = [word for word in prefix if not ASSIGNMENT.fullmatch(word)]
     for at, name in enumerate(map(os.path.basename, words)):
@@ -123,7 +131,7 @@ def _behind(prefix: tuple[str, ...], command: Command) -> Command:
 
 
 def _script(command: Command, is_operand: bool) -> tuple[str, str, tuple[str, ...]] | None:
-    """The text, path and arguments of the script that the command is."""
+    """Return the text, path and arguments of the script that the command is."""
     first, *rest = command.words
     if is_operand and " " in first.strip():
         return first, "", ()
@@ -173,7 +181,7 @@ def _in_container(command: Command, engine: str) -> list[Server]:
 
 
 def _engine_by_flags(words: tuple[str, ...]) -> str:
-    """For an image with a name of its own: the engine that knows most of the flags, one of them unmistakable."""
+    """Guess for an image with a name of its own: the engine that knows most of the flags, one of them unmistakable."""
     flags = [re.split("[= ]", word)[0] for word in words if word.startswith("--")]
     for engine in ENGINES:
         known = [flag for flag in flags if Catalogue(engine).option(flag)]

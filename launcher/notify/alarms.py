@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-MOMENT = 30.0  # a degradation that passes sooner wakes nobody, and a recovery has to last as long
+MOMENT = 30.0  # This is a degradation that passes sooner wakes nobody, and a recovery has to last as long.
 TOGETHER = 60.0  # Replicas with one cause of death are found dead within this time of each other.
 
 
@@ -78,8 +78,8 @@ class Notice:
 
 
 def kind_of(state: str, streak: int, is_attended: bool) -> Kind | None:
-    """What a run's new state would be told as. `is_attended`: it never came up, and someone waits for it."""
-    if state == "restarting" and streak:  # a planned restart has no streak
+    """Return what a run's new state would be told as. `is_attended`: it never came up, and someone waits for it."""
+    if state == "restarting" and streak:  # A planned restart has no streak.
         return Kind.CRASH
     if state == "failed" and not is_attended:
         return Kind.DOWN
@@ -87,7 +87,7 @@ def kind_of(state: str, streak: int, is_attended: bool) -> Kind | None:
 
 
 def patience(alarm: Alarm | None, kind: Kind, stable_after: float) -> float:
-    """How long a state has to last before it is told. After one false dawn, a recovery has to prove stable."""
+    """Return how long a state has to last before it is told. After one false dawn, a recovery has to prove stable."""
     if kind is Kind.RECOVERED and alarm and alarm.is_relapse:
         return stable_after
     return min(MOMENT, stable_after) if kind in (Kind.DEGRADED, Kind.RECOVERED) else 0
@@ -96,7 +96,7 @@ def patience(alarm: Alarm | None, kind: Kind, stable_after: float) -> float:
 def decide(
     alarms: Alarms, kind: Kind, origin: Origin, now: float, stable_after: float, new_key: str
 ) -> tuple[Alarms, Notice | None]:
-    """The alarms from now on, and the page to send, if any."""
+    """Return the alarms from now on, and the page to send, if any."""
     if kind is Kind.RECOVERED:
         return _recover(alarms, origin, now)
     if kind not in _SEVERITY:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from launcher.notify.alarms import Kind
 
-_LONGEST_CAUSE = 600  # PagerDuty takes 1,024 characters in all
+_LONGEST_CAUSE = 600  # PagerDuty takes 1,024 characters in all.
 _LEVELS = {Kind.CRASH: "failure", Kind.DOWN: "failure", Kind.RECOVERED: "success", Kind.TEST: "info"}
 _OUTLOOKS = {
     Kind.CRASH: "It restarts by itself, unless it is held. The next page says that it has recovered or is down.",

@@ -15,7 +15,7 @@ _FILE = "outbox.json"
 
 @dataclass(frozen=True)
 class Entry:
-    courier: Identity
+    courier: Identity  # This is the process that delivers the page.
     keys: tuple[str, ...]
     replicas: tuple[int, ...]
     finished: tuple[int, ...] = ()  # The courier sends nothing more to the URLs with these numbers.
@@ -59,7 +59,7 @@ def _wait_for(couriers: list[Identity]) -> None:
 
 
 def until(condition: Callable[[], bool], patience: float) -> bool:
-    """Whether the condition came true in time."""
+    """Return whether the condition came true in time."""
     deadline = time.monotonic() + patience
     while not condition():
         if time.monotonic() >= deadline:
@@ -95,7 +95,7 @@ class Place:
                 store.save(self.name, _FILE, _Outbox(entries))
 
     def _on_the_same_subject(self) -> tuple[list[Entry], list[Entry]]:
-        """The earlier pages, and the later ones."""
+        """Return the earlier pages, and the later ones."""
         entries, courier = _entries(self.name), Identity.own()
         if not (own := next((entry for entry in entries if entry.courier == courier), None)):
             return [], []

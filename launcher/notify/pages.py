@@ -18,7 +18,8 @@ from launcher.host.processes import MARKER, Identity
 from launcher.notify import alarms, messages, outbox, store
 from launcher.notify.alarms import Alarms, Kind, Notice, Origin
 from launcher.plan.model import Plan
-from launcher.records.runs import Run
+from launcher.plan.recovery import secret_values
+from launcher.state.runs import Run
 
 LOST_URLS = f"{secrets.NOTIFY} came from --set or a shell, and was not found again. Put it in a file"
 _ALARMS = "alarms.json"
@@ -41,11 +42,11 @@ def page(
     """Tell LAUNCH_NOTIFY, unless it knows already. Returns at once, with the process that delivers; never raises."""
     if not is_wanted(plan) and not (secret_values or {}).get(secrets.NOTIFY):
         return None
-    name, values = name or plan.name, secret_values or found_again(plan)
+    name, values = name or plan.name, secret_values or recovered(plan)
     if not (urls := values.get(secrets.NOTIFY)):
         store.note_delivery(name, 1, LOST_URLS)
         return None
-    origin, courier = _origin(run_id), None
+    origin, delivery = _origin(run_id), None
     with store.turn(name):
         before, now = told(name), time.time()
         after, notice = alarms.decide(before, kind, origin, now, plan.policy.stable_after, messages.new_key())
@@ -58,13 +59,13 @@ def page(
             subject = _subject(name, notice.replicas, origin)
             message = messages.write(kind, subject, secrets.redact(cause, values.values()), command, notice.keys)
             try:
-                courier = _dispatch(name, urls, message, notice)
+                delivery = _dispatch(name, urls, message, notice)
             except OSError as error:
                 store.note_delivery(name, 1, f"no process could be started to deliver them: {error}")
                 return None
         if after != before:
             store.save(name, _ALARMS, after)
-    return courier
+    return delivery
 
 
 def told(name: str) -> Alarms:
@@ -92,10 +93,8 @@ def _subject(name: str, replicas: tuple[int, ...], origin: Origin) -> str:
     return f"{name} ({'replica' if len(replicas) == 1 else 'replicas'} {', '.join(map(str, replicas))})"
 
 
-def found_again(plan: Plan) -> dict[str, str]:
-    """Those of a stored Plan's secrets that can be found. One that is gone must not silence a page."""
-    from launcher.plan.recovery import secret_values
-
+def recovered(plan: Plan) -> dict[str, str]:
+    """Return those of a stored Plan's secrets that can be found. One that is gone must not silence a page."""
     values: dict[str, str] = {}
     for secret in plan.secrets:
         with suppress(LaunchError, OSError):
@@ -112,14 +111,14 @@ def _with_state_folder(command: str) -> str:
 
 def _dispatch(name: str, urls: str, message: messages.Message, notice: Notice) -> Identity:
     """Its own session and marker let it outlive the run whose end it reports."""
-    courier = subprocess.Popen(
+    delivery = subprocess.Popen(
         [sys.executable, "-P", "-m", "launcher.notify.courier"],
         env=os.environ | {MARKER: "courier", "LAUNCH_STATE": str(storage.state_dir())}, cwd="/",
         stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
     )  # fmt: skip
-    identity = Identity.of(courier.pid)
+    identity = Identity.of(delivery.pid)
     outbox.add(name, outbox.Entry(identity, notice.keys, notice.replicas))  # The courier waits for its input till then.
-    assert courier.stdin
-    with courier.stdin:
-        courier.stdin.write(storage.to_json({"name": name, "urls": urls, "message": message}).encode())
+    assert delivery.stdin
+    with delivery.stdin:
+        delivery.stdin.write(storage.to_json({"name": name, "urls": urls, "message": message}).encode())
     return identity

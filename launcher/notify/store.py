@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from launcher import storage, units
 from launcher.errors import Busy, LaunchError
-from launcher.records.runs import names_in
+from launcher.state.runs import names_in
 
 T = TypeVar("T")
-_FAILURE_SHOWN_FOR = 7 * 86400  # its URL may have been taken out since
+_FAILURE_SHOWN_FOR = 7 * 86400  # Its URL may have been taken out since.
 _LOCK_PATIENCE = 20  # The lock is held for milliseconds, so only a suspended process takes this long.
 UNREADABLE = (OSError, LaunchError, KeyError, TypeError, ValueError)
 
@@ -50,7 +50,7 @@ def save(name: str, file: str, value: object) -> None:
 
 
 def load(name: str, file: str, kind: type[T]) -> T:
-    """The newest that was saved, or an empty one."""
+    """Return the newest that was saved, or an empty one."""
     path, written = folder(name) / file, {}
     with suppress(OSError):
         if (found := _in_memory(path).lstat()).st_uid == os.getuid():  # Anybody can put a file there.
@@ -59,7 +59,7 @@ def load(name: str, file: str, kind: type[T]) -> T:
         written[path] = path.stat().st_mtime_ns
     with suppress(*UNREADABLE):
         newest = max(written, key=written.__getitem__)
-        return storage.validate(kind, storage.read_json(newest), newest)
+        return storage.load(kind, newest)
     return kind()
 
 
@@ -82,7 +82,7 @@ def forget_failures(name: str) -> None:
 
 
 def failures() -> dict[str, str]:
-    """For each name whose last page did not arrive, why."""
+    """Say, for each name whose last page did not arrive, why."""
     found: dict[str, list[str]] = {}
     for name in names_in("pages"):
         for path in sorted(folder(name).glob("url-*/failure.json")):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.config import secrets
 from launcher.door import history
-from launcher.oncall import account, disclosure, hidden
+from launcher.oncall import account, disclosure
 from launcher.oncall.incident import Incident
 
 _MOST_OF_A_FILE = 16 * 2**20
@@ -18,9 +18,9 @@ _KEPT = ("status.json", "events.jsonl", "*.log", "*.log.1", "evidence/*.json")
 
 
 def write(incident: Incident, target: Path) -> None:
-    """Whole or not at all, and readable only by its maker."""
+    """Write the archive whole or not at all, and readable only by its maker."""
     runs = dict.fromkeys(filter(None, (*incident.involved, incident.last_good)))
-    values = [value for run in runs for value in (*hidden.of(run), *disclosure.withheld(run))]
+    values = [value for run in runs for value in (*disclosure.secrets_of(run), *disclosure.withheld(run))]
     texts = {"incident.md": account.write(incident, for_bundle=True)}
     texts |= {f"{run.id}/record.json": json.dumps(disclosure.record(run), indent=1) for run in runs}
     files = {
@@ -46,7 +46,7 @@ def write(incident: Incident, target: Path) -> None:
 def _end_of(path: Path) -> str:
     with path.open("rb") as file:
         if file.seek(max(0, path.stat().st_size - _MOST_OF_A_FILE)):
-            file.readline()  # it may begin in the middle of a secret
+            file.readline()  # It may begin in the middle of a secret.
         return os.fsdecode(file.read(_MOST_OF_A_FILE))
 
 

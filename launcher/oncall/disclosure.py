@@ -4,6 +4,7 @@ Elsewhere a value is hidden if it looks like a secret. A bundle leaves the machi
 """
 
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +13,11 @@ from typing import Any
 from launcher.config import secrets
 from launcher.engines.catalogue import Catalogue, bundled, key_of
 from launcher.errors import LaunchError
+from launcher.host import processes
+from launcher.notify.pages import recovered
 from launcher.plan.model import TUNING
-from launcher.records.diff import Difference
-from launcher.records.runs import Run
+from launcher.state.diff import Difference
+from launcher.state.runs import Run
 from launcher.storage import Json
 
 WITHHELD = "<withheld>"
@@ -27,11 +30,11 @@ _OF_THE_RECORD = (
     "format run_id name started_at verb user host launcher_version replica engine gpu_details driver git placement"
 )
 _SECTIONS_WITHOUT_SETTINGS = ("packages", "engine files", "overlay files", "image", "machine", "model")
-_SHORTEST_WORD = 8  # shorter words of a command are too common to search for
+_SHORTEST_WORD = 8  # Shorter words of a command are too common to search for.
 
 
 def record(run: Run) -> Json:
-    """Without the Plan and the files' text, which repeat the values."""
+    """Return the record without the Plan and the files' text, which repeat the values."""
     stored, known = run.read_record(), _known_keys(run)
     return {key: run.record.get(key) for key in _OF_THE_RECORD.split()} | {
         "layers": [{"path": layer["path"], "sha256": layer["sha256"]} for layer in stored.layers or ()],
@@ -55,7 +58,7 @@ def differences(found: list[Difference], run: Run) -> list[Difference]:
 
 
 def withheld(run: Run) -> list[str]:
-    """The values that `record` does not show, and their parts, since a program may have logged them."""
+    """Return the values that `record` does not show, and their parts, since a program may have logged them."""
     found: list[str] = []
     with suppress(LaunchError, OSError):
         stored, known = run.read_record(), _known_keys(run)
@@ -75,7 +78,7 @@ def _known_keys(run: Run) -> set[str]:
 
 
 def _shown(key: str, value: str, known: set[str], found: list[str] | None = None) -> str:
-    """Adds what it withholds to `found`."""
+    """Add what it withholds to `found`."""
     found = [] if found is None else found
     flag, _, member = key.removeprefix("FLAG_").partition("__")
     is_known = flag in known or flag.startswith((*_OUR_OWN, *TUNING))
@@ -103,3 +106,16 @@ def _of_json(value: Any, member: str, found: list[str]) -> Any:
     if not is_harmless:
         found.append(str(value))
     return value if is_harmless else WITHHELD
+
+
+def secrets_of(run: Run) -> list[str]:
+    """Find the run's secrets from its files, our environment and its live processes, as far as each can be read."""
+    values = secrets.in_environment(os.environ)
+    with suppress(LaunchError, OSError):
+        values += secrets.parts(recovered(run.plan))
+        for process in run.read_status().processes:
+            if process.identity and process.identity.stat():
+                environ = processes.environment(process.identity.pid)
+                values += secrets.in_environment(environ)
+                values += secrets.parts({secret.key: environ.get(secret.variable, "") for secret in run.plan.secrets})
+    return list(dict.fromkeys(values))

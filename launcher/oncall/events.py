@@ -1,6 +1,6 @@
 """A run's events, in words."""
 
-from launcher.records.runs import DOOR_DIED
+from launcher.state.runs import DOOR_DIED
 from launcher.storage import Json
 
 

@@ -11,9 +11,9 @@ from launcher.errors import LaunchError
 from launcher.oncall import outages
 from launcher.oncall.outages import Change, Episode
 from launcher.operate import overview
-from launcher.records import runs
-from launcher.records.runs import DOOR_DIED, SERVING, Run
-from launcher.records.status import Cause, Status
+from launcher.state import runs
+from launcher.state.runs import DOOR_DIED, SERVING, Run
+from launcher.state.status import Cause, Status
 from launcher.storage import Json
 
 _MOST_RUNS = 200  # that are searched for related ones
@@ -43,7 +43,10 @@ def seconds(stamp: str) -> float:
 
 
 def gather(wanted: str | None) -> Incident:
-    """For a name, its latest trouble, also in a run that has ended since. For a run, the latest that it was part of."""
+    """Gather, for a name, its latest trouble, also in a run that has ended since.
+
+    For a run, the latest that it was part of.
+    """
     asked = runs.find(wanted) if wanted else overview.find(None, stopped_too=True)
     name, related = asked.read_status().name, _related(asked)
     changes = sorted((change for run in related for change in _changes(run)), key=lambda change: change.at)
@@ -64,7 +67,9 @@ def gather(wanted: str | None) -> Incident:
 
 
 def _related(asked: Run) -> list[Run]:
-    """Newest first: those of its name, and those that held its address, since they may replace or restore it."""
+    """Return the related runs, newest first: those of its name, and those that held its address, since they may replace
+    or restore it.
+    """
     own, related = asked.read_status(), [asked]
     for run, status in itertools.islice(runs.newest_first(), _MOST_RUNS):
         with suppress(OSError, LaunchError):
@@ -80,7 +85,7 @@ def _changes(run: Run) -> list[Change]:
     for event in run.events():
         if event.get("event") == "serving" and changes and changes[-1].state == "degraded":
             changes.append(replace(changes[-1], at=seconds(event["at"]), is_serving=event["serving"] is not False))
-        if event["event"] == DOOR_DIED and changes:  # the engine's state goes on as it was
+        if event["event"] == DOOR_DIED and changes:  # The engine's state goes on as it was.
             death = replace(changes[-1], at=event["died_at"], state=DOOR_DIED, reason=event["reason"], is_trouble=True)
             changes += [death, replace(changes[-1], at=seconds(event["at"]), is_trouble=False)]
         if event.get("event") != "state":
@@ -96,7 +101,7 @@ def _changes(run: Run) -> list[Change]:
         if change.state == "stopping" and following.state == "failed":  # the failure came before the clearing up
             changes[at] = replace(change, is_trouble=True)
     status = overview.live_status_of(run)
-    if not run.read_status().has_ended and not status.supervisor:  # nobody was left to write it down
+    if not run.read_status().has_ended and not status.supervisor:  # Nobody was left to write it down.
         changes.append(Change(time.time(), run.id, status.state, status.reason, True, status.is_serving, replica))
     return changes
 
@@ -120,7 +125,7 @@ def _evidence(failure: Change) -> Json | None:
 
 
 def _last_good(run: Run, related: list[Run]) -> Run | None:
-    """The newest earlier one that came up and did not fail; or failing that, that came up."""
+    """Return the newest earlier one that came up and did not fail; or failing that, that came up."""
     replica = run.read_record().replica
     earlier = [old for old in related if old.id < run.id and old.read_record().replica == replica]
     came_up = [old for old in earlier if old.read_status().ready_at]

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Iterable
 from datetime import datetime, tzinfo
 
-from launcher.engines.diagnosis import diagnose, undecorated
-from launcher.engines.routine import is_routine
+from launcher.engines.diagnosis import undecorated
+from launcher.engines.interface import Engine
+from launcher.engines.registry import is_routine
 
 # vLLM's "INFO 12-24 18:00:00", SGLang's "[2026-12-24 18:00:00]" and our own "--- started 2026-12-24T18:00:00".
 _STAMP = re.compile(r"(?<![\d-])(?:(\d{4})-)?(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)")
@@ -19,7 +20,10 @@ _STAMP_WITHIN = 80  # characters; a later one is part of the message
 
 
 def logged_at(line: str, zone: tzinfo | None = None) -> float | None:
-    """In `zone`, or else this machine's, as our own lines are. A line without a year is of the last twelve months."""
+    """Return the line's time in `zone`, or else this machine's, as our own lines are.
+
+    A line without a year is of the last twelve months.
+    """
     if not (found := _STAMP.search(line, 0, _STAMP_WITHIN)):
         return None
     tomorrow = datetime.fromtimestamp(time.time() + 86400)
@@ -68,8 +72,8 @@ def each_traceback_once(lines: Iterable[str]) -> list[str]:
     return [line for at, line in enumerate(lines) if at not in repeated]
 
 
-def telling(lines: list[str], most: int) -> list[str]:
-    """The lines that lead up to the first error, since later ones are its echoes. Without one, the last."""
-    found = diagnose("\n".join(lines))
+def telling(engine: Engine, lines: list[str], most: int) -> list[str]:
+    """Return the lines that lead up to the first error, since later ones are its echoes. Without one, the last."""
+    found = engine.diagnose("\n".join(lines))
     at = next((at for at, line in enumerate(lines) if found.is_error and found.cause in line), len(lines))
     return lines[: at + _AFTER_AN_ERROR][-most:]

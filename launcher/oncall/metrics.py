@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
-from launcher.oncall import rows
-from launcher.records.runs import ENDED, SERVING
-from launcher.records.status import Cause, State
+from launcher.state import rows
+from launcher.state.runs import ENDED, SERVING
+from launcher.state.status import Cause, State
 from launcher.storage import Json
 
-Sample = tuple[str, dict[str, str], float | None]  # a value of None is left out
+Sample = tuple[str, dict[str, str], float | None]  # A value of None is left out.
 _MILLISECOND = 0.001
 _OF_HEALTH = {
     "acceptance": ("draft_acceptance", 1),
@@ -117,7 +117,10 @@ def _of_engine(row: Json, labels: dict[str, str]) -> Iterator[Sample]:
 
 
 def scrape_targets(status_rows: list[Json]) -> list[Json]:
-    """For `file_sd_configs`. Each replica by itself: through the door, every scrape might meet another."""
+    """List the targets for `file_sd_configs`.
+
+    Each replica by itself: through the door, every scrape might meet another.
+    """
     targets = []
     for row in status_rows:
         for at, engine in enumerate(rows.replicas(row) or [row]):

@@ -20,7 +20,7 @@ class Episode:
     """From a first trouble until all is well again. Troubles in quick succession are one episode."""
 
     troubles: tuple[Change, ...]
-    end: Change | None = None  # None: it goes on
+    end: Change | None = None  # None means it goes on.
 
     @property
     def start(self) -> float:
@@ -48,7 +48,7 @@ def episodes(changes: Sequence[Change], calm: float) -> list[Episode]:
             is_new = not found or change.at - found[-1].until(change.at) > calm
             found.append(Episode((change,) if is_new else (*found.pop().troubles, change)))
             troubled[change.replica] = change.run_id
-        # A successor that fails beside a run that goes on serving leaves nothing to mend.
+        # A successor that fails beside a run that goes on serving leaves nothing to repair.
         is_spared = change.state == "failed" and change.replica in ready.values()
         is_given_up = change.state == "stopped" and troubled.get(change.replica) == change.run_id
         if (change.state == "ready" or is_spared or is_given_up) and troubled.pop(change.replica, "") and not troubled:
@@ -57,11 +57,11 @@ def episodes(changes: Sequence[Change], calm: float) -> list[Episode]:
 
 
 def gaps(changes: Sequence[Change], now: float) -> list[tuple[float, float]]:
-    """When something should have served, and nothing did."""
+    """Find when something should have served, and nothing did."""
     latest: dict[str, Change] = {}
     found: list[tuple[float, float]] = []
     for change, until in zip(changes, [*(later.at for later in changes[1:]), now], strict=False):
-        if change.state == "starting":  # it takes the place of what has failed
+        if change.state == "starting":  # It takes the place of what has failed.
             latest = {run_id: last for run_id, last in latest.items() if last.state != "failed"}
         latest[change.run_id] = change
         if not any(last.is_serving for last in latest.values()) and any(c.state != "stopped" for c in latest.values()):
@@ -70,5 +70,5 @@ def gaps(changes: Sequence[Change], now: float) -> list[tuple[float, float]]:
 
 
 def downtime(episode: Episode, changes: Sequence[Change], now: float) -> list[tuple[float, float]]:
-    """Whole gaps, since one that ends in a failed start began when the old run was stopped."""
+    """Return whole gaps, since one that ends in a failed start began when the old run was stopped."""
     return [(start, end) for start, end in gaps(changes, now) if end > episode.start and start < episode.until(now)]

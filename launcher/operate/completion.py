@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from launcher.door import control as door
 from launcher.errors import Busy, LaunchError
-from launcher.operate import adoption, changes, intent, waiting
-from launcher.operate.intent import Intent
+from launcher.lifecycle import adoption, waiting
+from launcher.operate import changes
 from launcher.operate.reconcile import Reconciler
-from launcher.operate.world import World
-from launcher.records import runs
-from launcher.records.runs import Run
-from launcher.records.status import State, Status
+from launcher.operate.snapshot import Snapshot
+from launcher.state import intent, runs
+from launcher.state.intent import Intent
+from launcher.state.runs import Run
+from launcher.state.status import State, Status
 
 
 class StartFailed(LaunchError):
@@ -23,7 +24,7 @@ class StartFailed(LaunchError):
 
 
 def explain_end(run: Run, status: Status) -> StartFailed:
-    """The cause, the advice, the settings that bear on it, and the log."""
+    """Return the cause, the advice, the settings that bear on it, and the log."""
     settings = run.read_record().settings or {}
     keys = [key for named in status.keys for key in (named, f"FLAG_{named}") if key in settings]
     lines = [f"{status.name} {'failed' if status.state is State.FAILED else 'did not come up'}: {status.reason}"]
@@ -49,14 +50,14 @@ def complete(reconciler: Reconciler, wanted: Intent) -> None:
 
     def progress(status: Status) -> None:
         reconciler.progress(status)
-        if wanted.door_port and not door.view(wanted.door_port):  # its port may have come free since
+        if wanted.door_port and not door.view(wanted.door_port):  # Its port may have come free since.
             reconciler.run([name])
 
     while True:
-        world = reconciler.run([name])
-        current = world.intents.get(name)
+        snapshot = reconciler.run([name])
+        current = snapshot.intents.get(name)
         if not current or current.id != wanted.id or not current.wanted:
-            raise _turned_back(reconciler, wanted, current, last)
+            raise _rolled_back(reconciler, wanted, current, last)
         if not (pending := [run_id for run_id in current.runs if run_id not in up]):
             break
         if run_id := next(filter(None, pending), None):
@@ -67,29 +68,29 @@ def complete(reconciler: Reconciler, wanted: Intent) -> None:
                 require_serving(last, status)
         elif name in reconciler.problems:
             raise reconciler.problems[name]
-        elif world.is_paused(current):
+        elif snapshot.is_paused(current):
             raise Busy(f"{name} is not started while it is held. See `launch status`.")
         else:
             time.sleep(0.02)
-    _see_off(reconciler, world, name)
+    _wait_for_departed(reconciler, snapshot, name)
     if name in reconciler.problems:
         raise reconciler.problems[name]
 
 
 def _is_final(reconciler: Reconciler, wanted: Intent, run_id: str) -> bool:
-    """Whether nothing follows from this run's end."""
+    """Return whether nothing follows from this run's end."""
     current = reconciler.run([wanted.name]).intents.get(wanted.name)
     return current is not None and current.id == wanted.id and run_id in current.runs
 
 
 def wait_for_departures(reconciler: Reconciler, wanted: Intent) -> None:
-    _see_off(reconciler, reconciler.run([wanted.name]), wanted.name)
+    _wait_for_departed(reconciler, reconciler.run([wanted.name]), wanted.name)
 
 
-def _see_off(reconciler: Reconciler, world: World, name: str) -> None:
+def _wait_for_departed(reconciler: Reconciler, snapshot: Snapshot, name: str) -> None:
     """Behind a door, the runs that have been taken over from drain after their successors serve."""
-    names = world.related([name])
-    leaving = [run for run in world.runs.values() if run.is_live and run.name in names and world.is_unwanted(run)]
+    names = snapshot.related([name])
+    leaving = [run for run in snapshot.runs.values() if run.is_live and run.name in names and snapshot.is_unwanted(run)]
     for run in leaving:
         with suppress(waiting.StillStopping):
             waiting.until_ended(Run(run.id), reconciler.progress)
@@ -97,8 +98,8 @@ def _see_off(reconciler: Reconciler, world: World, name: str) -> None:
         reconciler.run([name])
 
 
-def _turned_back(reconciler: Reconciler, wanted: Intent, current: Intent | None, last: Run) -> StartFailed:
-    is_ours = current is not None and current.id == changes.id_of_return(wanted)
+def _rolled_back(reconciler: Reconciler, wanted: Intent, current: Intent | None, last: Run) -> StartFailed:
+    is_ours = current is not None and current.id == changes.rollback_id(wanted)
     if current and is_ours and not current.failed_run:
         failure = StartFailed(f"{wanted.name} did not come up: {current.failure}")
     else:
@@ -130,13 +131,13 @@ def bring_back(reconciler: Reconciler, wanted: Intent) -> tuple[tuple[str, ...],
 def cancel(reconciler: Reconciler, name: str, intent_id: str, even_if_up: bool = False) -> None:
     """Undo an operation that was interrupted. A second interruption skips the drain."""
     with intent.lock():
-        world = reconciler.settle([name])
-        if not (current := world.intents.get(name)) or current.id != intent_id:
+        snapshot = reconciler.settle([name])
+        if not (current := snapshot.intents.get(name)) or current.id != intent_id:
             return
-        if world.way_back(current):
-            changes.turned_back(world, current, "interrupted").write()
-        elif even_if_up or not all(world.run(run_id).has_served for run_id in current.runs):
-            changes.stopped(world, current, runs.new_id(), "interrupted").write()
+        if snapshot.fallbacks(current):
+            changes.rolled_back(snapshot, current, "interrupted").write()
+        elif even_if_up or not all(snapshot.run(run_id).has_served for run_id in current.runs):
+            changes.stopped(snapshot, current, runs.new_id(), "interrupted").write()
     try:
         wait_for_departures(reconciler, current)
     except KeyboardInterrupt:

@@ -1,24 +1,34 @@
-"""Which runs have to make way for a Plan, and keeping their place in case they have to come back."""
+"""Who makes way for a Plan: the runs that hold what it needs, their intents, and when each has to stop."""
 
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from launcher.door import control as door
+from launcher.door import protocol
 from launcher.errors import Busy, ConfigError, Findings, LaunchError
-from launcher.host import leases
-from launcher.host.leases import Lease
-from launcher.host.processes import Identity
-from launcher.operate import fleet
+from launcher.lifecycle.request import Request
+from launcher.lifecycle.reservations import split_leases
+from launcher.nodes import requests
+from launcher.operate.snapshot import Snapshot
 from launcher.plan import placement, replicas
 from launcher.plan.model import ENGINE, Plan
 from launcher.plan.placement import Placement
-from launcher.records import runs
-from launcher.records.runs import Run
 from launcher.standby import room
+from launcher.state import runs
+from launcher.state.intent import Intent
+from launcher.state.runs import Run, readable
 
-_FOR_A_RETURN = "-reserved"  # ends the id of a reservation that an operation made; a sweep's also has its pid
+
+@dataclass(frozen=True)
+class Options:
+    displace: bool = False
+    anywhere: bool = False  # It may displace a run of another root or site.
+    deep: bool = True
+    now: bool = False  # This is what it displaces is not drained.
+    anew: bool = False  # even if the same Plan runs
+    instead_of: str = ""  # This is a name that it displaces, whether or not that is in its way.
+    restores: tuple[Intent, ...] = ()
 
 
 def refuse_other_source(running: Plan, plan: Plan) -> None:
@@ -31,37 +41,13 @@ def refuse_other_source(running: Plan, plan: Plan) -> None:
         )
 
 
-def readable(among: Iterable[Run]) -> list[Run]:
-    """A run with a damaged record keeps its lease, and so its place, until it is stopped."""
-    found = []
-    for run in among:
-        with suppress(LaunchError, OSError, TypeError):
-            run.read_record()
-            found += [run] if run.plan else []
-    return found
-
-
-def split_leases(leaving: Iterable[str], returning: Iterable[str] = ()) -> tuple[list[Lease], list[Lease]]:
-    """The leases to respect, and those that count as free. The places kept for `returning` runs may be taken."""
-    own, leaving = Identity.own(), set(leaving)
-    # What was reserved while a run started yields to whoever displaces that run in turn.
-    earlier = (run_id for run in readable(map(Run, leaving)) for run_id in run.read_record().previous)
-    yielding = {run_id + _FOR_A_RETURN for run_id in (*returning, *earlier)}
-
-    def yields(lease: Lease) -> bool:
-        return lease.id in yielding if lease.id.endswith(_FOR_A_RETURN) else own in lease.holders
-
-    held = [lease for lease in leases.live() if not (lease.is_reservation and yields(lease))]
-    return [lease for lease in held if lease.id not in leaving], [lease for lease in held if lease.id in leaving]
-
-
 def door_in_the_way(plan: Plan) -> list[str]:
-    """The lease of a door of ours on the Plan's port. Whether that may go is for the intents to say."""
-    return [door.lease_id(plan.port)] if plan.port in door.ports() else []
+    """Return the lease of a door of ours on the Plan's port. Whether that may go is for the intents to say."""
+    return [protocol.lease_id(plan.port)] if plan.port in protocol.ports() else []
 
 
 def place_all(plan: Plan, leaving: Iterable[str], returning: Iterable[str] = ()) -> list[Placement]:
-    """Where each replica would go, without taking anything. Raises Busy."""
+    """Return where each replica would go, without taking anything. Raises Busy."""
     held, free = split_leases([*leaving, *door_in_the_way(plan)], returning)
     chosen = []
     for share in (replicas.replica(plan, index) for index in range(plan.replicas)):
@@ -71,7 +57,7 @@ def place_all(plan: Plan, leaving: Iterable[str], returning: Iterable[str] = ())
 
 
 def fewest_needed(plan: Plan, leaving: list[str], candidates: list[str], returning: Iterable[str] = ()) -> list[str]:
-    """Those of the candidates that have to leave too. The earlier one stands, the more likely it is spared."""
+    """Return those of the candidates that have to leave too. The earlier one stands, the more likely it is spared."""
 
     def fits(more: Iterable[str]) -> bool:
         try:
@@ -116,15 +102,15 @@ def try_placement(plan: Plan, findings: Findings, displace: bool = False) -> Pla
     namesakes = [run for run in readable(runs.unfinished()) if run.plan.name == plan.name]
     leaving = [run.id for run in (in_the_way(plan) if displace else namesakes)]
     refuse_taken_port(plan, plan.port, leaving, lambda run: run.id in leaving)
-    fixed, *_ = (fleet.check(replicas.replica(plan, index), leaving, findings) for index in range(plan.replicas))
+    fixed, *_ = (requests.check(replicas.replica(plan, index), leaving, findings) for index in range(plan.replicas))
     chosen = place_all(plan, leaving)[0]
     room.require(plan, chosen, os.environ)
     return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
 
 
 def refuse_taken_port(plan: Plan, port: int, leaving: list[str], makes_way: Callable[[Run], bool]) -> None:
-    """What placement cannot see: a door's port belongs to the runs behind it, and to none of their leases."""
-    if port in door.ports():
+    """Check what placement cannot see: a door's port belongs to the runs behind it, and to none of their leases."""
+    if port in protocol.ports():
         for run in readable(runs.unfinished()):
             if run.read_record().door_port == port and not makes_way(run):
                 raise Busy(f"Port {port} is held by the door of {run.plan.name}. Use --replace, or --set PORT=auto.")
@@ -136,23 +122,64 @@ def refuse_taken_port(plan: Plan, port: int, leaving: list[str], makes_way: Call
             raise Busy(obstacle)
 
 
-def reserve(displaced: Iterable[Run], newcomer: Identity | None = None) -> None:
-    """Keep these runs' GPUs and ports while this process lives, or the supervisor of the run that displaces them."""
-    for run in readable(displaced):
-        suffix = _FOR_A_RETURN if newcomer else f"{_FOR_A_RETURN}-{os.getpid()}"
-        lease = placement.lease_for(run.plan, run.placement, run.id + suffix, run.id)
-        with suppress(OSError):  # a colleague's stands there already
-            leases.write(replace(lease, holders=tuple(filter(None, (newcomer, Identity.own()))), is_reservation=True))
+def standing_intent(snapshot: Snapshot, name: str) -> Intent | None:
+    """Return the name's intent. Where that is missing or damaged, its live runs stand for it."""
+    if name in snapshot.intents:
+        return snapshot.intents[name]
+    live = [run for run in snapshot.runs.values() if run.name == name and run.is_running]
+    if not live:
+        return None
+    newest, runs_ = live[-1], tuple(run.id for run in live)
+    return Intent(name, newest.id, not newest.is_arm, id=newest.id, runs=runs_, door_port=newest.door_port)
 
 
-def release_reservations() -> None:
-    """A sweep's."""
-    for lease in leases.live():
-        if lease.is_reservation and not lease.id.endswith(_FOR_A_RETURN) and Identity.own() in lease.holders:
-            leases.release(lease.id)
+def intents_displaced(
+    snapshot: Snapshot, request: Request, options: Options, own: Intent | None, in_the_way: list[Run]
+) -> list[Intent]:
+    plan = request.plan
+    found = [own, snapshot.displacer(plan.name), standing_intent(snapshot, options.instead_of)]
+    for seen in (snapshot.run(run.id) for run in in_the_way):
+        if seen.is_running and not snapshot.is_unwanted(seen):
+            found.append(snapshot.owners.get(seen.id) or standing_intent(snapshot, seen.name))
+    for other in snapshot.in_force:
+        # One that has failed holds no lease, but `ensure` would bring it back to the same port.
+        with suppress(LaunchError):
+            theirs = other.run.setup
+            is_same_machine = other.door_port or plan.door or theirs.ranks[0].node == plan.ranks[0].node
+            if options.displace and is_same_machine and (other.door_port or theirs.port) == plan.port != 0:
+                found.append(other)
+    displaced = list({old.name: old for old in found if old}.values())
+    for old in displaced:
+        if options.displace and not options.anywhere and any(snapshot.still_running(old.runs)):
+            refuse_other_source(old.run.setup, plan)
+    return displaced
 
 
-def keep_places_only_for(returning: set[str]) -> None:
-    for lease in leases.live():
-        if lease.id == lease.group + _FOR_A_RETURN and lease.group not in returning and Run(lease.group).exists:
-            leases.release(lease.id)
+def runs_leaving_for(
+    snapshot: Snapshot, wanted: Intent, replica: int, setup: Plan, waits_for_others: bool
+) -> list[str]:
+    """Behind a door, what it displaces goes on serving unless the room is needed."""
+    plan, kept, before = replicas.replica(setup, replica), snapshot.kept(wanted), snapshot.predecessors(wanted, replica)
+    dying = [run for run in snapshot.runs.values() if run.is_live and (run.outcome or snapshot.is_unwanted(run))]
+    namesakes = [run.id for run in dying if run.name == plan.name]
+    leaving = [run_id for run_id in kept if not snapshot.run(run_id).door_port == wanted.door_port != 0]
+    if not plan.door or not replicas.can_overlap(setup):
+        leaving += [*before, *namesakes]
+    spare = [*(run_id for run_id in kept if run_id not in before), *before]
+    spare += [run.id for run in dying] if waits_for_others else namesakes
+    others = runs.readable(map(Run, spare))
+    leaving += [run.id for run in others if is_rival_on_a_node(plan, run)]
+    candidates = [run.id for run in others if run.id not in leaving]
+    returning = [wanted.run_id, *(entry.run_id for entry in snapshot.fallbacks(wanted))]
+    return list(dict.fromkeys(leaving + fewest_needed(plan, leaving, candidates, returning)))
+
+
+def check_port(snapshot: Snapshot, wanted: Intent, setup: Plan) -> None:
+    """`snapshot` has `wanted` in it."""
+    port = wanted.door_port or setup.port
+    for other in snapshot.in_force:
+        if other.name != wanted.name and other.door_port == port != 0:
+            raise Busy(f"Port {port} is held by the door of {other.name}. Use --replace, or --set PORT=auto.")
+    ours = [*wanted.runs, *snapshot.kept(wanted)]
+    ours += [run.id for run in snapshot.runs.values() if run.outcome or snapshot.is_unwanted(run)]
+    refuse_taken_port(setup, port, ours, lambda run: run.id in ours)

@@ -11,15 +11,15 @@ from launcher.errors import LaunchError
 from launcher.operate import overview, sources
 from launcher.plan.compose import Composition
 from launcher.plan.model import CALLER
-from launcher.records import diff, provenance
-from launcher.records.diff import Difference
-from launcher.records.runs import Run
+from launcher.state import diff, provenance
+from launcher.state.diff import Difference
+from launcher.state.runs import Run
 from launcher.supervise import control
 
 OVERRIDES = "--set"
 
 
-def of(run: Run, root: Path | None, site: str | None) -> list[Difference]:
+def against_files(run: Run, root: Path | None, site: str | None) -> list[Difference]:
     """The files are composed as the run was: with its overrides, and what its caller's environment gave it."""
     source = sources.relocated(run.setup.source, root, site)
     composition = sources.for_reading(source)
@@ -39,7 +39,7 @@ def _changed_secrets(run: Run, composition: Composition) -> list[Difference]:
 
 
 def _overrides(source: Source) -> list[Difference]:
-    """Each beside the files' own value."""
+    """List the overrides, each beside the files' own value."""
     in_files: dict[str, str] = {}
     with suppress(LaunchError):
         settings = Settings.load(replace(source, sets=()))

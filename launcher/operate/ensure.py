@@ -8,21 +8,24 @@ from launcher import units
 from launcher.config.names import SHIPPED
 from launcher.errors import Busy, Damaged, LaunchError, combined
 from launcher.host import processes
-from launcher.operate import changes, completion, displacement, intent, overview, rollback, up
-from launcher.operate.intent import Intent
+from launcher.lifecycle.request import Request
+from launcher.operate import changes, completion, displacement, overview, rollback, up
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
-from launcher.operate.request import Request
-from launcher.operate.world import Fate, World
-from launcher.records import holds
-from launcher.records.runs import Run
-from launcher.records.status import State
+from launcher.operate.snapshot import Outcome, Snapshot
+from launcher.state import history, holds, intent
+from launcher.state.intent import Intent
+from launcher.state.runs import Run, readable
+from launcher.state.status import State
 
 
 def ensure(
     reconciler: Reconciler, name: str | None, from_files: Callable[[], Request] | None = None, anywhere: bool = False
 ) -> list[str]:
-    """One name, or all. Returns those that had to be started or adopted; raises, at the end, for what is not well."""
+    """Ensure one name, or all.
+
+    Returns those that had to be started or adopted; raises, at the end, for what is not well.
+    """
     errors, waited_for = list[LaunchError](), dict[str, Intent]()
     if name and from_files and name not in intent.damage() and not intent.of(name):
         _refuse_held(name)
@@ -31,14 +34,14 @@ def ensure(
     left_by_a_sweep = [wanted.name for wanted in intent.every() if _was_set_aside(wanted) and wanted.name not in names]
     for each in (*names, *left_by_a_sweep):
         try:
-            if wanted := _look_after(reconciler, each):
+            if wanted := _reconcile_name(reconciler, each):
                 waited_for.setdefault(wanted.name, wanted)
         except (LaunchError, OSError) as error:
             _note(reconciler, errors, error, is_asked_for=each in names)
     done = []
     for each, wanted in waited_for.items():
         try:
-            done += _see_through(reconciler, wanted)
+            done += _wait_for_result(reconciler, wanted)
         except (LaunchError, OSError) as error:
             _note(reconciler, errors, error, is_asked_for=each not in left_by_a_sweep)
     if errors:
@@ -64,37 +67,41 @@ def _refuse_held(name: str) -> None:
 
 def _start_first_time(reconciler: Reconciler, request: Request, anywhere: bool) -> Intent:
     if request.plan.source.root == str(SHIPPED) and not anywhere:
-        for run in displacement.readable(other.run for other in intent.every() if other.wanted):
+        for run in readable(other.run for other in intent.every() if other.wanted):
             displacement.refuse_other_source(run.setup, request.plan)
-    begun = up.begin(reconciler, request, up.Options())
-    reconciler.touched.add(begun.intent.run_id)
-    return begun.intent
+    operation = up.begin(reconciler, request, displacement.Options())
+    reconciler.touched.add(operation.intent.run_id)
+    return operation.intent
 
 
-def _look_after(reconciler: Reconciler, asked: str) -> Intent | None:
+def _reconcile_name(reconciler: Reconciler, asked: str) -> Intent | None:
     """Take the steps that are due for a name, or for what has replaced it. Returns the intent to see through."""
     _refuse_held(asked)
     with intent.lock():
-        world = reconciler.settle([asked])
-    name = world.successor(asked)
+        snapshot = reconciler.settle([asked])
+    name = snapshot.successor(asked)
     _refuse_held(name)
-    if name in world.damaged:
+    if name in snapshot.damaged:
         raise Damaged(intent.damage().get(name, f"The intent of {name} is damaged."))
-    if (wanted := world.intents.get(name)) and wanted.wanted:
-        for run_id in (*wanted.runs, *world.kept(wanted)):
-            if world.run(run_id).is_live:
+    if (wanted := snapshot.intents.get(name)) and wanted.wanted:
+        for run_id in (*wanted.runs, *snapshot.kept(wanted)):
+            if snapshot.run(run_id).is_live:
                 reconciler.adopt(Run(run_id), is_wanted=True, upgrade=True)
     name = reconciler.run([asked], starts=False).successor(asked)
     with intent.lock():
-        world = reconciler.settle([name])
-        stored = world.intents.get(name)
-        is_left_over = stored is not None and _is_failed_newcomer_of_an_earlier_version(world, stored)
-        if stored and not is_left_over and (revived := changes.revived(world, stored, "ensure", time.time())) != stored:
+        snapshot = reconciler.settle([name])
+        stored = snapshot.intents.get(name)
+        is_left_over = stored is not None and _is_failed_candidate_of_version_0_1(snapshot, stored)
+        if (
+            stored
+            and not is_left_over
+            and (revived := changes.revived(snapshot, stored, "ensure", time.time())) != stored
+        ):
             revived.write()
     if stored and is_left_over:
         name = rollback.rollback(reconciler, stored.run, wait=False, deep=False)[0]
-    world = reconciler.run([name])
-    if not (wanted := world.intents.get(world.successor(name))):
+    snapshot = reconciler.run([name])
+    if not (wanted := snapshot.intents.get(snapshot.successor(name))):
         return None
     if not wanted.wanted and reconciler.touched:
         completion.wait_for_departures(reconciler, wanted)
@@ -103,17 +110,17 @@ def _look_after(reconciler: Reconciler, asked: str) -> Intent | None:
     return wanted if wanted.wanted else None
 
 
-def _is_failed_newcomer_of_an_earlier_version(world: World, stored: Intent) -> bool:
-    """Version 0.1 kept the way back only in the newcomer's record."""
-    seen = world.run(stored.run_id)
-    if not stored.wanted or stored.id != stored.run_id or seen.fate is not Fate.FAILED or seen.has_served:
+def _is_failed_candidate_of_version_0_1(snapshot: Snapshot, stored: Intent) -> bool:
+    """Version 0.1 kept the fallback only in the candidate's record."""
+    seen = snapshot.run(stored.run_id)
+    if not stored.wanted or stored.id != stored.run_id or seen.outcome is not Outcome.FAILED or seen.has_served:
         return False
     record = stored.run.read_record()
-    return bool(record.replaces and record.verb != "rollback" and rollback.targets(stored.run))
+    return bool(record.replaces and record.verb != "rollback" and history.rollback_targets(stored.run))
 
 
-def _see_through(reconciler: Reconciler, wanted: Intent, retries: bool = True) -> list[str]:
-    """Waits for what it has touched, and for what nobody else waits for."""
+def _wait_for_result(reconciler: Reconciler, wanted: Intent, retries: bool = True) -> list[str]:
+    """Wait for what it has touched, and for what nobody else waits for."""
     name, runs = wanted.name, [Run(run_id) for run_id in wanted.runs if run_id]
     is_touched = bool(reconciler.touched & set(wanted.runs))
     if is_touched or _is_unattended(wanted) or _is_recovering(runs):
@@ -124,9 +131,9 @@ def _see_through(reconciler: Reconciler, wanted: Intent, retries: bool = True) -
                 reconciler.say(f"warning: {failure}")
                 return list(failure.restored)
             was_lost = any(run.read_status().is_lost for run in runs)
-            if not (retries and was_lost and (again := _look_after(reconciler, name))):
+            if not (retries and was_lost and (again := _reconcile_name(reconciler, name))):
                 raise
-            return _see_through(reconciler, again, retries=False)
+            return _wait_for_result(reconciler, again, retries=False)
         return [name] if is_touched else []
     if reconciler.touched:
         completion.wait_for_departures(reconciler, wanted)
@@ -144,7 +151,7 @@ def _see_through(reconciler: Reconciler, wanted: Intent, retries: bool = True) -
 
 
 def _is_unattended(wanted: Intent) -> bool:
-    """An operation, or a return, whose command has gone."""
+    """Return whether it is an operation, or a return, whose command has gone."""
     with suppress(LaunchError):
         status = wanted.run.read_status()
         is_open = wanted.fallback or (wanted.verb in ("rollback", "restore") and status.state is State.STARTING)

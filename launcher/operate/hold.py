@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 
 from launcher.errors import did_you_mean
-from launcher.operate import doors, intent, overview
+from launcher.operate import doors, overview
 from launcher.operate.observe import observe
-from launcher.records import holds, runs
-from launcher.records.holds import Hold
+from launcher.state import holds, intent, runs
+from launcher.state.holds import Hold
 
 
 def hold(name: str, reason: str, seconds: float | None, say: Callable[[str], None]) -> Hold:
@@ -21,7 +21,10 @@ def hold(name: str, reason: str, seconds: float | None, say: Callable[[str], Non
 
 
 def release(name: str) -> tuple[list[Hold], list[Hold]]:
-    """The holds that it has ended, and those that still stand in their place. A sweep's ends only with the sweep."""
+    """Return the holds that it has ended, and those that still stand in their place.
+
+    A sweep's ends only with the sweep.
+    """
     with intent.lock():
         standing = [held for held in holds.stored() if held.stands]
         ended = [held for held in standing if held.name == name and not held.sweep]

@@ -7,10 +7,10 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from launcher.operate import changes
-from launcher.operate.intent import TO_START, Intent
-from launcher.operate.world import Fate, World
+from launcher.operate.snapshot import Outcome, Snapshot
+from launcher.state.intent import TO_START, Intent
 
-_LOSSES_TO_TURN_BACK = 2  # a newcomer may be what takes the machine down
+_LOSSES_TO_ROLL_BACK = 2  # A candidate may be what takes the machine down.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Save:
 
 
 @dataclass(frozen=True)
-class TurnBack(Save):
+class RollBack(Save):
     pass
 
 
@@ -47,83 +47,91 @@ class Start:
 Step = Save | Adopt | Stop | Start
 
 
-def next_step(world: World, names: Iterable[str], tried: Container[Step] = ()) -> Step | None:
-    """For these names and those in one operation with them. What has been `tried` does not hold up the rest."""
-    return next((step for step in due(world, names) if isinstance(step, Save) or step not in tried), None)
+def next_step(
+    snapshot: Snapshot, names: Iterable[str], tried: Container[Step] = (), starts: bool = True
+) -> Step | None:
+    """Choose a step for these names and those in one operation with them. A `tried` step does not block the rest."""
+    allowed = (step for step in due(snapshot, names) if starts or not isinstance(step, Start))
+    return next((step for step in allowed if isinstance(step, Save) or step not in tried), None)
 
 
-def due(world: World, names: Iterable[str]) -> Iterator[Step]:
+def due(snapshot: Snapshot, names: Iterable[str]) -> Iterator[Step]:
     """Writes come first: whatever follows one is due only once it has been made."""
-    names = world.related(names)
-    for intent in world.intents.values():
+    names = snapshot.related(names)
+    for intent in snapshot.intents.values():
         if intent.name in names and intent.restores:
-            yield _restore(world, intent)
-    intents = [intent for intent in world.in_force if intent.name in names]
-    for rule in (_withdraw_displaced, _conclude, _set_aside, _let_go):
+            yield _restore(snapshot, intent)
+    intents = [intent for intent in snapshot.in_force if intent.name in names]
+    for rule in (_withdraw_displaced, _conclude, _set_aside, _release_predecessors):
         for intent in intents:
-            if step := rule(world, intent):
+            if step := rule(snapshot, intent):
                 yield step
-    live = [run for run in world.runs.values() if run.is_live and run.name in names]
+    live = [run for run in snapshot.runs.values() if run.is_live and run.name in names]
     yield from (Adopt(run.name, run.id) for run in live if not run.is_supervised)
     for run in live:
-        if run.goes_on and world.is_unwanted(run):
-            told = world.intents.get(run.name)
+        if run.is_running and snapshot.is_unwanted(run):
+            told = snapshot.intents.get(run.name)
             reason = told.stop_reason if told else "its sweep has gone"
             yield Stop(run.name, run.id, reason or "no longer wanted", told.stop_now if told else True)
     for intent in intents:
-        if not world.is_paused(intent) and all(world.run(id_).is_supervised for id_ in intent.runs):
-            yield from _starts(world, intent)
+        if not snapshot.is_paused(intent) and all(snapshot.run(id_).is_supervised for id_ in intent.runs):
+            yield from _starts(snapshot, intent)
 
 
-def _restore(world: World, intent: Intent) -> Save:
-    for entry in filter(world.counts, intent.restores):
+def _restore(snapshot: Snapshot, intent: Intent) -> Save:
+    for entry in filter(snapshot.counts, intent.restores):
         return Save(replace(entry, id=f"{intent.id} restored"))
     return Save(replace(intent, restores=()))
 
 
-def _withdraw_displaced(world: World, intent: Intent) -> Save | None:
-    for entry in world.fallback(intent):
-        own = world.intents.get(entry.name)
+def _withdraw_displaced(snapshot: Snapshot, intent: Intent) -> Save | None:
+    for entry in snapshot.displaced(intent):
+        own = snapshot.intents.get(entry.name)
         if entry.name != intent.name and (not own or own.wanted or own.replaced_by != intent.name):
             gone = replace(own or entry, wanted=False, runs=(), fallback=(), replaced_by=intent.name)
             return Save(replace(gone, stop_reason=intent.stop_reason, stop_now=intent.stop_now))
     return None
 
 
-def _conclude(world: World, intent: Intent) -> Save | None:
+def _conclude(snapshot: Snapshot, intent: Intent) -> Save | None:
     if not intent.fallback:
         return None
-    runs = [world.run(run_id) for run_id in intent.runs]
+    runs = [snapshot.run(run_id) for run_id in intent.runs]
     if all(run.has_served for run in runs):
         return Save(replace(intent, fallback=(), proven=True, losses=0))
-    if not world.way_back(intent):
-        return None if world.kept(intent) else Save(replace(intent, fallback=()))
-    ended = [run for run in runs if run.fate]
-    failed = [run for run in ended if run.fate is not Fate.LOST]
-    if failed or (ended and intent.losses + 1 >= _LOSSES_TO_TURN_BACK):
+    if not snapshot.fallbacks(intent):
+        return None if snapshot.kept(intent) else Save(replace(intent, fallback=()))
+    ended = [run for run in runs if run.outcome]
+    failed = [run for run in ended if run.outcome is not Outcome.LOST]
+    if failed or (ended and intent.losses + 1 >= _LOSSES_TO_ROLL_BACK):
         culprit = (failed or ended)[0]
-        return TurnBack(changes.turned_back(world, intent, culprit.reason, culprit.id))
+        return RollBack(changes.rolled_back(snapshot, intent, culprit.reason, culprit.id))
     if ended and all(run.is_supervised for run in runs):
-        return Save(replace(intent, runs=world.going_on(intent.runs), losses=intent.losses + 1))
+        return Save(replace(intent, runs=snapshot.still_running(intent.runs), losses=intent.losses + 1))
     return None
 
 
-def _set_aside(world: World, intent: Intent) -> Save | None:
-    if intent.run_id not in world.set_aside or not (world.sweep or not any(world.going_on(intent.runs))):
+def _set_aside(snapshot: Snapshot, intent: Intent) -> Save | None:
+    if intent.run_id not in snapshot.set_aside or not (snapshot.sweep or not any(snapshot.still_running(intent.runs))):
         return None
     if intent.verb == "restore" and not any(intent.runs):
         return None
-    aside = replace(intent, runs=(TO_START,) * len(intent.runs), fallback=(), proven=world.is_proven(intent))
-    return Save(replace(aside, verb="restore", stop_reason=f"stopped for {world.sweep or 'a sweep'}", stop_now=False))
+    aside = replace(intent, runs=(TO_START,) * len(intent.runs), fallback=(), proven=snapshot.is_proven(intent))
+    return Save(
+        replace(aside, verb="restore", stop_reason=f"stopped for {snapshot.sweep or 'a sweep'}", stop_now=False)
+    )
 
 
-def _let_go(world: World, intent: Intent) -> Save | None:
-    """Of what a newcomer waits for, or has taken over from. Once no intent lists a run, none ever does again."""
+def _release_predecessors(snapshot: Snapshot, intent: Intent) -> Save | None:
+    """Let go of what a candidate waits for, or has taken over from.
+
+    Once no intent lists a run, none ever does again.
+    """
     done = set()
-    for replica, run in enumerate(map(world.run, intent.runs)):
-        if run.goes_on and run.is_supervised:
-            done |= {*run.waits_for, *(world.predecessors(intent, replica) if run.has_served else ())}
-    if not (done := done & set(world.kept(intent))):
+    for replica, run in enumerate(map(snapshot.run, intent.runs)):
+        if run.is_running and run.is_supervised:
+            done |= {*run.waits_for, *(snapshot.predecessors(intent, replica) if run.has_served else ())}
+    if not (done := done & set(snapshot.kept(intent))):
         return None
     fallback = (
         replace(entry, runs=tuple(TO_START if run_id in done else run_id for run_id in entry.runs))
@@ -132,19 +140,19 @@ def _let_go(world: World, intent: Intent) -> Save | None:
     return Save(replace(intent, fallback=tuple(fallback)))
 
 
-def _starts(world: World, intent: Intent) -> Iterator[Start]:
+def _starts(snapshot: Snapshot, intent: Intent) -> Iterator[Start]:
     """Replicas that take another's place go one at a time; the rest start side by side."""
     for replica, run_id in enumerate(intent.runs):
-        has_turn = all(world.run(earlier).has_served for earlier in intent.runs[:replica])
-        if run_id == TO_START and (has_turn or not world.predecessors(intent, replica)):
+        has_turn = all(snapshot.run(earlier).has_served for earlier in intent.runs[:replica])
+        if run_id == TO_START and (has_turn or not snapshot.predecessors(intent, replica)):
             yield Start(intent.name, intent.id, replica)
 
 
-def doors_wanted(world: World) -> dict[int, Intent]:
+def doors_wanted(snapshot: Snapshot) -> dict[int, Intent]:
     """A door stays while its name is wanted, unless the first start has failed."""
     wanted = {}
-    for intent in world.in_force:
-        has_hope = intent.proven or any(run.has_served or not run.fate for run in map(world.run, intent.runs))
+    for intent in snapshot.in_force:
+        has_hope = intent.proven or any(run.has_served or not run.outcome for run in map(snapshot.run, intent.runs))
         if intent.door_port and has_hope:
             wanted[intent.door_port] = intent
     return wanted

@@ -1,29 +1,27 @@
-"""What is live or should be, as `status` tells it. It changes nothing, and imports little."""
+"""Finding runs, by name or by a filter, and how each stands right now."""
 
+import itertools
+import math
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from launcher import units
 from launcher.errors import ConfigError, LaunchError, NotRunning, did_you_mean
-from launcher.operate import intent
-from launcher.records import holds, runs
-from launcher.records.runs import Run
-from launcher.records.status import State, Status
-from launcher.storage import Json
+from launcher.state import intent, runs
+from launcher.state.runs import Run
+from launcher.state.status import State, Status
 from launcher.supervise import control
 
 if TYPE_CHECKING:
     from launcher.plan.model import Plan
 
-_OF_A_PROCESS = ("name", "pid", "state", "node", "gpus")
-_OF_A_RUN = ("run_id", "state", "reason", "cause", "url", "restarts", "crashes", "health", "host_memory", "gpus")
-_PUBLIC = ("name", *_OF_A_RUN, "phase", "started_at", "ready_at")
-_OF_A_REPLICA = (*_OF_A_RUN, "processes", "standby", "downtime")
-
 
 def name_of(run: Run) -> str:
-    """From whichever of its files can be read."""
+    """Read its name from whichever of its files can be read."""
     with suppress(LaunchError, OSError):
         return run.read_status().name
     with suppress(LaunchError, OSError):
@@ -31,30 +29,30 @@ def name_of(run: Run) -> str:
     return next((stored.name for stored in intent.every() if run.id in (stored.run_id, *stored.runs)), run.id)
 
 
-def _door_port(run: Run) -> int:
+def door_port_of(run: Run) -> int:
     with suppress(LaunchError, OSError):
         return run.read_record().door_port
     return 0
 
 
 def setup_of(run: Run) -> "Plan":
-    """Its whole Plan, with the number of replicas that is wanted now."""
+    """Return its whole Plan, with the number of replicas that is wanted now."""
     stored = intent.of(name_of(run))
     return stored.plan if stored and stored.run_id == run.id else run.setup
 
 
 def current() -> list[Run]:
-    """Oldest first. One run stands for all that a name has behind a door."""
+    """Return the current runs, oldest first. One run stands for all that a name has behind a door."""
     wanted = {stored.name: stored.run for stored in intent.every() if stored.wanted}
     found = {}
     for run in sorted({*runs.unfinished(), *wanted.values()}, key=lambda run: run.id):
-        name = name_of(run) if _door_port(run) else ""
-        found[name or run.id] = wanted[name] if name in wanted and _door_port(wanted[name]) else run
+        name = name_of(run) if door_port_of(run) else ""
+        found[name or run.id] = wanted[name] if name in wanted and door_port_of(wanted[name]) else run
     return list(found.values())
 
 
 def runs_of(name: str) -> list[Run]:
-    """Its replicas in order, and then those that are on their way out."""
+    """Return its replicas in order, and then those that are on their way out."""
     stored = intent.of(name)
     listed = [Run(run_id) for run_id in (stored.runs if stored else ()) if run_id]
     found = list(dict.fromkeys([*listed, *(run for run in runs.unfinished() if name_of(run) == name)]))
@@ -62,7 +60,7 @@ def runs_of(name: str) -> list[Run]:
 
 
 def find(name: str | None, stopped_too: bool = False) -> Run:
-    """The current run of a name. The name may be left out where only one thing runs."""
+    """Return the current run of a name. The name may be left out where only one thing runs."""
     stored = intent.every()
     by_name = {name_of(run): run for run in current()} | {entry.name: entry.run for entry in stored if entry.wanted}
     known = {entry.name: entry.run for entry in stored} | by_name
@@ -83,10 +81,6 @@ def find(name: str | None, stopped_too: bool = False) -> Run:
 
 def short_name(name: str) -> str:
     return name.rpartition("/")[2].removesuffix(".env")[:200]
-
-
-def live_status(run: Run) -> Json:
-    return live_status_of(run).to_json()
 
 
 def live_status_of(run: Run) -> Status:
@@ -122,60 +116,29 @@ def _in_spite_of(run: Run, damage: str) -> Status:
     return Status(run.id, name, units.timestamp(), State.FAILED, reason=advice)
 
 
-def describe(run: Run) -> Json:
-    """A row of `status`."""
-    row = _row(run)
-    name, warnings = row["name"], row["warnings"]
-    if port := _door_port(run):
-        row |= _behind_the_door(run, port, name)
-        warnings = row["warnings"]
+def moment(option: str, text: str) -> float:
+    """Read a date, a time or an age."""
     try:
-        run.read_record()
-        stored = intent.read(name)
-        if stored and stored.wanted and not any(stored.runs) and not holds.covering(name):
-            warnings["intent"] = f"It should run, and has not been started: run `launch ensure {name}`."
-    except (LaunchError, FileNotFoundError) as damage:
-        warnings["damage"] = intent.damage().get(name) or f"{damage} `launch stop {name}` still works."
-    hold = holds.covering(name)
-    return row | {"hold": hold and {"user": hold.user, "reason": hold.reason, "since": hold.since, "until": hold.until}}
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        try:
+            return time.time() - units.seconds(text)
+        except ValueError as error:
+            raise ConfigError(f"{option} {text}: {error}.") from None
 
 
-def _row(run: Run) -> Json:
-    status = live_status_of(run)
-    fields = status.to_json()
-    return {key: fields.get(key) for key in _PUBLIC} | {
-        "supervisor_pid": status.supervisor and status.supervisor.pid,
-        "processes": [{key: entry[key] for key in _OF_A_PROCESS if key in entry} for entry in fields["processes"]],
-        "warnings": dict(status.warnings),
-        "standby": status.standby and {key: fields["standby"][key] for key in ("kind", "state", "memory")},
-        "downtime": fields.get("downtime"),
-    }
+def listed(name: str | None, state: str | None, since: str | None, until: str | None, limit: int) -> Iterator[Status]:
+    """List the live ones first, whatever the clock has done, then the newest. No more is read than that takes."""
+    after = moment("--since", since) if since else 0
+    before = moment("--until", until) if until else math.inf
 
+    def began(status: Status) -> float:
+        return datetime.fromisoformat(status.started_at).timestamp()
 
-def _behind_the_door(run: Run, port: int, name: str) -> Json:
-    from launcher.door import control as door
+    def is_wanted(status: Status) -> bool:
+        return name in (None, status.name) and state in (None, status.state) and after <= began(status) <= before
 
-    stored, view = intent.of(name), door.view(port)
-    members = [member for member in runs_of(name) if _door_port(member) == port] or [run]
-    rows: list[Json] = [_row(member) | {"replica": member.read_record().replica} for member in members]
-    ready = [row for row in rows if row["state"] == State.READY]
-    serving = ready or [row for row in rows if row["state"] == State.DEGRADED]
-    wanted = len(stored.runs) if stored and stored.wanted else len(serving)
-    summary = dict((serving or rows)[0])
-    del summary["replica"]
-    summary["phase"] = next(filter(None, (row["phase"] for row in rows)), "")
-    if serving and len(ready) < wanted and wanted > 1:
-        troubles = (f"replica {row['replica']} is {row['state']}: {row['reason']}" for row in rows if row not in ready)
-        reason = "; ".join([f"{len(ready)} of {wanted} replicas are ready", *(text.rstrip(": ") for text in troubles)])
-        summary |= {"state": State.DEGRADED, "reason": reason}
-    if serving and not view:
-        summary |= {"state": State.DEGRADED, "reason": f"its door is down: run `launch ensure {name}`"}
-    return summary | {
-        "url": run.read_record().door_url,
-        "gpus": sorted({index for row in rows for index in row["gpus"]}),
-        "restarts": sum(row["restarts"] for row in rows),
-        "crashes": sum(row["crashes"] for row in rows),
-        "warnings": {kind: text for row in rows for kind, text in row["warnings"].items()},
-        "door": {"pid": view and view.pid, "waiting": view.waiting if view else 0},
-        "replicas": [{key: row[key] for key in (*_OF_A_REPLICA, "replica")} for row in rows],
-    }
+    live = runs.unfinished()[::-1]
+    past = (Status.from_json(status) for run, status in runs.newest_first() if run not in live)
+    recent = itertools.takewhile(lambda status: began(status) >= after, past)
+    return itertools.islice(filter(is_wanted, itertools.chain(map(live_status_of, live), recent)), limit or None)

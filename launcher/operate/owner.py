@@ -5,15 +5,16 @@ from contextlib import suppress
 
 from launcher.errors import LaunchError, NotRunning
 from launcher.host import owners
-from launcher.operate import changes, completion, intent, stop, up, waiting
-from launcher.operate.intent import TO_START, Intent
+from launcher.lifecycle import waiting
+from launcher.lifecycle.request import Request
+from launcher.operate import changes, completion, displacement, stop, up
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
-from launcher.operate.request import Request
-from launcher.operate.world import Fate, World
-from launcher.records import runs
-from launcher.records.runs import Run
-from launcher.records.status import State
+from launcher.operate.snapshot import Outcome, Snapshot
+from launcher.state import intent, runs
+from launcher.state.intent import TO_START, Intent
+from launcher.state.runs import Run
+from launcher.state.status import State
 
 _LOOK_AROUND_EVERY = 15  # while it follows one run, another replica may fail
 _IDLE_PAUSE = 0.5
@@ -26,18 +27,18 @@ class Owner:
         self._names = [name]  # those that it has followed, and last the present one
         self._is_start_due = False
 
-    def run(self, request: Request, options: up.Options) -> up.Begun:
+    def run(self, request: Request, options: displacement.Options) -> up.Operation:
         """Returns when the service has been stopped. An interruption stops it."""
         name, intent_id = request.plan.name, runs.new_id()
-        begun, is_up = None, False
+        operation, is_up = None, False
         with owners.owning(name, self._claims):
             try:
-                begun = up.begin(self._reconciler, request.with_facts(foreground=True), options, intent_id)
-                if not (begun.is_new or self._is_unit):
-                    completion.complete(self._reconciler, begun.intent)
-                    return begun
-                intent_id = begun.intent.id
-                self._wait_for_start(begun.intent)
+                operation = up.begin(self._reconciler, request.with_facts(foreground=True), options, intent_id)
+                if not (operation.is_new or self._is_unit):
+                    completion.complete(self._reconciler, operation.intent)
+                    return operation
+                intent_id = operation.intent.id
+                self._wait_for_start(operation.intent)
                 is_up = True
                 self._follow()
             except KeyboardInterrupt:
@@ -45,9 +46,9 @@ class Owner:
                     self._stop()
                 else:
                     completion.cancel(self._reconciler, name, intent_id, even_if_up=True)
-                if not begun:
+                if not operation:
                     raise
-        return begun
+        return operation
 
     def _wait_for_start(self, wanted: Intent) -> None:
         """Raises if it fails. A stop, or a change that somebody makes meanwhile, is no failure."""
@@ -58,23 +59,23 @@ class Owner:
         except LaunchError:
             current = intent.of(wanted.name)
             is_still_wanted = current and current.wanted and current.id == wanted.id
-            is_turned_back = current and current.id == changes.id_of_return(wanted)
-            if is_still_wanted or is_turned_back or not (current or first.is_serving):
+            is_rolled_back = current and current.id == changes.rollback_id(wanted)
+            if is_still_wanted or is_rolled_back or not (current or first.is_serving):
                 raise
 
     def _claims(self, name: str) -> bool:
-        """Called from the thread that starts daemons."""
-        heir = observe().heir(self._names[-1])
-        return heir is not None and heir.name == name
+        """This is called from the thread that starts daemons."""
+        successor = observe().successor_intent(self._names[-1])
+        return successor is not None and successor.name == name
 
-    def _heir(self, world: World) -> Intent | None:
+    def _successor(self, snapshot: Snapshot) -> Intent | None:
         """A successor that has an owner of its own is left to that one."""
-        if (heir := world.heir(self._names[-1])) and heir.name != self._names[-1]:
-            if heir.name != self._names[0] and owners.has_owner(heir.name):
+        if (successor := snapshot.successor_intent(self._names[-1])) and successor.name != self._names[-1]:
+            if successor.name != self._names[0] and owners.has_owner(successor.name):
                 return None
-            self._reconciler.say(f"{heir.name} takes the place of {self._names[-1]}.")
-            self._names.append(heir.name)
-        return heir
+            self._reconciler.say(f"{successor.name} takes the place of {self._names[-1]}.")
+            self._names.append(successor.name)
+        return successor
 
     def _follow(self) -> None:
         while True:
@@ -90,46 +91,53 @@ class Owner:
     def _goes_on(self) -> bool:
         """Takes the steps that are due, and then shows one live run for a while."""
         # A start is left to the command that wants it, unless nobody has made it since the last look.
-        world = self._reconciler.run(self._names[-1:], starts=self._is_start_due)
-        heir = self._heir(world)
-        self._is_start_due = heir is not None and TO_START in heir.runs
-        has_ended = not (heir and any(world.run(run_id).fate is not Fate.STOPPED for run_id in heir.runs))
-        if heir and self._is_unit and not has_ended:
-            self._retry(heir.name)
-        if run := self._live_run(world, heir):
+        snapshot = self._reconciler.run(self._names[-1:], starts=self._is_start_due)
+        successor = self._successor(snapshot)
+        self._is_start_due = successor is not None and TO_START in successor.runs
+        has_ended = not (
+            successor and any(snapshot.run(run_id).outcome is not Outcome.STOPPED for run_id in successor.runs)
+        )
+        if successor and self._is_unit and not has_ended:
+            self._retry(successor.name)
+        if run := self._live_run(snapshot, successor):
             deadline = time.monotonic() + _LOOK_AROUND_EVERY
             waiting.wait(run, lambda status: time.monotonic() > deadline, self._reconciler.progress)
-        elif not heir or has_ended:
+        elif not successor or has_ended:
             return False
         elif not (self._is_unit or self._is_start_due):
-            raise completion.explain_end(heir.run, heir.run.read_status())
-        elif problem := self._reconciler.problems.get(heir.name):
+            raise completion.explain_end(successor.run, successor.run.read_status())
+        elif problem := self._reconciler.problems.get(successor.name):
             raise problem
         else:
             time.sleep(_IDLE_PAUSE)
         return True
 
-    def _live_run(self, world: World, heir: Intent | None) -> Run | None:
-        """Also one that drains, or whose intent is damaged, since the end of a unit would kill it."""
-        live = [run for run in world.runs.values() if run.is_live and not run.is_arm]
+    def _live_run(self, snapshot: Snapshot, successor: Intent | None) -> Run | None:
+        """Choose a run to follow.
+
+        It may be one that drains, or whose intent is damaged, since the end of a unit would kill it.
+        """
+        live = [run for run in snapshot.runs.values() if run.is_live and not run.is_arm]
         ours = [run.id for run in live if run.name == self._names[-1]]
-        ours += [run.id for run in live if run.name in self._names and world.is_unwanted(run)]
-        wanted = [run_id for run_id in (heir.runs if heir else ()) if run_id in ours]
+        ours += [run.id for run in live if run.name in self._names and snapshot.is_unwanted(run)]
+        wanted = [run_id for run_id in (successor.runs if successor else ()) if run_id in ours]
         return next(map(Run, (*wanted, *ours)), None)
 
     def _retry(self, name: str) -> None:
         with intent.lock():
-            world = self._reconciler.settle([name])
-            if not (stored := world.intents.get(name)) or name in world.held or world.is_paused(stored):
+            snapshot = self._reconciler.settle([name])
+            if not (stored := snapshot.intents.get(name)) or name in snapshot.held or snapshot.is_paused(stored):
                 return
-            if (revived := changes.revived(world, stored, "ensure", time.time())) != stored:
+            if (revived := changes.revived(snapshot, stored, "ensure", time.time())) != stored:
                 revived.write()
 
     def _stop(self) -> None:
         """A change that is under way ends too, and brings nothing back. A second interruption skips the drain."""
-        world = self._reconciler.run(self._names[-1:], starts=False)
-        heir = self._heir(world)
-        names = [entry.name for entry in world.way_back(heir) if entry.name in self._names] if heir else []
+        snapshot = self._reconciler.run(self._names[-1:], starts=False)
+        successor = self._successor(snapshot)
+        names = (
+            [entry.name for entry in snapshot.fallbacks(successor) if entry.name in self._names] if successor else []
+        )
         names = list(dict.fromkeys([*names, self._names[-1]]))
         with suppress(NotRunning):
             try:

@@ -5,25 +5,28 @@ from pathlib import Path
 
 from launcher.config import names
 from launcher.errors import Findings, LaunchError, NotRunning
-from launcher.operate import adoption, completion, fleet, intent, overview, preparation, sources, up, waiting
+from launcher.lifecycle import adoption, waiting
+from launcher.lifecycle.request import Request
+from launcher.nodes import requests
+from launcher.operate import completion, displacement, overview, sources, start, up
 from launcher.operate.reconcile import Reconciler
-from launcher.operate.request import Request
 from launcher.plan import pins, recovery
 from launcher.plan.model import ASLEEP
-from launcher.records import provenance
-from launcher.records.runs import Run
+from launcher.state import intent, provenance
+from launcher.state.runs import Run
 
 
 def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = True) -> None:
     """Its own supervisor restarts a live run. Behind a door, sleepers or successors take over one at a time."""
     name = run.plan.name
-    world = reconciler.run([name], starts=False)
-    current = world.intents.get(name)
-    if current and current.wanted and not world.run(run.id).goes_on and run.id in (current.run_id, *current.runs):
+    snapshot = reconciler.run([name], starts=False)
+    current = snapshot.intents.get(name)
+    if current and current.wanted and not snapshot.run(run.id).is_running and run.id in (current.run_id, *current.runs):
         run = current.run
-    replicas = [Run(run_id) for run_id in world.going_on(current.runs)] if current and run.plan.door else []
+    replicas = [Run(run_id) for run_id in snapshot.still_running(current.runs)] if current and run.plan.door else []
     in_place = replicas if all(replica.id and _has_sleeper(replica) for replica in replicas) else []
-    in_place = in_place or [run] * (world.run(run.id).goes_on and not run.plan.door)
+    if snapshot.run(run.id).is_running and not run.plan.door:
+        in_place = [run]
     # The next one goes down only when this one is back.
     if in_place and all(_restart_in_place(reconciler, one, now, wait or one != in_place[-1]) for one in in_place):
         return
@@ -32,10 +35,10 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     is_current = current is not None and current.run_id == run.id
     credentials = reconciler.credentials_of(current) if current and is_current else adoption.still_in_use(run)
     request = Request.again(run, "restart", *credentials, plan=overview.setup_of(run))
-    is_live = bool(current and any(world.going_on(current.runs)) and run.plan.door)
-    begun = up.begin(reconciler, request, up.Options(displace=is_live, anywhere=True, now=now, anew=True))
+    is_live = bool(current and any(snapshot.still_running(current.runs)) and run.plan.door)
+    operation = up.begin(reconciler, request, displacement.Options(displace=is_live, anywhere=True, now=now, anew=True))
     if wait:
-        completion.complete(reconciler, begun.intent)
+        completion.complete(reconciler, operation.intent)
 
 
 def _has_sleeper(run: Run) -> bool:
@@ -47,10 +50,10 @@ def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool) -
     """Returns whether it had a supervisor to tell."""
     if not adoption.adopt(run):
         return False
-    fleet.check(run.plan, [run.id], Findings())
-    if pins.commits(run.plan):  # the cache may have been cleared since the start
+    requests.check(run.plan, [run.id], Findings())
+    if pins.commits(run.plan):  # The cache may have been cleared since the start.
         secrets = adoption.still_in_use(run, needs_secrets=False)[0]
-        preparation.with_models(Request(run.plan, secrets, {}, {}), reconciler.say)
+        start.with_models(Request(run.plan, secrets, {}, {}), reconciler.say)
     restarts = waiting.wait(run, lambda status: True).restarts
     if (is_told := bool(adoption.tell(run, "restart", now))) and wait:
         _until_restarted(reconciler, run, restarts)
@@ -60,14 +63,14 @@ def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool) -
 def _until_restarted(reconciler: Reconciler, run: Run, restarts: int) -> None:
     wanted = intent.of(run.plan.name)
     status = waiting.until_up(run, reconciler.progress, restarts)
-    if wanted and wanted.fallback and not status.waiting:  # it was a newcomer, and may have to be turned back
+    if wanted and wanted.fallback and not status.waiting:  # It was a candidate, and may have to be rolled back.
         completion.complete(reconciler, wanted)
     else:
         completion.require_serving(run, status)
 
 
 def source_to_reload(run: Run, root: Path | None, site: str | None) -> names.Source:
-    """The run's own name, root, site and --set."""
+    """Return the run's own name, root, site and --set."""
     return sources.relocated(recovery.source_of(overview.setup_of(run)), root, site)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from launcher.config import names
 from launcher.errors import ConfigError
-from launcher.operate import intent
+from launcher.state import intent
 
 if TYPE_CHECKING:
     from launcher.plan.compose import Composition
@@ -27,7 +27,10 @@ def source(
 
 
 def relocated(source: names.Source, root: Path | None, site: str | None) -> names.Source:
-    """A run's source under `--root` and `--site`. What is not given stays, so another root needs the same site."""
+    """Return a run's source under `--root` and `--site`.
+
+    What is not given stays, so another root needs the same site.
+    """
     folder = names.find_root(root) if root else Path(source.root)
     if site:
         file = names.find_site(folder, site)

@@ -5,34 +5,36 @@ from contextlib import suppress
 
 from launcher import storage
 from launcher.door import control as door
+from launcher.door import protocol
 from launcher.errors import Damaged, LaunchError, NotRunning, combined, did_you_mean
 from launcher.host import leases, processes
 from launcher.host.leases import Lease
+from launcher.lifecycle import adoption, repair, waiting
 from launcher.notify import outbox
-from launcher.operate import adoption, changes, intent, overview, repair, waiting
-from launcher.operate.intent import Intent
+from launcher.operate import changes, overview
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
-from launcher.operate.world import World
-from launcher.records import runs
-from launcher.records.runs import Run
+from launcher.operate.snapshot import Snapshot
+from launcher.state import intent, runs
+from launcher.state.intent import Intent
+from launcher.state.runs import Run
 
 _BLIND_PATIENCE, _BRIEF_PATIENCE = 900, 3  # without a run's record, its own time-outs are not known
 
 
 def everything() -> list[str]:
-    """The names that are live, or should be."""
-    world = observe()
-    way_back = [entry.name for wanted in world.in_force for entry in world.way_back(wanted)]
-    live = (run.name for run in world.runs.values() if run.is_live)
-    # A way back comes first, so that stopping its newcomer spares nothing.
-    names = [*way_back, *(wanted.name for wanted in world.in_force), *live, *world.damaged]
+    """Return the names that are live, or should be."""
+    snapshot = observe()
+    fallbacks = [entry.name for wanted in snapshot.in_force for entry in snapshot.fallbacks(wanted)]
+    live = (run.name for run in snapshot.runs.values() if run.is_live)
+    # A fallback comes first, so that stopping its candidate spares nothing.
+    names = [*fallbacks, *(wanted.name for wanted in snapshot.in_force), *live, *snapshot.damaged]
     return list(dict.fromkeys([*names, *(lease.name for lease in forgotten())]))
 
 
 def forgotten() -> list[Lease]:
     """The leases of this state folder's runs and doors whose files are gone."""
-    known = {*(run.id for run in runs.unfinished()), *map(door.lease_id, door.ports())}
+    known = {*(run.id for run in runs.unfinished()), *map(protocol.lease_id, protocol.ports())}
     ours = (lease for lease in leases.live() if lease.state_dir == str(storage.state_dir()))
     return [lease for lease in ours if not lease.is_reservation and lease.id not in known and not Run(lease.id).exists]
 
@@ -59,7 +61,7 @@ def stop(
     for name, live in stopping.items():
         try:
             for run in live:
-                _see_out(reconciler, run, run in told, now, abandon)
+                _wait_for_end(reconciler, run, run in told, now, abandon)
             _stop_forgotten(name, now)
             with suppress(OSError):
                 reconciler.run([name])
@@ -75,29 +77,31 @@ def stop(
 def _withdraw(reconciler: Reconciler, name: str, reason: str, now: bool) -> list[Run]:
     """Store the stop. Returns the runs that have to end."""
     with intent.lock():
-        world = observe()
+        snapshot = observe()
         with suppress(OSError):
-            world = reconciler.settle([name])
-        live = [run for run in world.runs.values() if run.is_live and run.name == name]
-        current = world.intents.get(name)
-        if not (live or name in world.damaged or _is_wanted(world, name) or name in {x.name for x in forgotten()}):
-            raise NotRunning(f"{name} is not running.{did_you_mean(name, set(world.intents) - {name})}")
+            snapshot = reconciler.settle([name])
+        live = [run for run in snapshot.runs.values() if run.is_live and run.name == name]
+        current = snapshot.intents.get(name)
+        if not (
+            live or name in snapshot.damaged or _is_wanted(snapshot, name) or name in {x.name for x in forgotten()}
+        ):
+            raise NotRunning(f"{name} is not running.{did_you_mean(name, set(snapshot.intents) - {name})}")
         if not current and not any(run.is_arm for run in live):
             last = live[-1].id if live else next((r.id for r, s in runs.newest_first() if s["name"] == name), None)
             current = Intent(name, last) if last else None
         ending = [run.id for run in live]
         if current:
-            stopped = changes.stopped(world, current, runs.new_id(), reason, now)
+            stopped = changes.stopped(snapshot, current, runs.new_id(), reason, now)
             _store(reconciler, stopped)
             spared = {run_id for entry in stopped.restores for run_id in entry.runs}
-            ending += [run_id for run_id in world.kept(current) if run_id not in spared]
-        elif name in world.damaged:
+            ending += [run_id for run_id in snapshot.kept(current) if run_id not in spared]
+        elif name in snapshot.damaged:
             intent.forget(name)
         return list(map(Run, dict.fromkeys(ending)))
 
 
-def _is_wanted(world: World, name: str) -> bool:
-    return any(wanted.name == name for wanted in world.in_force) or world.displacer(name) is not None
+def _is_wanted(snapshot: Snapshot, name: str) -> bool:
+    return any(wanted.name == name for wanted in snapshot.in_force) or snapshot.displacer(name) is not None
 
 
 def _store(reconciler: Reconciler, stopped: Intent) -> None:
@@ -117,9 +121,9 @@ def _tell(run: Run, now: bool, reason: str) -> bool:
     return True
 
 
-def _see_out(reconciler: Reconciler, run: Run, was_told: bool, now: bool, abandon: bool) -> None:
+def _wait_for_end(reconciler: Reconciler, run: Run, was_told: bool, now: bool, abandon: bool) -> None:
     if not was_told:
-        _stop_blind(run, now)
+        _stop_without_files(run, now)
         return
     try:
         status = waiting.until_ended(run, reconciler.progress)
@@ -130,12 +134,12 @@ def _see_out(reconciler: Reconciler, run: Run, was_told: bool, now: bool, abando
         waiting.wait(run, lambda status: False)
         return
     except (Damaged, OSError, TypeError):
-        _stop_blind(run, now)
+        _stop_without_files(run, now)
         return
-    repair.kill(run, adoption.survivors(run, status))
+    processes.kill_family(run.marker, adoption.survivors(run, status))
 
 
-def _stop_blind(run: Run, now: bool) -> None:
+def _stop_without_files(run: Run, now: bool) -> None:
     with suppress(LaunchError, OSError):
         adoption.tell(run, "stop", now)
     repair.stop_by_signal(run, _BRIEF_PATIENCE if now else _BLIND_PATIENCE)
@@ -146,16 +150,16 @@ def _stop_blind(run: Run, now: bool) -> None:
 
 def _stop_forgotten(name: str, now: bool) -> None:
     ours = [lease for lease in forgotten() if lease.name == name]
-    doors = [port for lease in ours for port in lease.ports if lease.id == door.lease_id(port)]
+    doors = [port for lease in ours for port in lease.ports if lease.id == protocol.lease_id(port)]
     for lease in ours:
-        if lease.id not in map(door.lease_id, doors):
-            _stop_blind(Run(lease.id), now)
+        if lease.id not in map(protocol.lease_id, doors):
+            _stop_without_files(Run(lease.id), now)
     for port in doors:
         door.close(port)
 
 
 def resolve(given: Sequence[str]) -> list[str]:
-    """Names for what was typed: names, paths or run ids, or nothing where only one thing runs."""
+    """Return names for what was typed: names, paths or run ids, or nothing where only one thing runs."""
     lost = [*(lease.name for lease in forgotten()), *intent.damage()]
     if not given and len(set(lost)) == 1 and not overview.current():
         return lost[:1]
@@ -165,7 +169,7 @@ def resolve(given: Sequence[str]) -> list[str]:
     for text in given:
         if (name := overview.short_name(text)) not in lost and Run(text).exists:
             name = overview.name_of(run := Run(text))
-            if run not in overview.runs_of(name):  # an old run's id must not stop the present one
+            if run not in overview.runs_of(name):  # An old run's id must not stop the present one.
                 raise NotRunning(f"Run {text} of {name} has ended.")
         elif name not in lost:
             with suppress(NotRunning):

@@ -31,7 +31,7 @@ class Roots:
         return {f"{root}:{path}": content for root, files in by_root.items() for path, content in files.items()}
 
     def donor_commit(self) -> str:
-        """The commit, or what keeps the donor from being a clean checkout of one."""
+        """Return the commit, or what keeps the donor from being a clean checkout of one."""
         git = ["git", "-C", str(self.folders["donor"])]
         head = commands.run([*git, "rev-parse", "HEAD"])
         if head.returncode:
@@ -85,13 +85,13 @@ class Lock:
         return [f"{step['kind']}:{step['path']}" for step in self.document.get("steps", [])]
 
     def guess_repo(self) -> Path:
-        """The nearest folder, from the lock upwards, that holds one of its `repo` files."""
+        """Return the nearest folder, from the lock upwards, that holds one of its `repo` files."""
         paths = [name[5:] for name in (*self.steps, *self.pins) if name.startswith("repo:")]
         above = self.path.resolve().parents
         return next((folder for folder in above if any((folder / path).exists() for path in paths)), above[0])
 
     def verify(self, roots: Roots) -> tuple[list[str], dict[str, bytes]]:
-        """What is wrong, and the bytes that were checked."""
+        """Return what is wrong, and the bytes that were checked."""
         files = roots.read_pins(self.pins)
         problems = drifted(self.pins, files)
         problems += [f"{name} is used but not pinned" for name in (*self.seed, *self.steps) if name not in self.pins]

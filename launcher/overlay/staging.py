@@ -15,7 +15,7 @@ from launcher.overlay.tree import drifted
 class Overlay:
     files: dict[str, str]  # target: SHA-256
     bases: dict[str, str | None] = field(default_factory=dict)
-    base: str = ""  # the folder that holds the engine's package
+    base: str = ""  # This is the folder that holds the engine's package.
 
     @property
     def tree(self) -> str:
@@ -35,7 +35,7 @@ class Overlay:
                 storage.write_text(path, content.decode("utf-8", "surrogateescape"), mode=0o555)
 
     def contents(self) -> dict[str, bytes]:
-        """The staged files, checked against their hashes."""
+        """Return the staged files, checked against their hashes."""
         files = {target: self.staged(target).read_bytes() for target in self.files if self.staged(target).is_file()}
         if problems := drifted(self.files, files):
             raise ConfigError(f"The staged overlay in {self.folder} is damaged: {'; '.join(problems)}.")
@@ -52,7 +52,7 @@ class Overlay:
         return [f"{self.staged(target)}:{Path(self.base, target)}:ro" for target in self.files]
 
     def build_view(self, view: Path, is_in_use: bool = False) -> None:
-        """A folder for PYTHONPATH: the overlaid packages as links, to the staged file or else the installed one.
+        """Build a folder for PYTHONPATH: the overlaid packages as links, to the staged file or else the installed one.
 
         One that `is_in_use` is only added to.
         """

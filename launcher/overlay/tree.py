@@ -23,7 +23,7 @@ def safe_path(path: Any, where: object) -> str:
 
 
 def read_inside(root: Path, path: str) -> bytes | None:
-    """None where there is no such file. A link that leads out of the root is refused."""
+    """Return None where there is no such file. A link that leads out of the root is refused."""
     file = (root / safe_path(path, root)).resolve()
     if not file.is_relative_to(root.resolve()):
         raise ConfigError(f"{root}: the path {path} leaves its root through a link.")
@@ -41,13 +41,16 @@ def read_document(path: Path) -> Json:
 
 
 def target_of(path: str, where: object, base: str = "") -> str:
-    """From the engine's package folder, where it lies in one. Other absolute paths suit containers only."""
+    """Return the path from the engine's package folder, where it lies in one.
+
+    Other absolute paths suit containers only.
+    """
     inside = re.sub(r"^/.*?/(?:site|dist)-packages/", "", path.removeprefix(f"{base}/") if base else path)
-    return "/" * inside.startswith("/") + safe_path(inside.lstrip("/"), where)
+    return ("/" if inside.startswith("/") else "") + safe_path(inside.lstrip("/"), where)
 
 
 def drifted(pins: Mapping[str, str | None], files: Mapping[str, bytes]) -> list[str]:
-    """One line for each pin that does not hold. A pin of None means that the file must not exist."""
+    """Return one line for each pin that does not hold. A pin of None means that the file must not exist."""
     lines = []
     for name, pin in pins.items():
         found = digest(files[name]) if name in files else None

@@ -3,59 +3,46 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.settings import Assignment, Settings
 from launcher.engines.catalogue import Catalogue, Flag, key_of, name_of
-from launcher.engines.kinds import Engine
+from launcher.engines.flags import Flags, Option, is_option
+from launcher.engines.interface import Engine
 from launcher.errors import did_you_mean
-from launcher.plan import flag_values
+from launcher.plan.flag_values import checked, options_for, parse_json, with_member
 
 SECRET_FLAGS = ("API_KEY", "HF_TOKEN")
-_OPTION = re.compile(r"--?[A-Za-z]")
 
 
 def near_miss(word: str, known: set[str], likeness: float = 0.86) -> str | None:
-    """A known name that the word is almost certainly a slip for."""
+    """Return a known name that the word is almost certainly a slip for."""
     swapped = (word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1))
     near = [name for name in (word, *swapped) if name in known] or difflib.get_close_matches(word, known, 1, likeness)
     return near[0] if near else None
 
 
-def group_options(words: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each option with its values. Words before the first option come under an empty one."""
-    option, values = "", list[str]()
-    for word in words:
-        if not _OPTION.match(word):
-            values.append(word)
-            continue
-        if option or values:
-            yield option, values
-        option, equals, attached = word.partition("=")
-        values = [attached] if equals else []
-        if re.fullmatch(r"-O\d?", option):
-            option, values = "--optimization-level", [option[2:]] if option[2:] else values
-    if option or values:
-        yield option, values
-
-
 @dataclass(frozen=True)
 class Given:
     flag: Flag
-    words: list[str]
+    options: tuple[Option, ...]  # A switch that is off and has no negation gives none.
     entry: Assignment
 
     @property
     def value(self) -> str:
-        return self.words[1] if len(self.words) > 1 else ""
+        return next((value for option in self.options for value in option.values), "")
+
+    @property
+    def is_on(self) -> bool:
+        return Flags(self.options).has(self.flag.name)
 
 
 class Arguments:
     def __init__(self, settings: Settings, engine: Engine, catalogue: Catalogue, may_be_patched: bool) -> None:
         self._settings, self._findings, self._catalogue = settings, settings.findings, catalogue
-        self._may_be_patched = may_be_patched  # an overlay or an unseen image may know more than the catalogue
+        self._engine = engine
+        self._may_be_patched = may_be_patched  # An overlay or an unseen image may know more than the catalogue.
         self.title = f"{engine.title} {catalogue.version}".strip()
         self.keyed: dict[str, Given] = {}
         self.flag_of: dict[str, str] = {}
@@ -67,9 +54,13 @@ class Arguments:
                 entries.setdefault(found[0].name, []).append((entry, *found))
         for group in entries.values():
             self._add(group)
-        self.extra = settings.words("EXTRA_ARGS")
-        for option, values in group_options(self.extra):
-            self._check_extra(option, values, settings.current["EXTRA_ARGS"])
+        extra = settings.words("EXTRA_ARGS")
+        if extra and not is_option(extra[0]):
+            message = "EXTRA_ARGS must start with a flag. The model goes in MODEL."
+            self._findings.error(settings.where("EXTRA_ARGS"), message)
+        self._extra = Flags.parse(extra, catalogue)
+        for option in self._extra.options:
+            self._check_extra(option, settings.current["EXTRA_ARGS"])
 
     def given(self, name: str) -> Given | None:
         return self.keyed.get(name) or self._from_extra.get(name)
@@ -78,15 +69,20 @@ class Arguments:
         return (given.value if (given := self.given(name)) else "") or default
 
     def document(self, name: str) -> dict[str, Any] | None:
-        document = flag_values.parse_json(self.value(name, "null"))
+        document = parse_json(self.value(name, "null"))
         return document if isinstance(document, dict) else None
 
-    def words(self, defaults: dict[str, list[str]], without: str) -> list[str]:
-        """In a fixed order, so that the same settings give the same command however they were layered."""
-        chosen = {name: words for name, words in defaults.items() if not self.given(name)}
-        chosen |= {name: given.words for name, given in self.keyed.items() if name != without}
+    @property
+    def checked_flags(self) -> Flags:
+        """Return only the flags whose values have passed their checks, so that numbers among them can be read."""
+        return Flags(tuple(option for given in (self._from_extra | self.keyed).values() for option in given.options))
+
+    def flags(self, defaults: list[Option], without: str) -> Flags:
+        """They come in a fixed order, so that the same settings give the same command however they were layered."""
+        chosen: dict[str, tuple[Option, ...]] = {one.name: (one,) for one in defaults if not self.given(one.name)}
+        chosen |= {name: given.options for name, given in self.keyed.items() if name != without}
         order = sorted(chosen, key=lambda name: (name not in ("host", "port"), name))
-        return [word for name in order for word in chosen[name]]
+        return Flags(tuple(option for name in order for option in chosen[name])).plus(*self._extra.options)
 
     def _flag_for(self, entry: Assignment) -> tuple[Flag, bool] | None:
         key = entry.key.removeprefix("FLAG_").partition("__")[0]
@@ -103,7 +99,7 @@ class Arguments:
         return Flag(name_of(key), "bool" if is_switch and "__" not in entry.key else "json-or-text"), False
 
     def _add(self, group: list[tuple[Assignment, Flag, bool]]) -> None:
-        """The last whole value, with the members that were set after it or in the same file."""
+        """Take the last whole value, with the members that were set after it or in the same file."""
         wholes = [item for item in group if "__" not in item[0].key]
         entry, flag, negated = wholes[-1] if wholes else group[0]
         whole, text = entry, entry.value if wholes else ""
@@ -111,26 +107,26 @@ class Arguments:
         members = [m for m in members if m.order >= whole.order or (text and m.line and m.file == whole.file)]
         try:
             if members:
-                document = flag_values.parse_json(text or "{}")
+                document = parse_json(text or "{}")
                 self._check_keys(flag, document, whole)
                 for entry in members:
                     if not flag.type.startswith("json"):
                         raise ValueError(f"--{flag.name} is no JSON flag, so it has no members")
                     path = entry.key.lower().split("__")[1:]
-                    document = flag_values.with_member(document, path, entry.value)
+                    document = with_member(document, path, entry.value)
                     self._check_keys(flag, dict.fromkeys(path[:1]), entry)
                 text = json.dumps(document, separators=(",", ":")) if document else ""
             if text == "auto" and flag.name == "port":
-                self.keyed[flag.name] = Given(flag, ["--port", "${LAUNCH_PORT}"], entry)
+                self.keyed[flag.name] = Given(flag, (Option.of("port", "${LAUNCH_PORT}"),), entry)
             elif text.strip():
-                self.keyed[flag.name] = Given(flag, flag_values.arguments(flag, text, entry.words, negated), entry)
+                self.keyed[flag.name] = Given(flag, options_for(flag, text, entry.words, negated), entry)
                 self._check_meaning(flag, text, entry, keys_too=not members)
         except ValueError as error:
             self._findings.error(entry.where, f"{entry.key}={self._settings.shown(entry)[:200]}: {error}.")
 
     def _check_meaning(self, flag: Flag, text: str, entry: Assignment, keys_too: bool = True) -> None:
         if flag.keys and keys_too:
-            self._check_keys(flag, flag_values.parse_json(text), entry)
+            self._check_keys(flag, parse_json(text), entry)
         if flag.type == "size" and re.search(r"\d ?[kmgt]b$", text, re.IGNORECASE):
             self._findings.warn(entry.where, f"{text} is taken as decimal. For binary, write {text[:-1]}iB.")
         if flag.name.endswith(("api-key", "hf-token", "password")):
@@ -144,21 +140,19 @@ class Arguments:
                 fix = did_you_mean(key, flag.keys) or f" For a fork's own, use FLAG_{flag.key}."
                 self._findings.error(entry.where, f"--{flag.name} has no key {key!r} in {self.title}.{fix}")
 
-    def _check_extra(self, option: str, values: list[str], entry: Assignment) -> None:
-        spelling, dotted, _ = option.partition(".")
-        if not option:
-            self._findings.error(entry.where, "EXTRA_ARGS must start with a flag. The model goes in MODEL.")
-        elif not (found := self._catalogue.option(spelling)):
+    def _check_extra(self, option: Option, entry: Assignment) -> None:
+        spelling = option.spelling.partition(".")[0]
+        if not (flag := self._catalogue.flags.get(option.name)):
             self._report_unknown(spelling, entry)
-        elif (flag := found[0]).name in self.keyed or flag.name in ("model", "model-path"):
+        elif flag.name in self.keyed or flag.name in ("model", self._engine.model_flag):
             other = self.keyed[flag.name].entry.where if flag.name in self.keyed else "the key MODEL"
             self._findings.error(entry.where, f"{spelling} is in EXTRA_ARGS and also set by {other}. Keep one.")
         elif flag.key in SECRET_FLAGS:
             self._findings.error(entry.where, f"{spelling} would show in the process list. Use the key {flag.key}.")
-        elif not dotted:
+        elif not option.member:
             try:
-                self._check_extra_values(flag, values, entry)
-                self._from_extra[flag.name] = Given(flag, [option, *values], entry)
+                self._check_extra_values(flag, list(option.values), entry)
+                self._from_extra[flag.name] = Given(flag, (option,), entry)
             except ValueError as error:
                 self._findings.error(entry.where, f"{spelling} in EXTRA_ARGS: {error}.")
 
@@ -167,7 +161,7 @@ class Arguments:
         if len(values) > most or not (values or flag.type == "bool" or flag.optional_value):
             raise ValueError(f"expected {'no' if flag.type == 'bool' else 'one'} value")
         for value in values:
-            if flag_values.checked(flag, value) != value:
+            if checked(flag, value) != value:
                 raise ValueError(f"the engine does not read {value}; the key {flag.key} does")
             self._check_meaning(flag, value, entry)
 

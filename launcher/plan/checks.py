@@ -5,11 +5,13 @@ from collections import Counter
 
 from launcher.config import secrets
 from launcher.config.settings import Assignment, Settings
-from launcher.engines import dspark
 from launcher.engines.catalogue import Catalogue, key_of
+from launcher.engines.dspark import variables as dspark
+from launcher.engines.installation import Installation
+from launcher.engines.registry import DEFAULT, VARIABLE_PREFIXES
 from launcher.errors import Finding
-from launcher.host import ports
-from launcher.plan import meanings, options, spellings
+from launcher.host import containers, ports
+from launcher.plan import options, secret_flags, synonyms
 from launcher.plan.arguments import SECRET_FLAGS, Arguments, near_miss
 from launcher.plan.model import TUNING, Plan
 from launcher.plan.variables import Variables
@@ -45,7 +47,7 @@ def check_variable_names(settings: Settings, variables: Variables, arguments: Ar
         key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
         if message := _misplaced(key, title, catalogue):
             settings.findings.error(entry.where, f"{message} {force}")
-        elif key.startswith(("VLLM_", "SGLANG_")) and key not in catalogue.variables:
+        elif key.startswith(VARIABLE_PREFIXES) and key not in catalogue.variables:
             _check_by_words(settings, entry, catalogue, only_certain=True)
         elif key.startswith(TUNING) or key in _LOOK_LIKE_FLAGS:
             continue
@@ -54,15 +56,15 @@ def check_variable_names(settings: Settings, variables: Variables, arguments: Ar
         elif not secrets.is_secret(key) and (near := near_miss(key, known, _WORTH_A_WARNING)):
             settings.findings.warn(entry.where, f"{key} is passed on as a variable. Did you mean {near}? {force}")
         elif not (
-            secrets.is_secret(key) or meanings.is_read(key, catalogue) or _check_by_words(settings, entry, catalogue)
+            secrets.is_secret(key) or synonyms.is_read(key, catalogue) or _check_by_words(settings, entry, catalogue)
         ):
             unread.append(entry)
     _check_unknown(settings, unread)
 
 
 def _check_by_words(settings: Settings, entry: Assignment, catalogue: Catalogue, only_certain: bool = False) -> bool:
-    """Warns of a variable that has the words of a setting, and says whether it did."""
-    meant = meanings.meaning(entry.key, catalogue)
+    """Warn of a variable that has the words of a setting, and say whether it did."""
+    meant = synonyms.meaning(entry.key, catalogue)
     if not meant or (only_certain and not meant.is_certain) or secrets.is_secret(entry.key):
         return False
     advice = f"Did you mean {meant.key}? If it is a variable, write ENV_{entry.key}."
@@ -94,15 +96,19 @@ def check_caller(settings: Settings, catalogue: Catalogue) -> None:
 
 
 def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
-    """Of a key that meant something elsewhere."""
-    meant = spellings.COMMON.get(key) or spellings.OLD_RENAMED.get(key)
-    if key in spellings.OLD:
+    """Say what to do about a key that meant something elsewhere."""
+    meant = synonyms.COMMON.get(key) or synonyms.OLD_RENAMED.get(key)
+    if key in synonyms.OLD:
         here = f" (here it is {meant})" if meant else ""
         return f"{key} is from the old bash files, and would do nothing{here}. Convert the file with `launch import`."
     if key in catalogue.removed:
         return f"{key} is not a {title} flag: it was removed, came later, or is another engine's. Take it out."
-    if key.startswith("VLLM_") and key not in catalogue.variables and key[5:] in catalogue.keys:
-        meant = key[5:]
+    if (
+        (bare := key.removeprefix(DEFAULT.variable_prefix)) != key
+        and key not in catalogue.variables
+        and bare in catalogue.keys
+    ):
+        meant = bare
     return f"{key} would do nothing. Use {meant}." if meant else ""
 
 
@@ -139,7 +145,7 @@ def _without(prefix: str, names: set[str]) -> set[str]:
 
 def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: Arguments) -> None:
     findings, env = settings.findings, plan.ranks[0].env
-    for level, name, message in dspark.problems(env, arguments.document("speculative-config")):
+    for level, name, message in dspark.problems(env, arguments.document(dspark.SPECULATION_FLAG)):
         where = variables.entries[name].where if name in variables.entries else ""
         if not PLACEHOLDER.search(env.get(name, "")):
             findings.append(Finding(level, where, message))
@@ -149,9 +155,10 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
     for service in (program for program in plan.programs if drafter and program.ready.endswith(f"//{drafter}")):
         where = settings.where(f"SERVICE_{service.name.upper()}_READY")
         findings.warn(where, "A connection to the drafter's port can evict the engine's. Use log: or file:.")
-    if settings.get("VLLM_PORT") and (not arguments.given("port") or env.get("VLLM_PORT") == str(plan.port)):
-        message = "VLLM_PORT is vLLM's internal port. The API port is PORT. If you mean it, write ENV_VLLM_PORT."
-        findings.error(settings.where("VLLM_PORT"), message)
+    internal = DEFAULT.internal_port_variable
+    if settings.get(internal) and (not arguments.given("port") or env.get(internal) == str(plan.port)):
+        message = f"{internal} is {DEFAULT.title}'s internal port. The API port is PORT."
+        findings.error(settings.where(internal), f"{message} If you mean it, write ENV_{internal}.")
     if not ports.is_loopback(plan.host) and not plan.api_key(variables.secret_values):
         findings.warn(settings.where("HOST"), f"Anyone who reaches {plan.host} can use the engine. Set API_KEY.")
     if settings.get("API_KEY") and not plan.kind.api_key_variable and not arguments.given("config"):
@@ -159,8 +166,8 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
         findings.error(settings.where("API_KEY"), message)
     if given := arguments.given("config"):
         findings.warn(given.entry.where, "What that file sets is not checked or recorded. See `launch import`.")
-    for given in map(arguments.given, ("uds", "grpc", *(() if plan.remote else ("headless",)))):
-        if given and given.words:
+    for given in map(arguments.given, (*plan.kind.portless_flags, "" if plan.remote else plan.kind.worker_flag)):
+        if given and given.options:
             findings.error(given.entry.where, f"{given.flag.key} leaves no HTTP port to check. Remove it.")
     for key, entry in settings.current.items():
         if key.endswith("NCCL_IB_GID_INDEX") and not key.startswith("_") and not entry.value:
@@ -177,10 +184,9 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
 def _check_combinations(settings: Settings, plan: Plan, arguments: Arguments) -> None:
     """The engine takes each of these, and then fails late or serves something else."""
     findings, env = settings.findings, plan.inherited | plan.ranks[0].env
-    adapters, switch = arguments.given("lora-modules"), arguments.given("enable-lora")
-    is_lora_on = switch and switch.words and not switch.words[0].startswith("--no")
-    if adapters and not is_lora_on and not arguments.given("config"):
-        findings.error(adapters.entry.where, "Without ENABLE_LORA=1, the adapters of LORA_MODULES are not served.")
+    for problem in plan.kind.problems(arguments.checked_flags):
+        given = arguments.given(problem.flag or "")
+        findings.append(Finding(problem.level, given.entry.where if given else "", problem.message))
     is_offline = env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
     if (folder := arguments.given("download-dir")) and is_offline and not plan.model.startswith("/"):
         message = "With HF_HUB_OFFLINE, the engine finds no weights in DOWNLOAD_DIR. Use HF_HUB_CACHE for that folder."
@@ -200,3 +206,20 @@ def _check_secret_use(settings: Settings, variables: Variables, arguments: Argum
         if leaks and entry.value and key not in variables.secret_values and not key.startswith("_"):
             message = f"{key} would put {source or 'a secret'} in a command line or a record. Pass it as a variable."
             settings.findings.error(entry.where, message)
+
+
+def check_support(
+    settings: Settings, plan: Plan, variables: Variables, installation: Installation, is_overlaid: bool
+) -> None:
+    lacks_nodes = installation.catalogue and "nnodes" not in installation.catalogue["flags"] and not is_overlaid
+    if lacks_nodes and len(plan.ranks) > plan.replicas:
+        message = f"{plan.kind.title} {installation.version} has no --nnodes, so it cannot span nodes. Upgrade it."
+        settings.findings.error(settings.where("LAUNCH_NODES"), message)
+    for secret in filter(secret_flags.is_flag, () if plan.kind.takes_secret_flags else plan.secrets):
+        message = f"{secret.key} holds a secret, which would show in the process list. Move it to CONFIG's file."
+        settings.findings.error(settings.where(secret.key), message)
+    if plan.container and plan.container.uses_sudo:
+        given = {secret.key for secret in plan.secrets if secret.program in ("", *(rank.name for rank in plan.ranks))}
+        for key in sorted(given - containers.fit_for_env_file(variables.secret_values).keys()):
+            message = f"{key} has a line break, and sudo would drop it on the way. Mount it as a file."
+            settings.findings.error(settings.where(key), message)

@@ -10,30 +10,20 @@ from pathlib import Path
 from launcher.config import secrets
 from launcher.config.names import Source
 from launcher.config.settings import COMMAND_LINE, Settings
-from launcher.engines.installation import Installation, Location
-from launcher.engines.kinds import ENGINES, Engine
+from launcher.engines.flags import Flags, Option
+from launcher.engines.installation import Installation
+from launcher.engines.interface import Engine
+from launcher.engines.location import Location
+from launcher.engines.registry import DEFAULT, ENGINES
 from launcher.errors import ConfigError, Finding, Findings
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
-from launcher.plan import (
-    checks,
-    guard,
-    options,
-    overlays,
-    paths,
-    ranks,
-    replicas,
-    secret_flags,
-    services,
-    standbys,
-    support,
-)
+from launcher.plan import checks, guard, options, overlays, ranks, replicas, secret_flags, services, standbys
 from launcher.plan.arguments import Arguments, Given
-from launcher.plan.model import Plan
+from launcher.plan.model import ENGINE, Plan, Program
 from launcher.plan.variables import Variables
 
-_SAVES_AT_ITS_END = ("kv-transfer-config", "kv-offloading-size", "profiler-config")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
 
 
@@ -51,7 +41,7 @@ class Composition:
 
 
 def run_name(name: str) -> str:
-    """What a set-up's runs are called."""
+    """Return what a set-up's runs are called."""
     if name.endswith(".env") or "/" in name:
         name = re.sub(r"[^\w.+-]+", "_", Path(name).name.removesuffix(".env"), flags=re.ASCII).strip("._-+") or "env"
     return checked_name(name)
@@ -81,15 +71,16 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         title = f"{engine.title} {installation.version}".strip()
         findings.warn("", f"{title} could not be asked for its flags, so they are checked less: {installation.problem}")
     tree = Tree() if unfilled else overlays.read_tree(settings, location, installation.base, with_lock=to_run)
-    catalogue = installation.flags()
+    catalogue = installation.known_flags()
     unseen = is_elsewhere and not catalogue.asked
     is_overlaid = any(settings.get(key).strip() for key in overlays.KEYS)
     arguments = Arguments(settings, engine, catalogue, may_be_patched=unseen or is_overlaid or catalogue.is_guess)
     variables = Variables(settings, engine, arguments.flag_of)
     model = _model(settings, arguments.keyed.get(engine.model_flag or "model"), not hosts, to_run)
-    argv = _engine_argv(settings, engine, location, model, arguments, installation)
-    argv = secret_flags.hide(settings, arguments, variables, argv)
-    engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, argv, hosts, link)
+    template = _engine_program(settings, engine, location, model, arguments, installation)
+    speculation = engine.speculation(template.flags)
+    template = template.with_flags(secret_flags.hide(settings, arguments, variables, template.flags))
+    engine_ranks = ranks.read_ranks(settings, engine, arguments, variables, template, hosts, link)
     programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
     port = arguments.value("port", str(engine.default_port))
     config = Path(source.name).resolve() if source.name.endswith(".env") else settings.root / "configs"
@@ -107,7 +98,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         tls=bool(arguments.value("ssl-certfile")),
         router_url=settings.parse("LAUNCH_ROUTER_URL", options.url, ""),
         memory_fraction=float(arguments.value(engine.fraction_flag) or catalogue.memory_fraction),
-        speculation=_speculation(engine, arguments),
+        speculation=speculation,
         shutdown_timeout=float(arguments.value("shutdown-timeout", "0")),
         policy=options.read_policy(settings),
         container=location.container and replace(location.container, image_id=installation.image_id),
@@ -116,12 +107,12 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         secrets=tuple(variables.secrets),
         inherited=variables.inherited,
         unset=tuple(variables.unset),
-        world_size=ranks.world_size(engine, arguments),
-        hurries_stop=not (settings.get("LAUNCH_STOP_TIMEOUT") or any(map(arguments.given, _SAVES_AT_ITS_END))),
+        world_size=math.prod(int(arguments.value(name, "1")) for name in engine.parallel_flags),
+        hurries_stop=not (settings.get("LAUNCH_STOP_TIMEOUT") or any(map(arguments.given, engine.saving_flags))),
     )
     plan = standbys.with_standby(settings, arguments, replicas.with_door(settings, arguments, plan), installation)
     plan = guard.with_guard(plan, variables)
-    support.check(settings, plan, variables, installation, is_overlaid)
+    checks.check_support(settings, plan, variables, installation, is_overlaid)
     checks.check_variable_names(settings, variables, arguments, catalogue)
     checks.check_caller(settings, catalogue)
     checks.check_plan(settings, plan, variables, arguments)
@@ -142,18 +133,20 @@ def _engine(name: str) -> Engine:
 
 
 def engine_location(settings: Settings) -> tuple[Location, list[str]]:
-    """Where rank 0's engine is, and the nodes of all ranks."""
-    engine = settings.parse("LAUNCH_ENGINE", _engine, ENGINES["vllm"])
+    """Return where rank 0's engine is, and the nodes of all ranks."""
+    engine = settings.parse("LAUNCH_ENGINE", _engine, DEFAULT)
     hosts, link = ranks.read_nodes(settings)
     node, container = hosts[0] if hosts else "", None
     if image := settings.get("LAUNCH_IMAGE"):
         default = "podman" if not node and shutil.which("podman") and not shutil.which("docker") else "docker"
-        client = paths.locate_command(settings, "LAUNCH_CONTAINER_CMD", {}, not node, default)
+        client = options.locate_command(settings, "LAUNCH_CONTAINER_CMD", {}, not node, default)
         container = Container(client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True))
     elif settings.get("LAUNCH_CONTAINER_ARGS"):
         settings.findings.warn(settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE.")
     is_local = not (node or container)
-    command = paths.locate_command(settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name)
+    command = options.locate_command(
+        settings, "LAUNCH_ENGINE_CMD", {"PATH": settings.get("PATH")}, is_local, engine.name
+    )
     python_path = settings.get("PYTHONPATH", os.environ.get("PYTHONPATH", "") if is_local else "")
     return Location(engine.name, command, python_path, container, node, link), hosts
 
@@ -167,28 +160,24 @@ def _model(settings: Settings, given: Given | None, is_local: bool, to_run: bool
             report(where, "MODEL is not set. Name a model or a folder.")
     elif model.startswith("-"):
         settings.findings.error(settings.where(key), "MODEL cannot start with '-'.")
-    elif is_local and ((path := paths.locate(settings, key, model)).exists() or model.startswith((".", "~"))):
+    elif is_local and ((path := options.locate(settings, key, model)).exists() or model.startswith((".", "~"))):
         return str(path) if "/" in model or (path / "config.json").exists() else model
     return model
 
 
-def _engine_argv(
+def _engine_program(
     settings: Settings, engine: Engine, location: Location, model: str, arguments: Arguments, installation: Installation
-) -> list[str]:
-    defaults = {option[2:]: [option] for option in engine.required_args}
-    defaults |= {"host": ["--host", "127.0.0.1"], "port": ["--port", str(engine.default_port)]}
-    if installation.takes_shutdown_timeout and "SHUTDOWN_TIMEOUT" not in settings.current:
-        patience = math.ceil(options.read_policy(settings).stop_timeout)
-        defaults["shutdown-timeout"] = ["--shutdown-timeout", str(patience)]
-    named = [] if not model else [f"--{engine.model_flag}", model] if engine.model_flag else [model]
-    return [*location.command, "serve", *named, *arguments.words(defaults, without=engine.model_flag or "model")]
-
-
-def _speculation(engine: Engine, arguments: Arguments) -> str:
-    for value in filter(None, map(arguments.value, engine.speculation_flags)):
-        is_json = value.lstrip().startswith("{")
-        return str((arguments.document("speculative-config") or {}).get("method", "draft")) if is_json else value
-    return ""
+) -> Program:
+    """Return what all ranks have in common."""
+    stop_timeout = None if "SHUTDOWN_TIMEOUT" in settings.current else options.read_policy(settings).stop_timeout
+    defaults = [Option.of("host", "127.0.0.1"), Option.of("port", str(engine.default_port))]
+    defaults += engine.default_options(installation, stop_timeout)
+    flags, command = arguments.flags(defaults, without=engine.model_flag or "model"), (*location.command, "serve")
+    if model and engine.model_flag:
+        flags = Flags((Option.of(engine.model_flag, model), *flags.options))
+    elif model:
+        command = (*command, model)
+    return Program(ENGINE, command, is_rank=True).with_flags(flags)
 
 
 def _storable(source: Source, settings: Settings) -> Source:

@@ -1,4 +1,4 @@
-"""One flag's value, checked against its type and turned into arguments. Failures are ValueErrors."""
+"""One flag's value, checked against its type and turned into options. Failures are ValueErrors."""
 
 import json
 import math
@@ -8,27 +8,27 @@ from typing import Any
 from launcher import units
 from launcher.config.expansion import split_words
 from launcher.engines.catalogue import Flag
+from launcher.engines.flags import Option
+from launcher.engines.registry import ENGINES
 from launcher.errors import did_you_mean
 
-_FRACTIONS = ("gpu-memory-utilization", "mem-fraction-static")
-_FROM_ONE = re.compile(r".*-parallel-size|[tpd]p-size|nnodes|max-num-(seqs|batched-tokens)|block-size|context-length")
 _ENGINE_SIZE = re.compile(r"-1|\d+[KMGT]?|\d+(\.\d+)?[kmgt]")
 
 
-def arguments(flag: Flag, text: str, words: str, negated: bool = False) -> list[str]:
-    option = f"--{flag.name}"
+def options_for(flag: Flag, text: str, words: str, negated: bool = False) -> tuple[Option, ...]:
+    """`words` is the text with its inner quotes kept, for a flag that takes several values."""
     if flag.type == "bool":
-        return [option] if units.boolean(text) != negated else list(flag.negations[:1])
+        if units.boolean(text) != negated:
+            return (Option.of(flag.name),)
+        return (Option(flag.name, tuple(flag.negations[:1]), is_negated=True),) if flag.negations else ()
     if flag.optional_value and text.lower() == "true":
-        return [option]
-    values = (
-        [checked(flag, word) for word in split_words(words)] if flag.many or flag.repeats else [checked(flag, text)]
-    )
+        return (Option.of(flag.name),)
+    values = [checked(flag, word) for word in (split_words(words) if flag.many or flag.repeats else [text])]
     if flag.repeats:
-        return [word for value in values for word in (option, value)]
-    if len(values) == 1 and re.match(r"-[^\d.]", values[0]):  # argparse would take it for a flag
-        return [f"{option}={values[0]}"]
-    return [option, *values]
+        return tuple(Option.of(flag.name, value) for value in values)
+    if len(values) == 1 and re.match(r"-[^\d.]", values[0]):  # argparse would take it for a flag.
+        return (Option(flag.name, (f"--{flag.name}={values[0]}",), (values[0],)),)
+    return (Option.of(flag.name, *values),)
 
 
 def checked(flag: Flag, text: str) -> str:
@@ -57,14 +57,18 @@ def _is_number(text: str) -> bool:
 
 
 def _check_range(name: str, text: str) -> None:
-    if name in _FRACTIONS and not 0 < float(text) <= 1:
+    engines = ENGINES.values()
+    if any(name == engine.fraction_flag for engine in engines) and not 0 < float(text) <= 1:
         percent = f", such as {float(text) / 100:g}" if 1 < float(text) <= 100 else ""
         raise ValueError(f"expected a fraction above 0 and at most 1{percent}")
     if name.endswith("port") and text.lstrip("-").isdigit() and not 0 < int(text) < 65536:
         raise ValueError("expected a port from 1 to 65535")
-    if (_FROM_ONE.fullmatch(name) or (name == "max-model-len" and text != "-1")) and re.fullmatch(r"0|-\d+", text):
+    is_context = any(name == engine.context_flag for engine in engines) and text != "-1"  # That asks for what fits.
+    if (is_context or any(re.fullmatch(engine.counting_flags, name) for engine in engines)) and re.fullmatch(
+        r"0|-\d+", text
+    ):
         raise ValueError("expected a number from 1")
-    if name == "kv-cache-memory-bytes" and units.size(text) < 2**20:
+    if any(name == engine.cache_size_flag for engine in engines) and units.size(text) < 2**20:
         raise ValueError("that is in bytes; give a unit, such as 6GiB")
 
 
@@ -81,7 +85,7 @@ def parse_json(text: str) -> Any:
 
 
 def with_member(document: Any, path: list[str], text: str) -> dict[str, Any]:
-    """The JSON object with one member set, or dropped where the text is empty."""
+    """Return the JSON object with one member set, or dropped where the text is empty."""
     if not isinstance(document, dict):
         raise ValueError("the value that it would be merged into is not a JSON object")
     head, *rest = path

@@ -25,7 +25,7 @@ def demo_dir() -> Path:
 
 
 def host_memory(plan: Plan) -> memory.Memory:
-    """What the engine may have. A container is not held to this process's limit."""
+    """Return what the engine may have. A container is not held to this process's limit."""
     return memory.of_machine() if plan.container else memory.of_process()
 
 
@@ -66,7 +66,7 @@ def check(plan: Plan, where: Callable[[str], str] = lambda key: "") -> Findings:
 
 
 def check_pins(plan: Plan) -> None:
-    """The image, the staged overlay and the engine's files beneath it are the ones that the Plan names."""
+    """Check that the image, the staged overlay and the engine's files beneath it are the ones that the Plan names."""
     if plan.container:
         plan.container.identify()
     if plan.overlay:
@@ -89,7 +89,7 @@ def _check_interfaces(env: dict[str, str], where: Callable[[str], str], findings
         names = value.removeprefix("=").split(",")
         if key.startswith("GLOO"):
             is_found = set(names) <= set(present)
-        else:  # any one will do, as a prefix unless the list starts with =
+        else:  # Any one will do, as a prefix unless the list starts with =.
             is_found = any(own in names if value[:1] == "=" else own.startswith(tuple(names)) for own in present)
         if value and not value.startswith("^") and not is_found:
             findings.warn(where(key), f"{key}={value} does not match this machine's interfaces: {', '.join(present)}.")

@@ -1,28 +1,35 @@
 """The Plan: an immutable, serialisable value that says what to execute."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from launcher.config.expansion import fill
 from launcher.config.names import Source
 from launcher.config.secrets import CONTROL_KEY
-from launcher.engines.installation import Location
-from launcher.engines.kinds import ENGINES, Engine
+from launcher.engines import DEFAULT_ENGINE
+from launcher.engines.catalogue import Catalogue
+from launcher.engines.flags import Flags
+from launcher.engines.interface import Engine
+from launcher.engines.location import Location
+from launcher.engines.registry import ENGINES, VARIABLE_PREFIXES
 from launcher.host import ports
 from launcher.host.containers import Container
 from launcher.host.gpu_choice import GpuRequest
-from launcher.host.nodes import Link
+from launcher.host.ssh import Link
 from launcher.overlay.staging import Overlay
 from launcher.storage import Json
 
 if TYPE_CHECKING:
-    from launcher.engines.api import Api
+    from launcher.engines.client import EngineClient
 
-ENGINE = "engine"  # the program that serves the API; with several nodes, rank 0
+Seconds = int | float  # A whole number stays whole when it is read back, so that a Plan's digest does not change.
+ENGINE = "engine"  # This is the program that serves the API; with several nodes, rank 0.
 SUPERVISOR = "supervisor"  # as a secret's program: the launcher uses it, and no program gets it
 CALLER = "environment"
 LAUNCHER = "launcher"  # as a secret's origin: the launcher makes it up
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
-TUNING = ("VLLM_", "SGLANG_", "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
+TUNING = (*VARIABLE_PREFIXES, "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
 _INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop")
 OFF, IMPORTED, ASLEEP = STANDBYS = ("off", "imported", "asleep")
 _LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby")
@@ -32,10 +39,10 @@ _LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby")
 class Pin:
     """A model from the hub, as the Plan's first start found it."""
 
-    flag: str  # the one that names it; empty for the model that is served
+    flag: str  # This is the one that names it; empty for the model that is served.
     name: str
     commit: str
-    path: str = ""  # its snapshot, as the rank sees it
+    path: str = ""  # This is its snapshot, as the rank sees it.
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Program:
     name: str
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
-    is_rank: bool = False  # the engine itself, as opposed to a service
+    is_rank: bool = False  # This is the engine itself, as opposed to a service.
     node: str = ""
     gpus: GpuRequest = field(default_factory=GpuRequest)
     cpus: str = "auto"
@@ -51,6 +58,23 @@ class Program:
     after: tuple[str, ...] = ()
     required: bool = True
     pins: tuple[Pin, ...] = ()
+    flags: Flags = field(default_factory=Flags)  # A rank's `argv` ends with their words.
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """Return what comes before the flags."""
+        return self.argv[: len(self.argv) - len(self.flags.words)]
+
+    def with_flags(self, flags: Flags) -> "Program":
+        return replace(self, argv=(*self.command, *flags.words), flags=flags)
+
+    def filled(self, values: dict[str, str]) -> "Program":
+        """Fill in the values that are chosen at the start."""
+        text = partial(fill, values=values)
+        env = {name: text(value) for name, value in self.env.items()}
+        return replace(
+            self, argv=tuple(map(text, self.argv)), flags=self.flags.mapped(text), env=env, ready=text(self.ready)
+        )
 
     @property
     def model_pin(self) -> Pin | None:
@@ -61,14 +85,14 @@ class Program:
 class Policy:
     """Each field is the setting LAUNCH_<FIELD>."""
 
-    start_timeout: float = 3600
-    stop_timeout: float = 30
-    drain_timeout: float = 30
-    health_interval: float = 10
-    health_timeout: float = 30
+    start_timeout: Seconds = 3600
+    stop_timeout: Seconds = 30
+    drain_timeout: Seconds = 30
+    health_interval: Seconds = 10
+    health_timeout: Seconds = 30
     health_failures: int = 3
     max_restarts: int = 5
-    stable_after: float = 600
+    stable_after: Seconds = 600
     gpu_share: bool = False
     min_free_ram: int = 0
     log_max: int = 100 * 2**20
@@ -88,8 +112,8 @@ class Secret:
 
     key: str
     variable: str
-    origin: str  # a file, `--set` or `environment`
-    program: str = ""  # empty: all
+    origin: str  # This is a file, `--set` or `environment`.
+    program: str = ""  # Empty means all.
 
 
 @dataclass(frozen=True)
@@ -97,7 +121,7 @@ class Door:
     """HAProxy, which owns the Plan's address."""
 
     command: tuple[str, ...] = ("haproxy",)
-    wait: float = 600
+    wait: Seconds = 600
     queue: int = 1024  # places for requests that wait
     certificate: str = ""
     key_file: str = ""
@@ -109,29 +133,36 @@ class Plan:
     name: str
     source: Source
     programs: tuple[Program, ...]  # in the order in which they start
-    engine: str = "vllm"
-    command: tuple[str, ...] = ("vllm",)
-    folder: str = "/"  # the programs' working directory
+    engine: str = DEFAULT_ENGINE
+    command: tuple[str, ...] = (DEFAULT_ENGINE,)
+    folder: str = "/"  # This is the programs' working directory.
     model: str = ""
     served_name: str = ""
     host: str = "127.0.0.1"
-    port: int = 0  # 0: any free one
+    port: int = 0  # 0 means any free one.
     tls: bool = False
-    router_url: str = ""  # where requests go, if not straight to the engine
+    router_url: str = ""  # This is where requests go, if not straight to the engine.
     memory_fraction: float = 0.9
-    speculation: str = ""  # the method
-    shutdown_timeout: float = 0  # the engine's own
+    speculation: str = ""  # This is the method.
+    shutdown_timeout: Seconds = 0  # This is the engine's own.
     policy: Policy = field(default_factory=Policy)
     container: Container | None = None
     overlay: Overlay | None = None
     link: Link = field(default_factory=Link)
     secrets: tuple[Secret, ...] = ()
-    inherited: dict[str, str] = field(default_factory=dict)  # what the caller's environment contributed
+    inherited: dict[str, str] = field(default_factory=dict)  # This is what the caller's environment contributed.
     unset: tuple[str, ...] = ()
     door: Door | None = None
     replicas: int = 1
-    world_size: int = 1  # the workers of one replica, on all its nodes
-    hurries_stop: bool = False  # an engine with no work left is not given the time to free its memory piece by piece
+    world_size: int = 1  # This is the workers of one replica, on all its nodes.
+    hurries_stop: bool = False  # An engine with no work left is not given the time to free its memory piece by piece.
+
+    def __post_init__(self) -> None:
+        """A Plan that was stored before version 0.3 has only its command lines, so its flags are read from those."""
+        if any(rank.is_rank and not rank.flags.options for rank in self.programs):
+            parse = partial(Flags.parse, catalogue=Catalogue(self.engine))
+            programs = (replace(p, flags=parse(p.argv[len(self.command) :])) if p.is_rank else p for p in self.programs)
+            object.__setattr__(self, "programs", tuple(programs))
 
     @property
     def kind(self) -> Engine:
@@ -143,7 +174,7 @@ class Plan:
 
     @property
     def server(self) -> Program | None:
-        """None in a node's part of a Plan that holds only another rank, or a service."""
+        """This is None in a node's share of a Plan that holds only another rank, or a service."""
         return next((program for program in self.programs if program.name == ENGINE), None)
 
     @property
@@ -166,15 +197,15 @@ class Plan:
         return Location(self.engine, self.command, python_path, self.container, first.node, self.link)
 
     def url(self, host: str, port: int) -> str:
-        """Where requests go, for an engine at this address."""
+        """Return where requests go, for an engine at this address."""
         return self.router_url or ports.url(host, port, self.tls)
 
-    def api(self, port: int, secrets: dict[str, str]) -> "Api":
-        from launcher.engines.api import Api
+    def api(self, port: int, secrets: dict[str, str]) -> "EngineClient":
+        from launcher.engines.client import EngineClient
 
         own = ports.url(self.host, port, self.tls)
         keys = self.api_key(secrets), secrets.get(CONTROL_KEY, "")
-        return Api(self.kind, self.url(self.host, port), own, self.served_name, *keys)
+        return EngineClient(self.kind, self.url(self.host, port), own, self.served_name, *keys)
 
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}
@@ -184,30 +215,29 @@ class Plan:
         return any(secret.variable in ("API_KEY", self.kind.api_key_variable) for secret in self.secrets)
 
     def api_key(self, values: dict[str, str]) -> str:
-        """One that fits a header. The guard takes the whole value, and each of its words."""
+        """Return a key that fits a header. The guard takes the whole value, and each of its words."""
         keys = values.get("API_KEY") or self.secret_env(ENGINE, values).get(self.kind.api_key_variable, "")
         return keys.strip() if keys.isprintable() else "".join(keys.split()[:1])
 
-    def essence(self) -> Json:
-        """Equal for two Plans that run the same thing, whatever they are called and wherever they came from.
-
+    def identity(self) -> Json:
+        """The result is equal for two Plans that run the same thing, whatever they are called and wherever they came
+        from.
         Stored sweeps know a Plan by a digest of this, so what later versions added counts only where it is used.
         """
         secrets = sorted(f"{secret.program} {secret.variable}".strip() for secret in self.secrets)
         facts: Json = asdict(self) | {"inherited": self.tuning, "secrets": secrets}
         for program in facts["programs"]:
-            del program["pins"]
+            del program["pins"], program["flags"]
         for name in _LATER_POLICY:
             if getattr(self.policy, name) == getattr(Policy, name):
                 del facts["policy"][name]
-        words = (word.replace("_", "-") for rank in self.ranks for word in rank.argv)
-        if not any(word.startswith(f"--{self.kind.fraction_flag}") for word in words):
-            facts["memory_fraction"] = Plan.memory_fraction  # the engine's default is none of the settings
+        if not any(rank.flags.has(self.kind.fraction_flag) for rank in self.ranks):
+            facts["memory_fraction"] = Plan.memory_fraction  # The engine's default is none of the settings.
         unused = () if self.door else ("door", "replicas")
         return {key: value for key, value in facts.items() if key not in (*_INCIDENTAL, *unused)}
 
-    def part(self, program: Program) -> "Plan":
-        """What one node runs: a single program that is not restarted there, since the group restarts as one."""
+    def for_node(self, program: Program) -> "Plan":
+        """Return what one node runs: a single program that is not restarted there, since the group restarts as one."""
         policy = replace(self.policy, max_restarts=0, on_event=())
         if program.name != ENGINE:
             policy = replace(policy, expect_log=())

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.engines.flags import Flags
 from launcher.host.containers import Container
-from launcher.plan.arguments import group_options
 from launcher.plan.model import Plan
 
 _CACHE_INSIDE = Path("/root/.cache")
 _HUB_SETTINGS = ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT", "TRANSFORMERS_OFFLINE")
 _CACHE_VARIABLES = (
-    "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "VLLM_CACHE_ROOT",
+    "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE",
     "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR",
 )  # fmt: skip
 
@@ -29,13 +29,13 @@ def _is_elsewhere(plan: Plan) -> bool:
 
 
 def variables_inside(plan: Plan, environ: Mapping[str, str]) -> dict[str, str]:
-    """Those of the caller's variables that follow the engine into a container. Secrets travel apart."""
+    """Return those of the caller's variables that follow the engine into a container. Secrets travel apart."""
     caller, secret = _of_the_caller(plan, environ), {secret.variable for secret in plan.secrets}
     return plan.tuning | {name: caller[name] for name in _HUB_SETTINGS if name in caller and name not in secret}
 
 
 def caches(plan: Plan, environ: Mapping[str, str]) -> dict[Path, Path]:
-    """Each cache's folder in the container, with its folder on the host. What the user mounts is left alone."""
+    """Return each cache's folder in the container, with its folder on the host. What the user mounts is left alone."""
     home = Path.home() / ".cache"
     found = {}
     if not _is_elsewhere(plan):
@@ -51,9 +51,11 @@ def caches(plan: Plan, environ: Mapping[str, str]) -> dict[Path, Path]:
 
 
 def _named_caches(plan: Plan, environ: Mapping[str, str]) -> list[Path]:
-    env, argv = (plan.ranks[0].env, plan.ranks[0].argv) if plan.ranks else ({}, ())
+    env, flags = (plan.ranks[0].env, plan.ranks[0].flags) if plan.ranks else ({}, Flags())
     env = variables_inside(plan, environ) | env
-    named = [env.get(name, "") for name in _CACHE_VARIABLES] + dict(group_options(list(argv))).get("--download-dir", [])
+    named = [env.get(name, "") for name in (*_CACHE_VARIABLES, *plan.kind.cache_variables)] + flags.values(
+        "download-dir"
+    )
     return [Path(folder) for folder in named if folder.startswith("/") and "${" not in folder]
 
 
@@ -65,12 +67,12 @@ def can_be_made(folder: Path) -> bool:
 def make_caches(plan: Plan, environ: Mapping[str, str]) -> None:
     """Docker would make them as root's, and podman not at all."""
     for folder in caches(plan, environ).values():
-        with suppress(OSError):  # it is then not mounted, which `check` warns of
+        with suppress(OSError):  # It is then not mounted, which `check` warns of.
             folder.mkdir(parents=True, exist_ok=True)
 
 
 def _linked(model: Path) -> Iterator[tuple[Path, Path]]:
-    """Where the model's links point in a container, and on the host. A hub snapshot is nothing but links."""
+    """Return where the model's links point in a container, and on the host. A hub snapshot is nothing but links."""
     for link in sorted(path for path in model.rglob("*") if path.is_symlink() and path.exists()):
         inside, outside = Path(os.path.normpath(link.parent / link.readlink())), link.resolve()
         if not inside.is_relative_to(model):
@@ -87,7 +89,10 @@ def _model(plan: Plan, container: Container) -> dict[Path, Path]:
 
 
 def mounted(plan: Plan, container: Container, folder: Path, environ: Mapping[str, str]) -> Container:
-    """With the caches, the model, the overlay and one folder of ours. It changes nothing: see `make_caches`."""
+    """Return the container with the caches, the model, the overlay and one folder of ours.
+
+    It changes nothing: see `make_caches`.
+    """
     kept = caches(replace(plan, container=container), environ)
     kept = {inside: outside for inside, outside in kept.items() if _is_elsewhere(plan) or can_be_made(outside)}
     mounts = [f"{outside}:{inside}" for inside, outside in kept.items()]

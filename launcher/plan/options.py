@@ -1,14 +1,18 @@
 """The launcher's own settings: LAUNCH_* and SWEEP_*."""
 
+import os
 import re
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from launcher import units
 from launcher.config.expansion import LATE, split_words
 from launcher.config.secrets import ON_EVENT
-from launcher.config.settings import Settings
+from launcher.config.settings import COMMAND_LINE, Settings
 from launcher.errors import did_you_mean
 from launcher.plan.model import OFF, STANDBYS, Policy
 
@@ -92,7 +96,7 @@ _OF_THE_CALLER = tuple(f"LAUNCH_{name}" for name in ("ROOT", "SITE", "STATE", "L
 
 
 def has_secret_webhook(settings: Settings) -> bool:
-    """Whether LAUNCH_ON_EVENT is only URLs. They then go to the supervisor as a secret."""
+    """Return whether LAUNCH_ON_EVENT is only URLs. They then go to the supervisor as a secret."""
     entry = settings.current.get(ON_EVENT)
     if not (entry and entry.value.strip() and settings.is_hidden(entry)):
         return False
@@ -118,3 +122,27 @@ def check_names(settings: Settings) -> None:
                 settings.findings.error(entry.where, f"{key} is not a launcher setting.{did_you_mean(key, KEYS)}")
             elif key.startswith("SWEEP_") and not settings.get("SWEEP_ARMS"):
                 settings.findings.error(entry.where, f"{key} does nothing outside a sweep file with SWEEP_ARMS.")
+
+
+def locate(settings: Settings, key: str, path: str) -> Path:
+    """Find the path from the root, or from beside the file that names it; for --set, first from the current folder."""
+    entry = settings.current.get(key)
+    typed = entry is None or entry.file == COMMAND_LINE
+    folders = [Path.cwd(), settings.root] if typed or not entry else [settings.root, Path(entry.file).parent]
+    candidates = [Path(os.path.abspath(folder / os.path.expanduser(path))) for folder in folders]
+    return next(filter(os.path.exists, candidates), candidates[0])
+
+
+def locate_command(
+    settings: Settings, key: str, env: dict[str, str], is_local: bool, default: str = ""
+) -> tuple[str, ...]:
+    whole = settings.get(key)
+    is_one_path = "/" in whole and os.path.isfile(locate(settings, key, whole))
+    first, *rest = (whole,) if is_one_path else settings.parse(key, command, (), as_words=True) or (default,)
+    if is_local and "${" not in first:
+        search = os.pathsep.join(
+            (env.get("PATH") or os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable))
+        )
+        found = str(locate(settings, key, first)) if "/" in first else shutil.which(first, path=search)
+        first = os.path.abspath(found) if found else first
+    return (first, *rest)

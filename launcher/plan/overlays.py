@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from launcher.config.settings import Settings
-from launcher.engines.installation import Location
+from launcher.engines.location import Location
 from launcher.errors import ConfigError, LaunchError
 from launcher.overlay.build import build
 from launcher.overlay.lock import Lock, Roots, parse_roots
 from launcher.overlay.tree import Tree, target_of
-from launcher.plan.paths import locate
+from launcher.plan.options import locate
 
 KEYS = ("LAUNCH_OVERLAY_LOCK", "LAUNCH_OVERLAYS")
 

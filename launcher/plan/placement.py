@@ -18,7 +18,7 @@ from launcher.plan import side_ports
 from launcher.plan.machine import memory_shortage
 from launcher.plan.model import ASLEEP, ENGINE, Plan, Program
 
-_TITLE_LENGTH = 15  # the kernel keeps no more of a name
+_TITLE_LENGTH = 15  # The kernel keeps no more of a name.
 _LOCAL_PORT = re.compile(r"\w+://(?:127\.0\.0\.1|localhost):(\d+)")
 
 
@@ -29,7 +29,7 @@ class Placement:
     url: str = ""
     gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)  # by program
     cpus: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    second_port: int = 0  # an engine and its sleeper take turns
+    second_port: int = 0  # An engine and its sleeper take turns.
 
     def of_slot(self, slot: int) -> "Placement":
         if not (slot and self.second_port):
@@ -50,7 +50,7 @@ class Placement:
 
 
 def fixed_ports(plan: Plan) -> dict[int, str]:
-    """The ports that this machine's programs are known to listen on, each with its address."""
+    """Return the ports that this machine's programs are known to listen on, each with its address."""
     found = {int(match[1]): "127.0.0.1" for p in plan.local if (match := _LOCAL_PORT.match(p.ready))}
     found |= {int(claim.port): "127.0.0.1" for program in plan.local for claim in side_ports.of_connectors(program)}
     found |= {int(match[1]): "127.0.0.1"} if (match := _LOCAL_PORT.match(plan.router_url)) and not plan.remote else {}
@@ -149,7 +149,7 @@ def _given_to(program: str) -> str:
 
 
 def _choose_cpus(plan: Plan, program: Program, near: tuple[Gpu, ...]) -> tuple[int, ...]:
-    """Empty where the program may use them all."""
+    """The result is empty where the program may use them all."""
     if program.cpus == "auto" and program.is_rank and plan.container and not plan.container.can_pin_cpus:
         return ()
     allowed = os.sched_getaffinity(0)

@@ -1,14 +1,14 @@
 """The engine as one program for each node."""
 
-import math
 import re
 import sys
 from dataclasses import replace
 
 from launcher.config.settings import Settings
-from launcher.engines.kinds import Engine
-from launcher.host import nodes
+from launcher.engines.interface import Engine
+from launcher.engines.registry import DEFAULT
 from launcher.host.gpu_choice import GpuRequest
+from launcher.host.ssh import Link, allocation
 from launcher.plan import options, replicas
 from launcher.plan.arguments import Arguments
 from launcher.plan.model import ENGINE, Program
@@ -18,38 +18,22 @@ from launcher.plan.variables import Variables
 _GPU_KEYS = ("LAUNCH_GPUS", "CUDA_VISIBLE_DEVICES", "ENV_CUDA_VISIBLE_DEVICES")
 
 
-def read_nodes(settings: Settings) -> tuple[list[str], nodes.Link]:
-    """The nodes in rank order, and how to reach them."""
+def read_nodes(settings: Settings) -> tuple[list[str], Link]:
+    """Return the nodes in rank order, and how to reach them."""
     listed = settings.parse("LAUNCH_NODES", lambda text: list(map(node_name, text.replace(",", " ").split())), [])
-    allocated = nodes.allocation()
+    allocated = allocation()
     if allocated and not (listed and set(listed) <= set(allocated)):
         if listed:
             settings.findings.warn(settings.where("LAUNCH_NODES"), f"Using Slurm's nodes: {' '.join(allocated)}.")
         listed = allocated
     python = settings.parse("LAUNCH_NODE_PYTHON", options.command, (sys.executable,), as_words=True)
     ssh = settings.parse("LAUNCH_SSH_CMD", options.command, ("ssh",), as_words=True)
-    return listed, nodes.Link(python, ssh, tuple(allocated))
-
-
-def gpus_needed(engine: Engine, arguments: Arguments, machines: int = 1) -> int:
-    """On all the machines together."""
-    sizes = {name: int(arguments.value(name, "1")) for name in engine.parallel_flags}
-    if arguments.given("enable-dp-attention"):  # SGLang then splits the tensor-parallel GPUs
-        sizes.pop("dp-size", None)
-    if arguments.given("data-parallel-rank"):
-        sizes["data-parallel-size"] = 1
-    elif local := arguments.value("data-parallel-size-local"):  # each machine runs this many, or a part of one
-        sizes["data-parallel-size"] = min(int(local) * machines, max(int(local), sizes["data-parallel-size"]))
-    return math.prod(sizes.values())
-
-
-def world_size(engine: Engine, arguments: Arguments) -> int:
-    return math.prod(int(arguments.value(name, "1")) for name in engine.parallel_flags)
+    return listed, Link(python, ssh, tuple(allocated))
 
 
 def _gpu_request(settings: Settings, engine: Engine, arguments: Arguments, machines: int, slurm: bool) -> GpuRequest:
-    total = gpus_needed(engine, arguments, machines)
     sizes = [given for name in engine.parallel_flags if (given := arguments.given(name))]
+    total = engine.gpus_needed(arguments.checked_flags, machines)
     named = ", ".join(f"{given.flag.key}={given.value} at {given.entry.where}" for given in sizes)
     if total % machines:
         where = settings.where("LAUNCH_NODES") or settings.where("NNODES")
@@ -78,13 +62,11 @@ def _gpu_request(settings: Settings, engine: Engine, arguments: Arguments, machi
 
 def read_ranks(
     settings: Settings, engine: Engine, arguments: Arguments, variables: Variables,
-    argv: list[str], hosts: list[str], link: nodes.Link,
+    template: Program, hosts: list[str], link: Link,
 ) -> list[Program]:  # fmt: skip
     machines = replicas.nodes_each(settings, hosts) or int(arguments.value("nnodes", "1"))
-    template = Program(
-        name=ENGINE,
-        argv=(*argv, *arguments.extra),
-        is_rank=True,
+    template = replace(
+        template,
         gpus=_gpu_request(settings, engine, arguments, machines, bool(link.slurm_nodes)),
         cpus=settings.parse("LAUNCH_CPUS", options.cpus, "auto"),
     )
@@ -104,10 +86,10 @@ def read_ranks(
         return [replace(template, env=envs[0])]
     ranks = []
     for number, (name, env, host) in enumerate(zip(names, envs, hosts, strict=True)):
-        rank, joining = number % machines, []  # each replica counts its ranks from 0
+        rank, joining = number % machines, []  # Each replica counts its ranks from 0.
         if machines > 1:
             if rank == 0:
-                master = settings.get("LAUNCH_MASTER_ADDR") or env.get("VLLM_HOST_IP") or link.address(host)
-            joining = engine.rank_args(rank, machines, master)
-        ranks.append(replace(template, name=name, env=env, node=host, argv=(*template.argv, *joining)))
+                master = settings.get("LAUNCH_MASTER_ADDR") or env.get(DEFAULT.address_variable) or link.address(host)
+            joining = engine.rank_options(rank, machines, master)
+        ranks.append(replace(template.with_flags(template.flags.plus(*joining)), name=name, env=env, node=host))
     return ranks

@@ -16,7 +16,10 @@ from launcher.plan.variables import contributes
 
 
 def source_of(plan: Plan) -> Source:
-    """To compose anew. A secret that was given with --set now has to come from the environment."""
+    """Return the source from which to compose anew.
+
+    A secret that was given with --set now has to come from the environment.
+    """
     sets = []
     for text in plan.source.sets:
         key, _, value = text.partition("=")
@@ -53,10 +56,10 @@ def _candidates(plan: Plan, secret: Secret) -> Iterator[str | None]:
         with suppress(LaunchError):
             settings = Settings.load(plan.source, environ)
             if secret_flags.is_flag(secret):
-                yield secret_flags.found_again(settings, plan, secret) or os.environ.get(secret.key)
+                yield secret_flags.recovered(settings, plan, secret) or os.environ.get(secret.key)
                 return
             yield settings.get(secret.key).replace(MASK, "")
-        with suppress(LaunchError):  # the other files may be gone
+        with suppress(LaunchError):  # The other files may be gone.
             alone = Settings(Path(plan.source.root), environ)
             alone.apply(Path(secret.origin))
             yield alone.get(secret.key)

@@ -12,9 +12,10 @@ from dataclasses import replace
 
 from launcher import units
 from launcher.config.settings import Settings
+from launcher.engines.flags import Option
 from launcher.host import ports
 from launcher.host.gpu_choice import GpuRequest
-from launcher.plan import options, paths, side_ports
+from launcher.plan import options, side_ports
 from launcher.plan.arguments import Arguments
 from launcher.plan.model import ASLEEP, ENGINE, SUPERVISOR, Door, Plan, Program
 
@@ -40,7 +41,7 @@ def count(settings: Settings) -> int:
 
 
 def nodes_each(settings: Settings, hosts: list[str]) -> int:
-    """How many of the nodes one replica has."""
+    """Return how many of the nodes one replica has."""
     if len(hosts) % (copies := count(settings)):
         message = f"{len(hosts)} nodes (LAUNCH_NODES) do not divide among {copies} replicas."
         settings.findings.error(settings.where("LAUNCH_REPLICAS"), message)
@@ -49,7 +50,7 @@ def nodes_each(settings: Settings, hosts: list[str]) -> int:
 
 
 def divide_gpus(settings: Settings, key: str, request: GpuRequest, each: int) -> GpuRequest:
-    """For replicas on one machine: the request keeps every name, and counts the GPUs of one replica."""
+    """Divide the GPUs for replicas on one machine: the request keeps every name, and counts the GPUs of one replica."""
     copies = count(settings)
     if copies == 1 or not request.named:
         return request
@@ -61,7 +62,7 @@ def divide_gpus(settings: Settings, key: str, request: GpuRequest, each: int) ->
 
 
 def with_door(settings: Settings, arguments: Arguments, plan: Plan) -> Plan:
-    """The Plan as it is, unless its settings ask for the door."""
+    """Return the Plan as it is, unless its settings ask for the door."""
     copies = count(settings)
     if not settings.parse("LAUNCH_DOOR", units.boolean, False) and copies == 1 and plan.policy.standby != ASLEEP:
         for key in filter(settings.get, ("LAUNCH_DOOR_WAIT", "LAUNCH_DOOR_QUEUE")):
@@ -82,28 +83,19 @@ def _behind_door(settings: Settings, plan: Plan, program: Program) -> Program:
         host = plan.host if plan.host in ports.WILDCARDS else plan.link.address(program.node)
         with suppress(OSError, UnicodeError):  # on the node, its own name may stand for a loopback address
             host = socket.gethostbyname(host)
-    return replace(program, argv=_listening_on(program.argv, {"--host": host, "--port": "${LAUNCH_PORT}"}))
-
-
-def _listening_on(argv: tuple[str, ...], address: dict[str, str]) -> tuple[str, ...]:
-    words: list[str] = []
-    rest = iter(argv)
-    for word in rest:
-        flag, equals, _ = word.partition("=")
-        if flag in address and not equals:
-            next(rest, None)
-        words += (flag, address[flag]) if flag in address else (word,)
-    return tuple(words)
+    return program.with_flags(
+        program.flags.replacing(Option.of("host", host)).replacing(Option.of("port", "${LAUNCH_PORT}"))
+    )
 
 
 def _read_door(settings: Settings, arguments: Arguments) -> Door:
     def file(flag: str) -> str:
         given = arguments.given(flag)
-        return str(paths.locate(settings, given.entry.key, given.value)) if given and given.value else ""
+        return str(options.locate(settings, given.entry.key, given.value)) if given and given.value else ""
 
     search = os.pathsep.join((os.environ.get("PATH", os.defpath), *_SBIN))
     return Door(
-        command=paths.locate_command(settings, "LAUNCH_DOOR_CMD", {"PATH": search}, True, "haproxy"),
+        command=options.locate_command(settings, "LAUNCH_DOOR_CMD", {"PATH": search}, True, "haproxy"),
         wait=settings.parse("LAUNCH_DOOR_WAIT", _wait, Door.wait),
         queue=settings.parse("LAUNCH_DOOR_QUEUE", units.positive, Door.queue),
         certificate=file("ssl-certfile"),
@@ -134,7 +126,7 @@ def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
             findings.error(where("SSL_CERTFILE") or asked, message)
     if arguments.value("ssl-cert-reqs", "0") != "0":
         findings.error(where("SSL_CERT_REQS") or asked, "The door does not check clients' certificates. Use API_KEY.")
-    if (refresh := arguments.given("enable-ssl-refresh")) and refresh.words[:1] == ["--enable-ssl-refresh"]:
+    if (refresh := arguments.given("enable-ssl-refresh")) and refresh.is_on:
         findings.warn(refresh.entry.where, "The door reads a renewed certificate at the next `launch ensure`.")
     if plan.replicas > 1 and not findings.failed:
         if len(plan.ranks) > plan.replicas and settings.get("LAUNCH_MASTER_ADDR"):
@@ -148,7 +140,7 @@ def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
 
 
 def replica(plan: Plan, index: int) -> Plan:
-    """What one replica runs. With GPUs on auto, that does not depend on how many there are."""
+    """Return what one replica runs. With GPUs on auto, that does not depend on how many there are."""
     if not plan.door:
         return plan
     ranks = plan.ranks
@@ -164,19 +156,19 @@ def replica(plan: Plan, index: int) -> Plan:
         after = tuple(known[name] for name in program.after if name in known)
         return replace(program, name=names[program.name], gpus=gpus, after=after)
 
-    argv, owners = ranks[0].argv, names | {"": "", SUPERVISOR: SUPERVISOR}
+    owners = names | {"": "", SUPERVISOR: SUPERVISOR}
     sets = tuple(text for text in plan.source.sets if not text.startswith("LAUNCH_REPLICAS="))
     return replace(
         plan,
         source=replace(plan.source, sets=sets),
         programs=tuple(share(program) for program in plan.programs if program.name in names),
         secrets=tuple(replace(s, program=owners[s.program]) for s in plan.secrets if s.program in owners),
-        host=argv[argv.index("--host") + 1] if "--host" in argv else "127.0.0.1",
+        host=ranks[0].flags.value("host", "127.0.0.1"),
         port=0,
         replicas=1,
     )
 
 
 def can_overlap(plan: Plan) -> bool:
-    """Whether a successor may start while its predecessor still serves, given GPUs for both."""
+    """Return whether a successor may start while its predecessor still serves, given GPUs for both."""
     return not side_ports.claims(replica(plan, 0))

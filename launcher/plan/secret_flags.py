@@ -15,6 +15,7 @@ from launcher.config import secrets
 from launcher.config.expansion import fill
 from launcher.config.settings import COMMAND_LINE, Settings
 from launcher.engines.catalogue import Catalogue, name_of
+from launcher.engines.flags import Flags, Option
 from launcher.plan.arguments import Arguments
 from launcher.plan.flag_values import parse_json
 from launcher.plan.model import Plan, Secret
@@ -23,8 +24,8 @@ from launcher.plan.variables import Variables
 _PREFIX = "LAUNCH_SECRET_FLAG_"
 
 
-def hide(settings: Settings, arguments: Arguments, variables: Variables, argv: list[str]) -> list[str]:
-    """The command with those members masked. Adds a secret for each such flag."""
+def hide(settings: Settings, arguments: Arguments, variables: Variables, flags: Flags) -> Flags:
+    """Mask the secret members, and add a secret for each flag that has one."""
     known = _known_secrets(settings)
     for name, given in arguments.keyed.items():
         if not given.value.lstrip().startswith("{") or not (document := arguments.document(name)):
@@ -40,8 +41,8 @@ def hide(settings: Settings, arguments: Arguments, variables: Variables, argv: l
         origin = COMMAND_LINE if files == {COMMAND_LINE} else min(files - {COMMAND_LINE})
         variables.add_secret(Secret(given.flag.key, _PREFIX + given.flag.key, origin), given.value)
         shown = json.dumps(masked, separators=(",", ":"))
-        argv = [shown if word == given.value else word for word in argv]
-    return argv
+        flags = flags.replacing(Option.of(name, shown))
+    return flags
 
 
 def _known_secrets(settings: Settings) -> list[str]:
@@ -66,12 +67,13 @@ def is_flag(secret: Secret) -> bool:
     return secret.variable.startswith(_PREFIX)
 
 
-def found_again(settings: Settings, plan: Plan, secret: Secret) -> str:
-    """The flag as the files give it now, unless more than its secrets has changed."""
+def recovered(settings: Settings, plan: Plan, secret: Secret) -> str:
+    """Return the flag as the files give it now, unless more than its secrets has changed."""
     value = Arguments(settings, plan.kind, Catalogue(plan.engine), may_be_patched=True).value(name_of(secret.key))
     known = _known_secrets(settings)
     with suppress(ValueError):
-        is_same = json.dumps(_masked(parse_json(value), known), separators=(",", ":")) in plan.ranks[0].argv
+        masked = json.dumps(_masked(parse_json(value), known), separators=(",", ":"))
+        is_same = masked == plan.ranks[0].flags.value(name_of(secret.key))
         return value if is_same and secrets.MASK not in value else ""
     return ""
 
@@ -86,15 +88,10 @@ def remove_file(name: str) -> None:
         file_for(name).unlink()
 
 
-def moved_to_file(
-    plan: Plan, argv: list[str], values: Mapping[str, str], late: dict[str, str], file: Path
-) -> list[str]:
-    """Writes the file, and returns the command that names it in place of those flags."""
-    flags = {name_of(secret.key): fill(values[secret.key], late) for secret in plan.secrets if is_flag(secret)}
+def moved_to_file(plan: Plan, flags: Flags, values: Mapping[str, str], late: dict[str, str], file: Path) -> Flags:
+    """Write the secret flags to the file, and name the file in their place."""
+    secret = {name_of(entry.key): fill(values[entry.key], late) for entry in plan.secrets if is_flag(entry)}
     file.unlink(missing_ok=True)
     with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as output:
-        json.dump(flags, output)  # JSON is YAML
-    for name in flags:
-        at = argv.index(f"--{name}")
-        argv = argv[:at] + argv[at + 2 :]
-    return [*argv, "--config", str(file)]
+        json.dump(secret, output)  # JSON is YAML.
+    return flags.without(*secret).plus(Option.of("config", str(file)))

@@ -11,7 +11,7 @@ from launcher.errors import did_you_mean
 from launcher.host.gpu_choice import GpuRequest
 from launcher.plan import options
 from launcher.plan.model import ENGINE, Program
-from launcher.plan.paths import locate_command
+from launcher.plan.options import locate_command
 from launcher.plan.variables import Variables
 
 _FIELDS = ("CMD", "READY", "AFTER", "REQUIRED", "GPUS", "CPUS", "NODE")
@@ -75,7 +75,7 @@ def _service(settings: Settings, name: str, env: dict[str, str]) -> Program:
 
 
 def in_start_order(settings: Settings, services: list[Program], ranks: list[Program]) -> tuple[Program, ...]:
-    """Services, then the ranks with rank 0 last, then the services that wait for the engine."""
+    """Return services, then the ranks with rank 0 last, then the services that wait for the engine."""
     known = {ENGINE, *(service.name for service in services)}
     waits: dict[str, list[str]] = {ENGINE: []}
     for service in services:

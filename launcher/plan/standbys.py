@@ -5,19 +5,19 @@ from dataclasses import replace
 
 from launcher import storage
 from launcher.config.settings import Settings
-from launcher.engines import dspark
+from launcher.engines.dspark import variables as dspark
+from launcher.engines.flags import Option
 from launcher.engines.installation import Installation
 from launcher.plan import side_ports
 from launcher.plan.arguments import Arguments
 from launcher.plan.model import ASLEEP, OFF, Plan
 
 KEY = "LAUNCH_STANDBY"
-_SLEEP_FLAG, _DEVELOPMENT = "enable-sleep-mode", "VLLM_SERVER_DEV_MODE"
 _PLAIN_OPTION = re.compile(r"-[BEIOPSbqsu]+|-[WX].+")
 
 
 def against_imported(plan: Plan) -> str:
-    """Why its engine cannot be parked. What is in an image or on a node shows only there."""
+    """Say why its engine cannot be parked. What is in an image or on a node shows only there."""
     is_elsewhere = bool(plan.container or plan.ranks[0].node)
     if (python := plan.location.interpreter()) == plan.command[0]:
         program = next((word for word in plan.command[1:] if not _PLAIN_OPTION.fullmatch(word)), "-")
@@ -26,9 +26,9 @@ def against_imported(plan: Plan) -> str:
 
 
 def against_asleep(plan: Plan, installation: Installation) -> str:
-    """Why it cannot have a second engine, on any machine."""
+    """Say why it cannot have a second engine, on any machine."""
     rank = plan.ranks[0]
-    if not plan.kind.sleep_paths or (installation.catalogue and _SLEEP_FLAG not in installation.catalogue["flags"]):
+    if not (sleep := plan.kind.sleep) or (installation.catalogue and sleep.flag not in installation.catalogue["flags"]):
         return f"{plan.kind.title} {installation.version}".strip() + " has no sleep mode that the launcher can use"
     if rank.node:
         return "an engine on a node listens to the network, where anybody could put it to sleep"
@@ -48,11 +48,13 @@ def with_standby(settings: Settings, arguments: Arguments, plan: Plan, installat
         return plan
     if why := against_asleep(plan, installation):
         findings.error(where, f"{KEY}=asleep cannot work: {why}. Use {KEY}=imported.")
-    rank, given = plan.ranks[0], arguments.given(_SLEEP_FLAG)
-    if given and f"--{_SLEEP_FLAG}" not in (word.replace("_", "-") for word in given.words):
+    if not (sleep := plan.kind.sleep):
+        return plan
+    rank, given = plan.ranks[0], arguments.given(sleep.flag)
+    if given and not given.is_on:
         findings.error(given.entry.where, f"{KEY}=asleep needs the sleep mode that this turns off.")
-    if rank.env.get(_DEVELOPMENT, "1") != "1":
-        findings.error(settings.where(_DEVELOPMENT), f"{KEY}=asleep needs the endpoints that this turns off.")
-    argv = rank.argv if given else (*rank.argv, f"--{_SLEEP_FLAG}")
-    sleepy = replace(rank, argv=argv, env=rank.env | {_DEVELOPMENT: "1"})
+    if rank.env.get(sleep.variable, "1") != "1":
+        findings.error(settings.where(sleep.variable), f"{KEY}=asleep needs the endpoints that this turns off.")
+    flags = rank.flags if given else rank.flags.plus(Option.of(sleep.flag))
+    sleepy = replace(rank.with_flags(flags), env=rank.env | {sleep.variable: "1"})
     return replace(plan, programs=tuple(sleepy if program is rank else program for program in plan.programs))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from launcher.config import secrets
 from launcher.config.settings import Assignment, Settings
-from launcher.engines.kinds import Engine
+from launcher.engines.interface import Engine
 from launcher.plan import options
 from launcher.plan.model import CALLER, SUPERVISOR, TUNING, Secret
 
@@ -17,7 +17,7 @@ _CONTRIBUTING = re.compile(
 
 
 def contributes(name: str) -> bool:
-    """Whether a variable of the caller's bears on the engine, and so belongs in the record."""
+    """Return whether a variable of the caller's bears on the engine, and so belongs in the record."""
     return name.startswith(TUNING) or bool(_CONTRIBUTING.fullmatch(name))
 
 
@@ -38,7 +38,7 @@ class Variables:
         self.unset = sorted({entry.key for entry in settings.history if entry.removes} - set(settings.current))
         if settings.get(secrets.NOTIFY):
             self.add({}, secrets.NOTIFY, settings.current[secrets.NOTIFY], SUPERVISOR)
-            self.unset.append(secrets.NOTIFY)  # the caller may have exported it too
+            self.unset.append(secrets.NOTIFY)  # The caller may have exported it too.
         if options.has_secret_webhook(settings):
             self.add({}, secrets.ON_EVENT, settings.current[secrets.ON_EVENT], SUPERVISOR)
         self.inherited = self._inherit()

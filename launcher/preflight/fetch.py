@@ -4,16 +4,14 @@ import time
 from dataclasses import asdict, dataclass, replace
 
 from launcher import storage, units
-from launcher.errors import Busy, ConfigError, LaunchError
-from launcher.plan import pins
+from launcher.errors import ConfigError, LaunchError, Say
+from launcher.nodes.requests import Task, raise_errors
+from launcher.plan import pins, weights
 from launcher.plan.model import Pin, Plan
 from launcher.preflight import models
-from launcher.preflight.command_line import CommandLine
-from launcher.preflight.interpreter import Interpreter, interpreter_of
-from launcher.preflight.ranks import Say, Task
-from launcher.standby import weights
+from launcher.preflight.sandbox import Sandbox, sandbox_of
 
-_TIMEOUT = 7 * 86400  # the client has its own, for a connection that stalls
+_TIMEOUT = 7 * 86400  # The client has its own, for a connection that stalls.
 _SECONDS_A_LINE = 30
 
 
@@ -26,11 +24,14 @@ class Fetched:
 
 
 def fetch(plan: Plan, secrets: dict[str, str], say: Say) -> Plan:
-    """The Plan, pinned to what was fetched. Says nothing where all is there, and raises for what cannot be had."""
+    """Return the Plan, pinned to what was fetched.
+
+    Says nothing where all is there, and raises for what cannot be had.
+    """
     known = plan.location.remembered()
     if not (known and known.catalogue):
         return plan
-    named = models.named_by(CommandLine.of(plan, plan.ranks[0], known.flags()), plan.engine)
+    named = models.named_by(plan)
     if all(model.name.startswith("/") for model in named):
         return plan
     by_node = fetched(plan, secrets, say)
@@ -38,7 +39,10 @@ def fetch(plan: Plan, secrets: dict[str, str], say: Say) -> Plan:
 
 
 def fetched(plan: Plan, secrets: dict[str, str], say: Say) -> dict[str, Fetched | None]:
-    """By node; None where its engine cannot be asked. All nodes get the commits that rank 0's has."""
+    """Return what was fetched, by node; None where its engine cannot be asked.
+
+    All nodes get the commits that rank 0's has.
+    """
     by_node = _on_each_node(plan, secrets, say)
     answers = list(filter(None, by_node.values()))
     if len({tuple(pin.commit for pin in answer.pins) for answer in answers}) > 1:
@@ -48,19 +52,16 @@ def fetched(plan: Plan, secrets: dict[str, str], say: Say) -> dict[str, Fetched 
 
 def _on_each_node(plan: Plan, secrets: dict[str, str], say: Say) -> dict[str, Fetched | None]:
     results = TASK.everywhere(plan, secrets, say)
-    if errors := [result for result in results.values() if isinstance(result, LaunchError)]:
-        lasting = next((error for error in errors if not isinstance(error, Busy)), errors[0])
-        raise type(lasting)("\n".join(map(str, errors)))
+    raise_errors(results.values())
     return {node: storage.decode(Fetched, got) if isinstance(got, dict) else got for node, got in results.items()}
 
 
 def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> Fetched | None:
-    if (installation := plan.location.inspect()).catalogue is None:
+    if plan.location.inspect().catalogue is None:
         return None
-    line = CommandLine.of(plan, plan.ranks[0], installation.flags())
-    with interpreter_of(plan, secrets) as interpreter:
+    with sandbox_of(plan, secrets) as sandbox:
         try:
-            located = models.locate(interpreter, line)
+            located = models.locate(sandbox)
         except LaunchError as error:  # our own failure, which says nothing of the model
             say(f"warning: the engine's Hugging Face client could not be asked ({error}).")
             return None
@@ -68,7 +69,7 @@ def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> Fetched | None
         located = [found for found in located if not (found.model.flag and found.model.name.startswith("/"))]
         for found in located:
             _raise_unless_available(found)
-        located = [_download(interpreter, found, say) if found.state == "absent" else found for found in located]
+        located = [_download(sandbox, found, say) if found.state == "absent" else found for found in located]
     return Fetched(tuple(found.model.name for found in located), tuple(_pin(one) for one in located if one.commit))
 
 
@@ -86,9 +87,9 @@ def _raise_unless_available(found: models.Found) -> None:
         raise LaunchError(f"{found.model.name} could not be fetched ({found.why}). Try again; what has come is kept.")
 
 
-def _download(interpreter: Interpreter, found: models.Found, say: Say) -> models.Found:
+def _download(sandbox: Sandbox, found: models.Found, say: Say) -> models.Found:
     name, began = found.model.name, time.monotonic()
-    if interpreter.plan.container and not found.is_mounted:
+    if sandbox.plan.container and not found.is_mounted:
         say(f"warning: each start downloads {name}, since {found.path} is not mounted. Set HF_HOME to keep it.")
         return replace(found, path="")
     next_line = began
@@ -102,7 +103,9 @@ def _download(interpreter: Interpreter, found: models.Found, say: Say) -> models
 
     say(f"Fetching {name}: {units.gib(found.needed)} into {found.path}, which has {units.gib(found.free)} free.")
     request = {"model": asdict(found.model), "commit": found.commit, "files": found.files}
-    _raise_unless_available(got := models.Found(found.model, **interpreter.run("hub", request, {}, _TIMEOUT, progress)))
+    _raise_unless_available(
+        got := models.Found(found.model, **sandbox.run(models.HUB_SCRIPT, request, {}, _TIMEOUT, progress))
+    )
     say(f"Fetched {name} in {units.span(time.monotonic() - began)}.")
     return got
 

@@ -1,7 +1,6 @@
 """Will it fit? An estimate of the memory that a Plan needs, and of the tokens of context that this leaves."""
 
 import itertools
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,15 +9,12 @@ from launcher import units
 from launcher.engines.catalogue import Catalogue
 from launcher.errors import Findings, LaunchError
 from launcher.plan.model import Plan
-from launcher.preflight.command_line import CommandLine, first_place
 from launcher.preflight.deep import Report
-from launcher.records import runs
+from launcher.preflight.problems import first_place, keys_of
+from launcher.state import runs
 
 _WORKING_MEMORY = 2 * 2**30  # a guess at activations, graphs and libraries, until a run has shown the real amount
 _RUNS_SEARCHED = 200
-_KV_SIZE = "kv-cache-memory-bytes"
-_SPLITS = ("tensor-parallel-size", "pipeline-parallel-size", "tp-size", "pp-size")
-_SHAPING = (*_SPLITS, "kv-cache-dtype", "dtype", "quantization", "speculative-config", "revision", "cpu-offload-gb")
 
 
 @dataclass(frozen=True)
@@ -26,13 +22,13 @@ class Fit:
     """Bytes, on each GPU."""
 
     total: int
-    allowed: int  # what the engine may take of it
+    allowed: int  # This is what the engine may take of it.
     weights: int
     working: int
-    fixed_cache: int  # 0: the KV cache gets what is left
-    token_bytes: int  # 0: not known
+    fixed_cache: int  # 0 means the KV cache gets what is left.
+    token_bytes: int  # 0 means not known.
     context: int
-    learnt_from: str = ""  # a run
+    learnt_from: str = ""  # This is a run.
 
     @property
     def cache(self) -> int:
@@ -44,7 +40,7 @@ class Fit:
 
     @property
     def needed(self) -> int:
-        """To serve one request of the full context."""
+        """This much is needed to serve one request of the full context."""
         return self.weights + self.working + (self.fixed_cache or self.context * self.token_bytes)
 
     def __str__(self) -> str:
@@ -57,68 +53,69 @@ class Fit:
         )
 
 
-def _from_sizes(plan: Plan, line: CommandLine, report: Report, total: int) -> Fit:
-    shares = math.prod(int(line.value(flag, "1")) for flag in _SPLITS)
-    if line.has("enable-expert-parallel"):  # experts are most of such a model
-        shares *= int(line.value("data-parallel-size", "1"))
-    offloaded = int(float(line.value("cpu-offload-gb", "0")) * 2**30)
-    fixed = units.size(line.value(_KV_SIZE, "0"))
+def _from_sizes(plan: Plan, report: Report, total: int) -> Fit:
+    flags = plan.ranks[0].flags
+    shares = plan.kind.weight_shares(flags)
+    offloaded = int(float(flags.value("cpu-offload-gb", "0")) * 2**30)
+    fixed = units.size(flags.value(plan.kind.cache_size_flag, "0"))
     allowed = total if fixed else int(total * plan.memory_fraction)  # given a size, vLLM ignores the fraction
     weights = max(0, report.weights // shares - offloaded)
     return Fit(total, allowed, weights, _WORKING_MEMORY, fixed, report.token_bytes, report.context)
 
 
 def corrected(fit: Fit, earlier: Fit, tokens: int, run_id: str) -> Fit:
-    """By what an earlier run really got: the cost of a token if its cache had a fixed size, else the rest."""
+    """Correct the estimate by what an earlier run really got: the cost of a token if its cache had a fixed size, else
+    the rest.
+    """
     if earlier.fixed_cache:
         return replace(fit, token_bytes=earlier.fixed_cache // tokens, learnt_from=run_id)
     room = earlier.allowed - earlier.weights
-    if not fit.token_bytes or tokens * fit.token_bytes > room:  # its layers keep less than we reckon
+    if not fit.token_bytes or tokens * fit.token_bytes > room:  # Its layers keep less than we reckon.
         cache = room - earlier.working
         return replace(fit, token_bytes=cache // tokens, learnt_from=run_id) if cache > tokens else fit
     return replace(fit, working=room - tokens * fit.token_bytes, learnt_from=run_id)
 
 
-def estimate(plan: Plan, line: CommandLine, report: Report) -> Fit | None:
-    """None where the size of the weights or of the memory is not known."""
+def estimate(plan: Plan, report: Report) -> Fit | None:
+    """Return None where the size of the weights or of the memory is not known."""
     total = report.gpu.total if report.gpu else report.memory
     if not (total and report.weights):
         return None
-    fit = _from_sizes(plan, line, report, total)
+    fit, flags = _from_sizes(plan, report, total), plan.ranks[0].flags
     for run, _ in itertools.islice(runs.newest_first(), _RUNS_SEARCHED):
         with suppress(LaunchError, OSError):
             status = run.read_status()
             if not status.kv_cache_tokens or run.plan.model != plan.model:
                 continue
-            then = CommandLine.of(run.plan, run.plan.ranks[0], line.catalogue)
+            then = run.plan.ranks[0].flags
             machines = [process.machine for process in status.processes if process.machine]
             cards = machines[0]["gpu_details"] if machines else run.read_record().gpu_details
             is_same_card = {card["name"] for card in cards} == ({report.gpu.name} if report.gpu else set())
-            if is_same_card and all(then.value(flag) == line.value(flag) for flag in _SHAPING):
-                return corrected(fit, _from_sizes(run.plan, then, report, total), status.kv_cache_tokens, run.id)
+            if is_same_card and all(then.value(flag) == flags.value(flag) for flag in plan.kind.memory_flags):
+                return corrected(fit, _from_sizes(run.plan, report, total), status.kv_cache_tokens, run.id)
     return fit
 
 
 def judge(
     plan: Plan, catalogue: Catalogue, by_node: dict[str, Report], where: Callable[[str], str], findings: Findings
 ) -> Fit | None:
-    """The estimate for the node with the least memory. Since it is only that, it warns."""
-    line = CommandLine.of(plan, plan.ranks[0], catalogue)
+    """Return the estimate for the node with the least memory. Since it is only that, it warns."""
+    engine, flags = plan.kind, plan.ranks[0].flags
     tightest = min(by_node.values(), key=lambda report: (report.gpu and report.gpu.total) or report.memory)
-    if not (fit := estimate(plan, line, tightest)):
+    if not (fit := estimate(plan, tightest)):
         return None
 
-    def warn(flags: tuple[str, ...], message: str) -> None:
-        keys = tuple(key for flag in flags if line.has(flag) for key in line.keys(flag))
-        findings.warn(first_place((*keys, *line.keys("")), where), message)
+    def warn(names: tuple[str, ...], message: str) -> None:
+        keys = tuple(key for name in (*filter(flags.has, names), "") for key in keys_of(name, flags, catalogue))
+        findings.warn(first_place(keys, where), message)
 
     if (least := fit.weights + fit.working + fit.fixed_cache) > fit.allowed:
         each = "on each GPU" if tightest.gpu else "of memory"
         amounts = f"about {units.gib(least)} {each}, and may take {units.gib(fit.allowed)}"
         advice = "Use more GPUs, a quantised model, or a smaller KV cache."
-        warn((_KV_SIZE, plan.kind.fraction_flag), f"It may not fit: it needs {amounts}. {advice}")
+        warn((engine.cache_size_flag, engine.fraction_flag), f"It may not fit: it needs {amounts}. {advice}")
     elif fit.tokens is not None and fit.tokens < fit.context:
         amounts = f"about {fit.tokens:,} tokens, and one request may have {fit.context:,}"
         advice = "Lower MAX_MODEL_LEN, or give the KV cache more memory."
-        warn(("max-model-len", _KV_SIZE), f"It may not start: the KV cache holds {amounts}. {advice}")
+        warn((engine.context_flag, engine.cache_size_flag), f"It may not start: the KV cache holds {amounts}. {advice}")
     return fit

@@ -1,68 +1,67 @@
 """What the engine's interpreter answered, judged. Only what is certain to stop a start is an error."""
 
-import os
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator
 
-from launcher.errors import did_you_mean
-from launcher.preflight.command_line import CommandLine
+from launcher.engines.catalogue import Catalogue, key_of
+from launcher.engines.flags import Flags
+from launcher.engines.interface import Problem
+from launcher.plan.model import Plan
 from launcher.preflight.models import Found
 from launcher.storage import Json
 
 _FILES_OF_THE_SERVER = ("ssl-certfile", "ssl-keyfile", "ssl-ca-certs")
-_LONGEST_SOCKET_FOLDER = 107 - len("/00000000-0000-0000-0000-000000000000")  # Linux's limit, and vLLM's names
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
-_LONGEST_QUOTE = 400
-# After a refusal the option is removed, to see what else is wrong. These are then still worth reporting…
-_SELF_CONTAINED = ("max-model-len", "tensor-parallel-size", "quantization")
-# …unless the removal itself may have changed the model or its division.
-_RESHAPING = re.compile(r"hf-.*|rope-.*|config|.*revision|trust-remote-code|.*-parallel-size|nnodes")
 
 
-@dataclass(frozen=True)
-class Problem:
-    level: Literal["error", "warning"]
-    message: str
-    keys: tuple[str, ...] = ()  # the first of them that is set has the file and line
+def located(problem: Problem, plan: Plan, catalogue: Catalogue) -> Problem:
+    """A problem about a flag gets that flag's setting in front, and the keys that may have set it."""
+    if (flag := problem.flag) is None:
+        return problem
+    flags = plan.ranks[0].flags
+    given = (value for option in flags.options if option.name == flag for value in option.values)
+    value = " ".join(given) if flag else plan.model
+    setting = (key_of(flag) or "MODEL") + (f"={value[:200]}" if value else "")
+    return Problem(problem.level, f"{setting}: {problem.message}", keys_of(flag, flags, catalogue))
 
 
-def unchecked(why: object) -> Problem:
-    return Problem("warning", f"The deep check was not finished: {str(why).rstrip('.')}.")
+def keys_of(flag: str, flags: Flags, catalogue: Catalogue) -> tuple[str, ...]:
+    """List the keys that may have set a flag, the likeliest first. The empty name stands for the model."""
+    if not flag:
+        return ("MODEL", "MODEL_PATH")
+    spellings = [key_of(flag), *(key for key, (found, _) in catalogue.keys.items() if found.name == flag)]
+    members = [f"{key_of(flag)}__{member.upper()}" for member in _members(flags.document(flag))]
+    return (*(prefix + key for key in (*spellings, *members) for prefix in ("", "FLAG_")), "EXTRA_ARGS")
 
 
-def _at(line: CommandLine, flag: str, is_certain: bool, text: str) -> Problem:
-    return Problem("error" if is_certain else "warning", f"{line.shown(flag)}: {text}", line.keys(flag))
+def _members(document: Json) -> Iterator[str]:
+    for key, value in document.items():
+        yield key
+        if isinstance(value, dict):
+            yield from (f"{key}__{inner}" for inner in _members(value))
 
 
-def of_models(line: CommandLine, located: list[Found]) -> Iterator[Problem]:
-    for found in located:
+def first_place(keys: tuple[str, ...], where: Callable[[str], str]) -> str:
+    return next(filter(None, map(where, keys)), "")
+
+
+def of_models(flags: Flags, models: list[Found]) -> Iterator[Problem]:
+    for found in models:
         flag, name = found.model.flag, found.model.name
-        which = f"{name}: " if len(line.values(flag)) > 1 else ""
+        which = f"{name}: " if len(flags.values(flag)) > 1 else ""
         if found.obstacle:
-            yield _at(line, flag, True, f"{which}{found.obstacle}.")
+            yield Problem("error", f"{which}{found.obstacle}.", flag=flag)
         elif found.state == "unknown":
-            yield _at(line, flag, False, f"{which}it is not here, and the hub cannot be asked ({found.why}).")
+            yield Problem("warning", f"{which}it is not here, and the hub cannot be asked ({found.why}).", flag=flag)
         elif found.why:
-            yield _at(line, flag, False, f"{which}{found.why}.")
+            yield Problem("warning", f"{which}{found.why}.", flag=flag)
 
 
-def of_files(line: CommandLine, paths: Json, is_in_image: bool) -> Iterator[Problem]:
+def of_files(plan: Plan, paths: Json) -> Iterator[Problem]:
+    flags, is_in_image = plan.ranks[0].flags, bool(plan.container)
     advice = "It has to be in the image, or mounted with LAUNCH_CONTAINER_ARGS." if is_in_image else "Check the path."
     for flag in _FILES_OF_THE_SERVER:
-        if not line.has("headless") and (problem := paths.get(line.value(flag), {}).get("problem")):
-            yield _at(line, flag, True, f"the engine cannot read it ({problem}). {advice}")
-
-
-def of_sockets(sockets: Json) -> Iterator[Problem]:
-    variable, folder = sockets["variable"], sockets["folder"]
-    keys = (variable, f"ENV_{variable}")
-    if (length := len(os.fsencode(folder))) > _LONGEST_SOCKET_FOLDER:
-        why = f"vLLM's sockets go there, which allows {_LONGEST_SOCKET_FOLDER} characters, not {length}"
-        yield Problem("error", f"{variable}={folder}: {why}. Set VLLM_RPC_BASE_PATH to a shorter folder.", keys)
-    elif not sockets["is_writable"]:
-        yield Problem("error", f"{variable}={folder}: vLLM's sockets go there. Make it a writable folder.", keys)
+        if not flags.has(plan.kind.worker_flag) and (problem := paths.get(flags.value(flag), {}).get("problem")):
+            yield Problem("error", f"the engine cannot read it ({problem}). {advice}", flag=flag)
 
 
 def of_driver(driver: str, cuda: str, has_compatibility: bool) -> Iterator[Problem]:
@@ -74,34 +73,3 @@ def of_driver(driver: str, cuda: str, has_compatibility: bool) -> Iterator[Probl
             yield Problem("warning", f"{fact} It starts only if CUDA's compatibility libraries suit this GPU.", keys)
         else:
             yield Problem("error", f"{fact} Upgrade the driver, or install a build for an older CUDA.", keys)
-
-
-def of_config(line: CommandLine, answer: Json, runs_on_cpu: bool) -> Iterator[Problem]:
-    for flag, known in answer["parsers"].items():
-        hint = did_you_mean(line.value(flag), known) or f" It has {', '.join(known)}."
-        yield _at(line, flag, True, f"vLLM has no such parser.{hint}")
-    for refusal in (*answer["of_options"], *_genuine(answer["of_config"])):
-        flag, quote = refusal["flag"], _quote(refusal["text"])
-        if refusal["holds_on"] == "none":
-            yield unchecked(quote)
-        elif refusal["holds_on"] == "any" or runs_on_cpu:
-            yield _at(line, flag, True, f"vLLM refuses it: {quote}")
-        else:
-            yield _at(line, flag, False, f"only a start on the GPU can tell. Without one, vLLM says: {quote}")
-
-
-def _genuine(refusals: list[Json]) -> Iterator[Json]:
-    for number, refusal in enumerate(refusals):
-        if not number or refusal["flag"] in _SELF_CONTAINED:
-            yield refusal
-        if _RESHAPING.fullmatch(refusal["flag"]):
-            return
-
-
-def _quote(text: str) -> str:
-    """Whole sentences, as far as they fit."""
-    text = text.removeprefix("Error: ")
-    if len(text) <= _LONGEST_QUOTE:
-        return text
-    sentences = re.match(r".*\.(?= )", text[:_LONGEST_QUOTE])
-    return sentences[0] if sentences else text[:_LONGEST_QUOTE] + "…"

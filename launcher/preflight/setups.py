@@ -6,6 +6,7 @@ from launcher import units
 from launcher.config import secrets
 from launcher.config.names import Source
 from launcher.errors import ConfigError, Finding, Findings
+from launcher.notify.targets import problems
 from launcher.plan.compose import Composition, compose
 from launcher.preflight import deep as deep_check
 from launcher.preflight import fit
@@ -22,26 +23,26 @@ def check(source: Callable[[], Source], deep: bool = False) -> Findings:
         if not any(report.is_asked for report in _deepen(composition, findings).values()):
             where = composition.settings.where("LAUNCH_ENGINE_CMD")
             findings.warn(where, "This engine cannot be asked, so --deep has checked nothing more.")
-        elif composition.plan.engine != "vllm":
+        elif not composition.plan.kind.config_check:
             findings.warn("", f"{composition.plan.kind.title} needs a GPU to build its configuration, so it has not.")
     return findings
 
 
 def of_settings(composition: Composition) -> Findings:
-    """Those of composing, and a mistyped pager's, which would otherwise show in the night that it is needed."""
+    """Return those of composing, and a mistyped pager's, which would otherwise show in the night that it is needed."""
     findings = Findings(composition.findings)
     if urls := composition.variables.secret_values.get(secrets.NOTIFY):
-        from launcher.notify.targets import problems
-
         for problem in problems(urls):
             findings.error(composition.settings.where(secrets.NOTIFY), problem)
     return findings
 
 
 def examine(composition: Composition, findings: Findings) -> fit.Fit | None:
-    """Adds the deep check's findings, and whether it will fit."""
+    """Add the deep check's findings, and whether it will fit."""
     by_node = _deepen(composition, findings)
-    return fit.judge(composition.plan, composition.installation.flags(), by_node, composition.settings.where, findings)
+    return fit.judge(
+        composition.plan, composition.installation.known_flags(), by_node, composition.settings.where, findings
+    )
 
 
 def _deepen(composition: Composition, findings: Findings) -> dict[str, deep_check.Report]:

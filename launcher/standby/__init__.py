@@ -1,1 +1,1 @@
-"""What waits beside an engine, so that it is back in seconds."""
+"""Standbys, which bring an engine back in seconds: interpreters that have imported it, or a second one asleep."""

@@ -8,11 +8,10 @@ from launcher.engines.installation import Installation
 from launcher.errors import ConfigError, LaunchError
 from launcher.host import gpu_choice, gpus
 from launcher.host.gpus import Gpu
-from launcher.plan import standbys
+from launcher.plan import standbys, weights
 from launcher.plan.machine import host_memory
 from launcher.plan.model import ASLEEP, ENGINE, IMPORTED, Plan
 from launcher.plan.placement import Placement
-from launcher.standby import weights
 
 _INTERPRETER = 2**30  # that has imported PyTorch and the engine
 _LEFT_ON_GPU = 2 * 2**30  # by a sleeper, with the CUDA context of the engine that starts beside it
@@ -29,23 +28,23 @@ def for_sleeper(plan: Plan, environ: Mapping[str, str]) -> int:
 
 
 def host_shortage(plan: Plan, needed: int, of_all: bool = False) -> str:
-    """Of what is available now, or `of_all` that the machine has."""
+    """Say how much memory is lacking: of what is available now, or `of_all` that the machine has."""
     memory = host_memory(plan)
-    spare = (memory.limit - for_interpreters(plan) if of_all else memory.available) - plan.policy.min_free_ram
-    return f"it needs {units.gib(needed)} of host memory, and {units.gib(max(0, spare))} can be spared" * (
-        needed > spare
-    )
+    room = (memory.limit - for_interpreters(plan) if of_all else memory.available) - plan.policy.min_free_ram
+    if needed <= room:
+        return ""
+    return f"it needs {units.gib(needed)} of host memory, and {units.gib(max(0, room))} can be spared"
 
 
 def fits_beside(plan: Plan, cards: Sequence[Gpu]) -> bool:
-    """Whether another engine could start on these now."""
+    """Return whether another engine could start on these now."""
     return all((gpu.free or 0) >= (gpu.total or 0) * plan.memory_fraction + _LEFT_ON_GPU / 2 for gpu in cards)
 
 
 def against_sleeper(plan: Plan, cards: Sequence[Gpu], environ: Mapping[str, str]) -> str:
-    """Why this machine can never hold one."""
+    """Say why this machine can never hold one."""
     if not cards:
-        return "vLLM sleeps only on a GPU"
+        return f"{plan.kind.title} sleeps only on a GPU"
     for gpu in cards:
         if gpu.unified or not gpu.total:
             return (
@@ -58,7 +57,7 @@ def against_sleeper(plan: Plan, cards: Sequence[Gpu], environ: Mapping[str, str]
 
 
 def survey(plan: Plan, installation: Installation, environ: Mapping[str, str]) -> str:
-    """For `doctor`: which kind this Plan could have here."""
+    """Say, for `doctor`: which kind this Plan could have here."""
     request, cards = plan.ranks[0].gpus, []
     with suppress(LaunchError):  # `doctor` has said what is wrong with them
         cards = (

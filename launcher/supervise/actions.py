@@ -6,11 +6,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from launcher.errors import Busy, LaunchError
-from launcher.supervise import holding, lifetime, resources
-from launcher.supervise.child import Failure
+from launcher.state.provenance import of_engine
+from launcher.supervise import holding
 from launcher.supervise.context import Context
-from launcher.supervise.group import Group
-from launcher.supervise.startup import Startup, fresh_draft_health
+from launcher.supervise.health.watch import Watch
+from launcher.supervise.process import lifetime
+from launcher.supervise.programs.child import Failure
+from launcher.supervise.programs.group import Group
+from launcher.supervise.start import resources
+from launcher.supervise.start.startup import Starter
 from launcher.supervise.states import Event, Machine
 
 _RETRY_SECONDS = 2.0
@@ -21,29 +25,23 @@ class Actions:
         self,
         context: Context,
         group: Group,
+        starter: Starter,
         post: Callable[[Event, str], None],
-        follow_up: Callable[[], None] = lambda: None,
+        follow_up: Callable[[], None],
     ) -> None:
-        self._context, self._group, self._post = context, group, post
-        self._follow_up, self._starts = follow_up, None
-        context.drafts = fresh_draft_health(context)
-        if group.spares:
-            from launcher.supervise.standby.starts import Starts
-
-            self._starts = Starts(context, group)
+        self._context, self._group, self._starter = context, group, starter
+        self._post, self._follow_up = post, follow_up
+        context.drafts = context.fresh_draft_health()
 
     async def start(self) -> Event:
         for child in self._group.children.values():
             if self._context.is_adoption and not child.is_running:
-                await child.terminate(0)  # the last supervisor may have started it, and died before it wrote that down
+                await child.terminate(0)  # The last supervisor may have started it, and died before it wrote that down.
         await self._bring_up(self._context.policy.start_timeout, is_planned=True)
         return Event.UP
 
     async def watch(self) -> Event:
-        from launcher.supervise.watch import Watch
-
-        if self._starts and self._context.record.verb != "part":
-            self._starts.reserve.prepare()
+        self._starter.prepare()
         watch = Watch(self._context, self._group, self._context.driver.xids, self._post)
         await lifetime.all_of(watch.run(), self._note_engine_change())
         return Event.DIED
@@ -79,22 +77,18 @@ class Actions:
 
     async def shut_down(self, now: bool) -> Event:
         await self._persist(lambda: self._group.clear(drain=not now))
-        if self._starts:
-            await self._persist(self._starts.reserve.discard)
-            await self._persist(self._group.clear)
-        # Or a stop would return with that run still on the GPUs.
+        await self._persist(self._starter.discard)
+        # A stop must not return while the predecessor is still on the GPUs.
         while await lifetime.in_thread(resources.is_predecessor_stopping, self._context):
             await asyncio.sleep(0.05)
         return Event.CLEARED
 
     async def _bring_up(self, patience: float, is_planned: bool) -> None:
         context = self._context
-        if self._starts and context.current.is_ahead:
-            await self._starts.get_ahead()
-            self._follow_up()  # the predecessor's stop is now due
-        await (
-            self._starts.bring_up(patience, is_planned) if self._starts else Startup(context, self._group).run(patience)
-        )
+        if context.current.is_prewarming:
+            await self._starter.prewarm()
+            self._follow_up()  # The predecessor's stop is now due.
+        await self._starter.bring_up(patience, is_planned)
         await self._group.admission.admit()
         context.downtime.stop()
 
@@ -113,8 +107,6 @@ class Actions:
 
     async def _note_engine_change(self) -> None:
         """A restart runs whatever is installed by then, and the record has to say so."""
-        from launcher.records.provenance import of_engine
-
         context = self._context
         was = context.current.engine or context.record.engine
         if context.current.restarts and was.get("fingerprint") and not context.plan.container:

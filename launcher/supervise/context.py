@@ -6,26 +6,23 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher import __version__
 from launcher.config import secrets
 from launcher.config.expansion import fill
-from launcher.engines.draft_health import DraftHealth
+from launcher.engines.client import EngineClient
+from launcher.engines.dspark.health import DraftHealth
 from launcher.host.processes import Identity
 from launcher.plan import pins
 from launcher.plan.model import Program
-from launcher.records.runs import Run
-from launcher.records.status import Status
-from launcher.supervise.cores import Cores
+from launcher.state.runs import Run
+from launcher.state.status import Status
 from launcher.supervise.downtime import Stopwatch
-from launcher.supervise.driver import Driver
-from launcher.supervise.logger import logger_of
-from launcher.supervise.run_files import RunFiles
+from launcher.supervise.process.cores import Cores
+from launcher.supervise.process.driver import Driver
+from launcher.supervise.run_files import RunFiles, logger_of
 from launcher.supervise.states import FIRST_BACKOFF, LONGEST_BACKOFF
-
-if TYPE_CHECKING:
-    from launcher.engines.api import Api
 
 _SAVE_DELAY = 0.03  # gathers the changes of a restart into one write, after the successor has been started
 
@@ -39,7 +36,7 @@ class Context:
         self.policy, self.secret_values = run.plan.policy, secret_values
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
         self.hidden = [*secrets.parts(secret_values), *secrets.in_environment(environ)]
-        self.is_measured = self.record.measured  # a sweep's arm gets no probes once it is ready
+        self.is_measured = self.record.measured  # A sweep's arm gets no probes once it is ready.
         self.hook_marker = f"event-{run.id}/"  # not under the run's own, since a hook may outlast a restart
         self.current = replace(run.read_status(), supervisor=Identity.own(), launcher_version=__version__)
         if is_adoption and self.current.is_serving and self.plan.server in self.plan.local and not self.is_measured:
@@ -54,7 +51,7 @@ class Context:
         self.drafts, self.cores = DraftHealth(), Cores()
         self.last_metrics: dict[str, float] = {}
         self.downtime = Stopwatch(self)
-        self.called = asyncio.Event()  # the head wants a part that is ahead to go on
+        self.called = asyncio.Event()  # The head wants a prewarming node run to go on.
         self.check_now: Callable[[], Awaitable[None]] | None = None
         self.learn_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
@@ -63,7 +60,7 @@ class Context:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @cached_property
-    def api(self) -> "Api":
+    def api(self) -> "EngineClient":
         return self.plan.api(self.placement.port, self.secret_values)
 
     def follow_engine_to(self, slot: int) -> None:
@@ -74,8 +71,16 @@ class Context:
 
     @property
     def folder(self) -> str:
-        """The programs' working directory, unless it has gone."""
+        """Return the programs' working directory, unless it has gone."""
         return self.plan.folder if os.access(self.plan.folder, os.X_OK) else str(self.run.dir)
+
+    @property
+    def are_cores_hidden(self) -> bool:
+        """What a container daemon starts is not among our processes."""
+        return bool(self.plan.container) and not self.cores.living
+
+    def fresh_draft_health(self) -> DraftHealth:
+        return DraftHealth.of(self.plan.speculation, self.plan.server.env if self.plan.server else {})
 
     def fill(self, text: str, program: str = "") -> str:
         return fill(text, self.placement.late_values(program, self.run.dir))
@@ -143,7 +148,7 @@ class Context:
         return self.redact(f"the supervisor failed: {error!r} (see supervisor.log)")
 
     def background(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """A task whose error is reported."""
+        """Start a task whose error is reported."""
 
         def see_end(task: "asyncio.Task[None]") -> None:
             self._tasks.discard(task)
@@ -154,8 +159,8 @@ class Context:
         task.add_done_callback(see_end)
         return task
 
-    def insist(self, work: Callable[[], Awaitable[None]], **facts: Any) -> "asyncio.Task[None]":
-        """A task that the run cannot do without: after an error, which is reported, it begins again."""
+    def keep_retrying(self, work: Callable[[], Awaitable[None]], **facts: Any) -> "asyncio.Task[None]":
+        """Start a task that the run cannot do without: after an error, which is reported, it begins again."""
 
         async def attempts() -> None:
             pause = FIRST_BACKOFF
@@ -170,5 +175,5 @@ class Context:
 
 
 def _milestones(status: Status) -> tuple[bool, ...]:
-    """What a command that has waited for it goes on to read from the file."""
+    """Return what a command that has waited for it goes on to read from the file."""
     return bool(status.ready_at), status.has_ended

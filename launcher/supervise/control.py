@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.host import unix_sockets
-from launcher.records.runs import Run, identity
+from launcher.state.runs import Run, identity
 from launcher.storage import Json
 
 PROTOCOL = 1
@@ -20,17 +20,17 @@ def listen(run: Run) -> socket.socket:
 
 
 def remove(run: Run) -> None:
-    with suppress(OSError):  # the folder may be gone or read-only; a socket that nobody listens on does no harm
+    with suppress(OSError):  # The folder may be gone or read-only; a socket that nobody listens on does no harm.
         (run.dir / _NAME).unlink()
 
 
 def ask(run: Run, do: str, timeout: float = 10, **arguments: Any) -> Json | None:
-    """None where no supervisor answers."""
+    """Return None where no supervisor answers."""
     return unix_sockets.ask(run.dir / _NAME, timeout, {"protocol": PROTOCOL, "do": do, **arguments})
 
 
 def follow(run: Run, every: float) -> Iterator[Json]:
-    """The status at each change, and again every so often, until the supervisor goes or freezes."""
+    """Yield the status at each change, and again every so often, until the supervisor goes or freezes."""
     status, received = None, b""
     try:
         with unix_sockets.asking(run.dir / _NAME, 10, {"protocol": PROTOCOL, "do": "follow"}) as link:

@@ -3,16 +3,13 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from launcher import units
 from launcher.errors import LaunchError
-from launcher.records.runs import Run
-from launcher.records.status import Downtime
-from launcher.supervise import lifetime
-
-if TYPE_CHECKING:
-    from launcher.supervise.context import Context
+from launcher.state.runs import Record, Run
+from launcher.state.status import Downtime, Status
+from launcher.supervise.process import lifetime
 
 NOTICING, STOPPING, WAITING = "noticing", "stopping", "waiting"
 _RETURNS = ("rollback", "ensure", "restore")  # of a Plan that should have been serving all along
@@ -28,10 +25,21 @@ def _last_marks(run_ids: list[str]) -> list[tuple[str, float]]:
     return max(found, default=[])
 
 
+class _Publisher(Protocol):
+    """The part of a supervisor's Context that the stopwatch uses."""
+
+    record: Record
+    current: Status
+
+    def update(self, **changes: Any) -> None: ...
+
+    def note(self, event: str, **facts: Any) -> None: ...
+
+
 class Stopwatch:
     """It runs while the status has `down_since`, so it outlasts a supervisor, and a run that is replaced."""
 
-    def __init__(self, context: "Context") -> None:
+    def __init__(self, context: _Publisher) -> None:
         self._context = context
         self._marks: list[tuple[str, float]] = []
 
@@ -42,13 +50,15 @@ class Stopwatch:
             self._context.update(down_since=at or time.time())
 
     def tokens_came_back(self) -> None:
-        """By themselves."""
+        """Note that they came back by themselves."""
         self._context.update(down_since=None)
 
     async def take_over(self) -> None:
-        """From the runs that had to go before this one could start."""
+        """Take over the marks from the runs that had to go before this one could start."""
         record = self._context.record
-        earlier = [*record.replaces, *record.previous, *[record.plan_of] * (record.verb in _RETURNS)]
+        earlier = [*record.replaces, *record.previous]
+        if record.verb in _RETURNS:
+            earlier.append(record.plan_of)
         if any(earlier) and not (self._marks or record.overlaps or record.measured):
             self._marks = await lifetime.in_thread(_last_marks, earlier)
 

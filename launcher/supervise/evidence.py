@@ -4,18 +4,18 @@ import signal
 from dataclasses import replace
 
 from launcher import storage, units
-from launcher.engines.diagnosis import KILLED, Diagnosis, diagnose
-from launcher.engines.routine import is_routine
+from launcher.engines.diagnosis import KILLED, Diagnosis
+from launcher.engines.registry import is_routine
 from launcher.errors import Busy
 from launcher.host import processes
-from launcher.records.runs import new_id
-from launcher.records.status import Cause
+from launcher.state.runs import new_id
+from launcher.state.status import Cause
 from launcher.storage import Json
-from launcher.supervise import lifetime
-from launcher.supervise.child import Failure
 from launcher.supervise.context import Context
-from launcher.supervise.cores import Death
-from launcher.supervise.group import Group
+from launcher.supervise.process import lifetime
+from launcher.supervise.process.cores import Death
+from launcher.supervise.programs.child import Failure
+from launcher.supervise.programs.group import Group
 
 KEPT = 20
 _TAIL_BYTES, _START_BYTES = 2**15, 2**20
@@ -27,12 +27,12 @@ _KILLED_OTHERWISE = Diagnosis("", "Somebody sent that signal, or a daemon such a
 
 
 def explain(context: Context, group: Group, failure: Failure) -> Json:
-    """The status fields that say why, with the cause out of the failing program's log."""
+    """Return the status fields that say why, with the cause out of the failing program's log."""
     child, has_served = group.children.get(failure.program), context.current.is_serving
     reason, cause, found = str(failure), failure.cause, Diagnosis("")
     if child and failure.signal != signal.SIGKILL:
         # A program that has served has logged other people's errors too, and its last line is seldom the cause.
-        found = diagnose(child.log.tail(_TAIL_BYTES if has_served else _START_BYTES))
+        found = context.plan.kind.diagnose(child.log.tail(_TAIL_BYTES if has_served else _START_BYTES))
     if death := _fatal_death(context, failure):
         reason, cause = str(death), Cause.KILLED if death.signal or death.is_oom else Cause.EXITED
         if death.is_oom:
@@ -54,7 +54,7 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
 
 
 def _fatal_death(context: Context, failure: Failure) -> Death | None:
-    """The end of a core, if the failure follows from it."""
+    """Return the end of a core, if the failure follows from it."""
     death = context.cores.first_death()
     is_cause = death and death.program == failure.program and not (death.was_asked_for or failure.signal)
     return death if is_cause else None

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from launcher.host.processes import Identity
 from launcher.storage import Json
-from launcher.supervise import lifetime
 from launcher.supervise.context import Context
+from launcher.supervise.process import lifetime
 
 _PATIENCE = 10
 
@@ -29,7 +29,7 @@ class FollowUps:
         await asyncio.wait(self._running, timeout=_PATIENCE)
 
     async def _follow_up(self) -> None:
-        await self._context.save_now()  # the command reads the file
+        await self._context.save_now()  # The command reads the file.
         if not self._context.record.follow_up:
             return
         argv = [sys.executable, "-P", "-m", "launcher.operate.reconcile", self._context.record.name]

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 from launcher.errors import LaunchError
-from launcher.records import holds
-from launcher.supervise import lifetime
+from launcher.state import holds
 from launcher.supervise.context import Context
+from launcher.supervise.process import lifetime
 
 HOLD_POLL = 0.25
 
@@ -16,12 +16,12 @@ def hold_on(context: Context) -> holds.Hold | None:
 
 
 async def held(context: Context) -> str:
-    """The hold in words, or nothing. One that cannot be read stands: somebody meant to keep the run down."""
+    """Return the hold in words, or nothing. One that cannot be read stands: somebody meant to keep the run down."""
     try:
-        return str(await lifetime.look(hold_on, context) or "")
+        return str(await lifetime.call_with_timeout(hold_on, context) or "")
     except LaunchError as error:
         return f"a hold cannot be read: {error}"
-    except OSError:  # the state folder is out of reach, and holds with it
+    except OSError:  # The state folder is out of reach, and holds with it.
         return ""
 
 

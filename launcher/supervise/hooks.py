@@ -5,27 +5,33 @@ import html
 import json
 import os
 import tempfile
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
 
+from launcher import storage
+from launcher.config import secrets
 from launcher.config.secrets import ON_EVENT
 from launcher.errors import Busy
 from launcher.host import processes
 from launcher.host.ports import is_loopback
 from launcher.host.processes import Identity
 from launcher.storage import Json
-from launcher.supervise import hook_output, lifetime
 from launcher.supervise.context import Context
 from launcher.supervise.paging import Paging
+from launcher.supervise.process import lifetime
 
 TIMEOUT = 30
-_ORDER_PATIENCE, _LAST_PATIENCE = 2, 3  # events keep their order unless a hook is slow
+_ORDER_PATIENCE, _LAST_PATIENCE = 2, 3  # Events keep their order unless a hook is slow.
 _MOST_AT_ONCE = 16
+_CHUNK = 2**16
 
 
 class Hooks:
     def __init__(self, context: Context) -> None:
         self._context, self._paging = context, Paging(context)
         self._running: list[asyncio.Task[None]] = []
-        self._copying: list[asyncio.Task[None]] = []  # lasts while a hook's background child does
+        self._copying: list[asyncio.Task[None]] = []  # Lasts while a hook's background child does.
         secret = context.secret_values.get(ON_EVENT)
         self._words = [] if context.is_measured else (secret or "").split() or list(context.policy.on_event)
         if secret == "":
@@ -82,7 +88,7 @@ class Hooks:
         env |= {"LAUNCH_EVENT": event["state"], **context.plan.secret_env("", context.secret_values)}
         source, sink = os.pipe()
         self._copying = [task for task in self._copying if not task.done()]
-        self._copying.append(context.background(hook_output.copy(source, context.run.log("hook"), context.hidden)))
+        self._copying.append(context.background(copy(source, context.run.log("hook"), context.hidden)))
         with open(sink, "wb") as output, tempfile.TemporaryFile() as stdin:
             os.pwrite(stdin.fileno(), json.dumps(event).encode() + b"\n", 0)
             hook = lifetime.spawn(
@@ -112,3 +118,33 @@ def _post(url: str, event: Json) -> str:
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return f"{type(error).__name__}: {error}"
     return "" if response.is_success else f"answered {response.status_code}"
+
+
+def _spellings(hidden: Iterable[str]) -> list[str]:
+    """Spell the secrets also line by line, since the output is written so."""
+    return secrets.searchable(text for value in hidden for text in (value, *value.splitlines()))
+
+
+async def copy(descriptor: int, path: Path, hidden: Iterable[str]) -> None:
+    """Until every writer has closed the pipe."""
+    reader, rest = asyncio.StreamReader(), b""
+    spellings = [os.fsencode(text) for text in _spellings(hidden)]
+    with open(descriptor, "rb", buffering=0) as pipe:
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), pipe
+        )
+        with closing(transport):
+            while chunk := await reader.read(_CHUNK):
+                rest += chunk
+                for spelling in spellings:
+                    rest = rest.replace(spelling, secrets.MASK.encode())
+                end = max(rest.rfind(b"\n") + 1, len(rest) - _CHUNK)  # Half a line may end in half a secret.
+                await lifetime.in_thread(_append, path, rest[:end])
+                rest = rest[end:]
+    if rest:
+        await lifetime.in_thread(_append, path, rest + b"\n")
+
+
+def _append(path: Path, content: bytes) -> None:
+    with suppress(OSError), open(storage.open_append(path), "ab") as file:
+        file.write(content)

@@ -7,12 +7,12 @@ from launcher.config.secrets import NOTIFY
 from launcher.host.processes import Identity
 from launcher.notify import alarms, pages
 from launcher.notify.alarms import Kind
-from launcher.records.status import State
-from launcher.supervise import lifetime
+from launcher.state.status import State
 from launcher.supervise.context import Context
+from launcher.supervise.process import lifetime
 
-_TYPED = ("up", "replay", "reload", "restart")  # whoever typed these sees a failed start
-_LAST_PATIENCE = 5  # systemd and Slurm end whatever is left once the run has ended
+_TYPED = ("up", "replay", "reload", "restart")  # Whoever typed these sees a failed start.
+_LAST_PATIENCE = 5  # systemd and Slurm end whatever is left once the run has ended.
 
 
 class Paging:
@@ -22,7 +22,7 @@ class Paging:
         self._turn = asyncio.Lock()  # keeps the order
         self._waiting: asyncio.Task[None] | None = None
         self._sending: list[asyncio.Task[None]] = []
-        self._couriers: list[Identity] = []
+        self._deliveries: list[Identity] = []
         if self._is_wanted and not context.secret_values.get(NOTIFY):
             context.warn("notify", f"pages do not arrive: {pages.LOST_URLS}")
         if context.current.is_serving:  # adopted
@@ -56,8 +56,8 @@ class Paging:
 
         async def in_turn() -> None:
             async with self._turn:
-                courier = await lifetime.in_thread(page)
-            self._couriers = [each for each in (*self._couriers, courier) if each and each.alive]
+                delivery = await lifetime.in_thread(page)
+            self._deliveries = [each for each in (*self._deliveries, delivery) if each and each.alive]
 
         self._sending = [*(task for task in self._sending if not task.done()), context.background(in_turn())]
 
@@ -66,9 +66,9 @@ class Paging:
 
         async def deliveries() -> None:
             await asyncio.gather(*self._sending, return_exceptions=True)
-            for courier in self._couriers:
-                await lifetime.exit_of(courier)
+            for delivery in self._deliveries:
+                await lifetime.exit_of(delivery)
 
         await lifetime.first_of(deliveries(), asyncio.sleep(_LAST_PATIENCE))
         if self._context.current.state is State.STOPPED:
-            await lifetime.ask_to_end(self._couriers, 1)
+            await lifetime.ask_to_end(self._deliveries, 1)

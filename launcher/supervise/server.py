@@ -9,13 +9,13 @@ from launcher.config import secrets
 from launcher.errors import ConfigError, LaunchError
 from launcher.plan import machine
 from launcher.storage import Json
-from launcher.supervise import lifetime
 from launcher.supervise.control import PROTOCOL
+from launcher.supervise.process import lifetime
 from launcher.supervise.states import Event
 from launcher.supervise.supervisor import Message, Supervisor
 
 _VERBS = ("status", "follow", "check", "compare", "scrub", "go", "learn", "restart", "stop", "abandon")
-_MOST_UNREAD = 2**20  # a follower that has stopped reading gets no more
+_MOST_UNREAD = 2**20  # This is a follower that has stopped reading gets no more.
 
 
 async def serve(supervisor: Supervisor, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -49,7 +49,7 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
         differing = sorted(key for key, digest in request.get("each", {}).items() if own.get(key) != digest)
         return {"same": request["secrets"] == secrets.joint_digest(context.secret_values), "differing": differing}
     if do == "scrub":
-        return {"sizes": await lifetime.look(supervisor.upkeep.tend_logs)}
+        return {"sizes": await lifetime.call_with_timeout(supervisor.upkeep.tend_logs)}
     if do == "check" and context.check_now:
         await context.check_now()
         await asyncio.sleep(0.005)  # for the loop to act on what the check has found

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
-from launcher.records.status import State
+from launcher.state.status import State
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0  # quick enough for a blip, slow enough not to flood a log
 
 
 class Event(StrEnum):
-    UP = auto()  # a real token came back, and every service is ready
-    DIED = auto()  # an exit nobody asked for, a frozen engine, or a start that failed
+    UP = auto()  # This is a real token came back, and every service is ready.
+    DIED = auto()  # This is an exit nobody asked for, a frozen engine, or a start that failed.
     IMPAIRED = auto()
     RECOVERED = auto()
     STABLE = auto()
-    CLEARED = auto()  # no process is left
+    CLEARED = auto()  # No process is left.
     RESTART = auto()
     STOP = auto()
     ABANDON = auto()  # give up on what cannot be reached or killed
@@ -39,7 +39,7 @@ _SERVING = {
 TABLE: dict[State, dict[Event, tuple[State, Action | None]]] = {
     State.STARTING: {
         Event.UP: (State.READY, Action.WATCH),
-        Event.DIED: (State.STOPPING, Action.SHUT_DOWN),  # a first start is not retried
+        Event.DIED: (State.STOPPING, Action.SHUT_DOWN),  # A first start is not retried.
         Event.RESTART: (State.STARTING, Action.CYCLE),
         Event.STOP: (State.STOPPING, Action.SHUT_DOWN),
     },
@@ -52,7 +52,7 @@ TABLE: dict[State, dict[Event, tuple[State, Action | None]]] = {
         Event.STOP: (State.STOPPING, Action.SHUT_DOWN),
     },
     State.STOPPING: {
-        Event.STOP: (State.STOPPING, Action.SHUT_DOWN),  # a second request may be more urgent
+        Event.STOP: (State.STOPPING, Action.SHUT_DOWN),  # A second request may be more urgent.
         Event.CLEARED: (State.STOPPED, Action.EXIT),
         Event.ABANDON: (State.FAILED, Action.EXIT),
     },
@@ -73,7 +73,7 @@ class Machine:
     state: State = State.STARTING
     restarts: int = 0
     streak: int = 0  # automatic restarts since the last stable stretch
-    failing: bool = False  # the stop under way ends as `failed`
+    failing: bool = False  # The stop under way ends as `failed`.
 
     @property
     def backoff(self) -> float:

@@ -10,15 +10,18 @@ from launcher import units
 from launcher.errors import Busy, LaunchError
 from launcher.host import processes
 from launcher.host.processes import Identity
-from launcher.records.status import Cause, State
+from launcher.state.status import Cause, State
 from launcher.storage import Json
-from launcher.supervise import control, evidence, lifetime
+from launcher.supervise import control, evidence
 from launcher.supervise.actions import Actions
-from launcher.supervise.child import Failure
 from launcher.supervise.context import Context
 from launcher.supervise.follow_ups import FollowUps
-from launcher.supervise.group import Group
+from launcher.supervise.health import door_watch
 from launcher.supervise.hooks import Hooks
+from launcher.supervise.process import lifetime
+from launcher.supervise.programs.child import Failure
+from launcher.supervise.programs.group import Group
+from launcher.supervise.start.startup import Starter
 from launcher.supervise.states import RESUME, Action, Event, Machine, step
 from launcher.supervise.upkeep import Upkeep
 
@@ -35,14 +38,14 @@ class Message:
 
 
 class Supervisor:
-    def __init__(self, context: Context, handover: Json | None = None) -> None:
+    def __init__(self, context: Context, group: Group, starter: Starter, handover: Json) -> None:
         self.context, status = context, context.current
-        self.group = Group(context)
+        self.group = group
         self.upkeep = Upkeep(context, self.group)
         self.inbox: asyncio.Queue[Message] = asyncio.Queue()
         self._machine = Machine(status.state, status.restarts, status.streak, status.failing)
-        self._hooks, self._follow_ups = Hooks(context), FollowUps(context, handover or {})
-        self._actions = Actions(context, self.group, self._report, self._follow_ups.begin)
+        self._hooks, self._follow_ups = Hooks(context), FollowUps(context, handover)
+        self._actions = Actions(context, group, starter, self._report, self._follow_ups.begin)
         self._task: asyncio.Task[None] | None = None
         self._epoch = 0
         self._is_urgent = False
@@ -56,21 +59,19 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self.inbox.put_nowait, Message(Event.STOP, f"stopped by {number.name}"))
         if owner := context.record.owner:
-            context.insist(partial(self._stop_after, owner))
+            context.keep_retrying(partial(self._stop_after, owner))
         if is_adoption:
             context.note("adopted")
         else:
             self._announce("")
         self.group.publish()
         self._task = context.background(self._perform(RESUME[self._machine.state], is_resumed=True))
-        context.insist(context.save_forever)
-        context.insist(self.group.admission.keep)
+        context.keep_retrying(context.save_forever)
+        context.keep_retrying(self.group.admission.keep)
         if context.record.door_port:
-            from launcher.supervise import door_watch
-
-            context.insist(partial(door_watch.watch, context))
-        context.insist(partial(lifetime.in_thread, self.upkeep.tend_logs_forever))
-        context.insist(self.upkeep.mend_forever)
+            context.keep_retrying(partial(door_watch.watch, context))
+        context.keep_retrying(partial(lifetime.in_thread, self.upkeep.tend_logs_forever))
+        context.keep_retrying(self.upkeep.repair_forever)
         while await self._handle(await self.inbox.get()):
             pass
         await self._finish()
@@ -91,7 +92,7 @@ class Supervisor:
         await context.files.flush()
 
     async def _handle(self, message: Message) -> bool:
-        """Whether the run goes on."""
+        """Return whether the run goes on."""
         if message.epoch not in (None, self._epoch):
             return True
         before = self._machine
@@ -141,11 +142,11 @@ class Supervisor:
             self._announce(before.state)
 
     async def _examine(self, failure: Failure, before: Machine) -> Json:
-        """The status fields that say why. Whatever goes wrong in finding them, the restart goes ahead."""
+        """Return the status fields that say why. Whatever goes wrong in finding them, the restart goes ahead."""
         context = self.context
         facts: Json = {"reason": context.redact(str(failure)), "code": failure.code}
         try:
-            async with asyncio.timeout(lifetime.LOOK_PATIENCE):
+            async with asyncio.timeout(lifetime.CALL_TIMEOUT):
                 facts |= evidence.explain(context, self.group, failure)
                 if self._machine.failing and before.state is not State.STARTING and before.streak:
                     facts["reason"] += f" (after {before.streak} restarts in a row)"

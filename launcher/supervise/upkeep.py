@@ -1,16 +1,16 @@
-"""The run's files, in every state: logs stay capped and free of secrets, and a damaged status or lease is mended."""
+"""The run's files, in every state: logs stay capped and free of secrets, and a damaged status or lease is repaired."""
 
 import asyncio
 import time
 
-from launcher.supervise import lifetime
 from launcher.supervise.context import Context
-from launcher.supervise.group import Group
-from launcher.supervise.logs import Log
+from launcher.supervise.process import lifetime
+from launcher.supervise.process.logs import Log
+from launcher.supervise.programs.group import Group
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.02, 0.5
 _FLOOD = 0.01  # of the cap, between two looks
-_EVENTS_CAP = 16 * 2**20  # whatever LAUNCH_LOG_MAX is, since commands read the events into memory
+_EVENTS_CAP = 16 * 2**20  # Whatever LAUNCH_LOG_MAX is, since commands read the events into memory.
 
 
 class Upkeep:
@@ -20,7 +20,7 @@ class Upkeep:
         self._logs = [*(child.log for child in group.children.values()), *own]
 
     def tend_logs(self) -> dict[str, int]:
-        """How much of each log is now free of secrets. For a thread."""
+        """Return how much of each log is now free of secrets. For a thread."""
         for log in self._logs:
             log.cap(_EVENTS_CAP if log.path.suffix == ".jsonl" else self._context.policy.log_max)
         return {log.path.stem: log.scrub() for log in self._logs}
@@ -34,11 +34,11 @@ class Upkeep:
             is_flood = grown > self._context.policy.log_max * _FLOOD
             pause = _QUICKEST_POLL if is_flood else min(_SLOWEST_POLL, pause * 1.5)
 
-    async def mend_forever(self) -> None:
+    async def repair_forever(self) -> None:
         while True:
             await asyncio.sleep(self._context.policy.health_interval)
-            await self._group.mend_lease()
-            await self._context.files.mend()
+            await self._group.repair_lease()
+            await self._context.files.repair()
 
     async def finish(self) -> None:
-        await asyncio.wait([lifetime.in_thread(self.tend_logs)], timeout=lifetime.LOOK_PATIENCE)
+        await asyncio.wait([lifetime.in_thread(self.tend_logs)], timeout=lifetime.CALL_TIMEOUT)

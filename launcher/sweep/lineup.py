@@ -16,7 +16,7 @@ _PRIVATE_ADDRESS = ("HOST=127.0.0.1", "PORT=auto")
 class Arm:
     label: str
     source: Source
-    without: str = ""  # the profile that it lacks, beside the control
+    without: str = ""  # This is the profile that it lacks, beside the control.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Lineup:
 
 
 def _for_every_arm(settings: Settings, source: Source) -> Source:
-    """With the sweep's keys that are not SWEEP_*, which would otherwise do nothing."""
+    """Return the source with the sweep's keys that are not SWEEP_*, which would otherwise do nothing."""
     site = Settings(settings.root, settings.environ)
     if source.site:
         site.apply(Path(source.site))

@@ -14,14 +14,16 @@ from launcher.errors import ConfigError, Finding
 from launcher.plan import options
 from launcher.plan.compose import run_name
 from launcher.storage import Json
-from launcher.sweep import capacity, objective, values
+from launcher.sweep import values
+from launcher.sweep.judge import capacity, objective
+from launcher.sweep.judge.objective import Bound
+from launcher.sweep.judge.quality import QUALITY_MARGIN
+from launcher.sweep.judge.statistics import Point
 from launcher.sweep.lineup import Arm, Lineup
-from launcher.sweep.objective import Bound
 from launcher.sweep.prompts import Dataset
-from launcher.sweep.statistics import Point
 
 MAX_CELLS = 10_000
-QUALITY_MARGIN, DRIFT = 0.02, 0.15
+DRIFT = 0.15
 _LEAST_ARRIVALS, _SECONDS_OF_ARRIVALS = 32, 16
 _DESCRIPTIONS = {
     "arm": "{}",
@@ -37,8 +39,8 @@ class Cell:
     arm: str
     round: int
     concurrency: int
-    input_tokens: int  # 0: the data set's own
-    output_tokens: int | None = None  # where that is an axis
+    input_tokens: int  # 0 means the data set's own.
+    output_tokens: int | None = None  # This is where that is an axis.
     request_rate: float | None = None
 
 
@@ -46,12 +48,12 @@ class Cell:
 class Spec:
     name: str
     path: str
-    arms: tuple[Arm, ...]  # the first is the control
+    arms: tuple[Arm, ...]  # The first is the control.
     concurrency: tuple[int, ...]  # for capacity, the ends of the range
     input_tokens: tuple[int, ...]
-    output_tokens: int  # the longest
+    output_tokens: int  # This is the longest.
     prompts: int  # for each concurrent client
-    rounds: int  # the most
+    rounds: int  # This is the most.
     metric: str
     margin: float
     bench_cmd: tuple[str, ...]
@@ -59,12 +61,12 @@ class Spec:
     cell_timeout: float
     deadline: float | None
     allow_same: bool
-    least_rounds: int = 0  # 0: the number is fixed
-    output_lengths: tuple[int, ...] = ()  # where there are several
+    least_rounds: int = 0  # 0 means the number is fixed.
+    output_lengths: tuple[int, ...] = ()  # This is where there are several.
     request_rates: tuple[float, ...] = ()
     objective: tuple[Bound, ...] = ()
     dataset: Dataset | None = None
-    quality_margin: float | None = QUALITY_MARGIN  # None: no check
+    quality_margin: float | None = QUALITY_MARGIN  # None means no check.
     drift: float = DRIFT
     warnings: tuple[Finding, ...] = ()
 
@@ -92,7 +94,7 @@ class Spec:
 
     @property
     def has_own_lengths(self) -> bool:
-        """Whether a data set, and not SWEEP_INPUT_TOKENS, decides how long the prompts are."""
+        """Return whether a data set, and not SWEEP_INPUT_TOKENS, decides how long the prompts are."""
         return bool(self.dataset) or not dataset_in(self.bench_args).startswith("random")
 
     def _axes(self) -> list[Point]:
@@ -112,12 +114,12 @@ class Spec:
         return rotated if round_number % 2 else rotated[::-1]
 
     def starts(self) -> list[tuple[Arm, list[Cell]]]:
-        """All of them, as if no arm were decided early. A search is one cell, with a concurrency of 0."""
+        """List all of them, as if no arm were decided early. A search is one cell, with a concurrency of 0."""
         turns = ((arm, number) for number in range(1, self.rounds + 1) for arm in self.order(number))
         return [(arm, [Cell(arm.label, number, *point) for point in self.points]) for arm, number in turns]
 
     def facts(self) -> Json:
-        """As it is stored."""
+        """Return the spec as it is stored."""
         plain = {key: value for key, value in vars(self).items() if key not in ("cell_timeout", "warnings")}
         return plain | {
             "arms": [arm.label for arm in self.arms],
@@ -127,12 +129,12 @@ class Spec:
 
 
 def describe(cell: Json) -> str:
-    """Its arm and its load, without what it leaves open."""
+    """Describe its arm and its load, without what it leaves open."""
     return ", ".join(text.format(cell[key]) for key, text in _DESCRIPTIONS.items() if cell.get(key))
 
 
 def dataset_in(bench_args: Collection[str]) -> str:
-    """The data set that the benchmark's own arguments name."""
+    """Return the data set that the benchmark's own arguments name."""
     words = [part for word in bench_args for part in word.split("=", 1)]
     named = [name for flag, name in itertools.pairwise(words) if flag.replace("_", "-") == "--dataset-name"]
     return named[-1] if named else "random"

@@ -1,15 +1,20 @@
 """A sweep is a folder: sweep.json, setups.json, one file for each finished cell, and the benchmark's log."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from launcher import storage
-from launcher.errors import ConfigError
-from launcher.records.runs import names_in
+from launcher.errors import ConfigError, LaunchError
+from launcher.state import diff
+from launcher.state.diff import Facts
+from launcher.state.runs import Run, names_in
 from launcher.storage import Json
+from launcher.sweep.judge.statistics import point_of
 from launcher.sweep.spec import Cell
-from launcher.sweep.statistics import point_of
+
+_SECTIONS = ("packages", "overlay files", "image", "machine", "settings")
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ def newest_first(name: str | None = None) -> list[Sweep]:
 
 
 def find(text: str | None) -> Sweep:
-    """By id, or the newest of a name, or the newest of all."""
+    """Find a sweep by id, or the newest of a name, or the newest of all."""
     if text in names_in("sweeps"):
         return Sweep(text or "")
     if not (found := newest_first(text and Path(text).name.removesuffix(".env"))):
@@ -49,3 +54,38 @@ def find(text: str | None) -> Sweep:
             f"No sweep {f'called {text} ' if text else ''}has run here. `launch list` shows the sweep files."
         )
     return found[0]
+
+
+def of_run(run: Run) -> Facts:
+    record, status, everything = run.read_record(), run.read_status(), diff.run_facts(run.whole())
+    engine, git = status.engine or record.engine, record.git or {}
+    return {
+        "engine": {
+            "version": f"{run.plan.kind.title} {engine.get('version') or '(version unknown)'}",
+            "files": engine.get("fingerprint", "")[:12] or None,
+        },
+        "model": {"name": run.plan.model, "revision": status.model_revision},
+        **{section: everything.get(section, {}) for section in _SECTIONS},
+        "caller's environment": run.plan.tuning,
+        "configs": {"commit": git["commit"][:12] + (" with edits" if git["dirty"] else "")} if git else {},
+    }
+
+
+def keep(sweep: Sweep, arm: str, run: Run) -> None:
+    if arm not in (kept := _kept(sweep)):
+        storage.write_json(sweep.dir / "setups.json", {"arms": kept | {arm: of_run(run)}})
+
+
+def read(sweep: Sweep) -> dict[str, Facts]:
+    """Return the set-ups by arm. For a sweep that kept none, from those of its runs that are still there."""
+    setups = _kept(sweep)
+    for arm, run_id in {cell["arm"]: cell["run_id"] for cell in sweep.cells() if cell["ran"]}.items():
+        if arm not in setups:
+            with suppress(OSError, LaunchError):
+                setups[arm] = of_run(Run(run_id))
+    return setups
+
+
+def _kept(sweep: Sweep) -> dict[str, Facts]:
+    path = sweep.dir / "setups.json"
+    return storage.read_json(path)["arms"] if path.exists() else {}

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from launcher import units
 from launcher.errors import did_you_mean
-from launcher.sweep.capacity import MOST_CLIENTS
-from launcher.sweep.method import looks_of
-from launcher.sweep.statistics import LEAST_ROUNDS, METRICS, MOST_LOOKS
+from launcher.sweep.judge.capacity import MOST_CLIENTS
+from launcher.sweep.judge.method import looks_of
+from launcher.sweep.judge.statistics import LEAST_ROUNDS, METRICS, MOST_LOOKS
 
 T = TypeVar("T")
 RANGE = re.compile(r"\s*(\d+) ?[-\N{EN DASH}] ?(\d+)\s*")
@@ -27,7 +27,7 @@ def each(parser: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
 
 
 def concurrency(text: str) -> tuple[int, ...]:
-    """A list, or the two ends of a range."""
+    """Return a list, or the two ends of a range."""
     if not (match := RANGE.fullmatch(text)):
         return each(units.positive)(text)
     lowest, highest = map(units.positive, match.groups())
@@ -37,7 +37,7 @@ def concurrency(text: str) -> tuple[int, ...]:
 
 
 def rounds(text: str) -> tuple[int, int]:
-    """The least and the most. The least is 0 where the number is fixed."""
+    """Return the least and the most. The least is 0 where the number is fixed."""
     if not (match := RANGE.fullmatch(text)):
         return 0, units.positive(text)
     least, most = map(units.positive, match.groups())

@@ -12,7 +12,7 @@ from harness import REPO, Machine, free_port
 from timing import show, timed
 
 from launcher.demo.install import MODEL
-from launcher.engines.installation import QUIET
+from launcher.engines.registry import QUIET
 from launcher.plan.machine import demo_dir
 
 VLLM = str(demo_dir() / "bin/vllm")

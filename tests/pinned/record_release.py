@@ -1,6 +1,6 @@
 """Writes into recorded/ from the launcher that this interpreter has installed, which must be a release:
 
-    PYTHONPATH=tests RELEASE/.venv/bin/python tests/pinned/record_release.py NAME...
+    PYTHONPATH=tests/support RELEASE/.venv/bin/python tests/pinned/record_release.py NAME...
 
 A NAME is `options`, a tour, or `state` for a state folder. Run it to pin more, never to make a test pass.
 """

@@ -1,21 +1,23 @@
 """Upgrading from each release: under a live run, and over the state that it left at a power cut."""
 
+import contextlib
 import json
 import re
 import subprocess
+import time
 
+import psutil
 import pytest
 from door_parts import needs_haproxy
 from door_stories import Load, configure, engine_pid
-from harness import PROXY, REPO, free_port, is_alive
+from harness import PROXY, REPO, free_port, is_alive, is_within, until
 from record_release import DOOR_PORT, RECORDED, neutral_paths
 from standbys import standby_pid
-from test_stored_formats import is_within
 
 from launcher import __version__, storage
-from launcher.operate.intent import Intent
 from launcher.plan.model import Plan
-from launcher.records.status import Status
+from launcher.state.intent import Intent
+from launcher.state.status import Status
 
 RELEASES = {"0.1.0": "39aafdf", "0.2.0": "7017fdc"}
 
@@ -30,7 +32,14 @@ def install(machine, version):
     machine.env["PYTHONPATH"] = ":".join(filter(None, (str(packages), machine.env.get("PYTHONPATH"))))
     assert machine.launch("--version").stdout == f"{version}\n"
 
+    def is_following_up(process):
+        with contextlib.suppress(psutil.Error):
+            return "launcher.operate.reconcile" in process.cmdline()
+
     def swap():
+        # A command that is importing at this very moment would get half of each version.
+        time.sleep(0.2)
+        until(lambda: not any(map(is_following_up, machine.processes())))
         (packages / "launcher").rename(machine.folder / "uninstalled")
         (packages / "launcher").symlink_to(REPO / "launcher")
 

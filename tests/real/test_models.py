@@ -10,7 +10,7 @@ import pytest
 from harness import until
 
 from launcher.demo.install import MODEL
-from launcher.engines.installation import QUIET
+from launcher.engines.registry import QUIET
 from launcher.plan.machine import demo_dir
 
 RUN = "vllm"

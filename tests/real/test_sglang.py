@@ -9,8 +9,8 @@ import pytest
 from harness import REPO
 
 from launcher.engines.catalogue import bundled
-from launcher.engines.installation import QUIET
-from launcher.engines.kinds import SGLANG
+from launcher.engines.registry import QUIET
+from launcher.engines.sglang.engine import SGLANG
 from launcher.plan.machine import demo_dir
 
 PYTHON = demo_dir() / "bin/python"

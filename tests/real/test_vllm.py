@@ -13,8 +13,8 @@ from standbys import crash_into_the_standby
 
 from launcher.config import names
 from launcher.config.expansion import fill
-from launcher.engines import dspark
-from launcher.engines.installation import QUIET
+from launcher.engines.dspark import variables as dspark
+from launcher.engines.registry import QUIET
 from launcher.plan.compose import compose
 from launcher.plan.machine import demo_dir
 

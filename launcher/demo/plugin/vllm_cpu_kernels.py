@@ -14,7 +14,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention
 
 
 def spans(ends: Tensor) -> list[tuple[int, int, int]]:
-    """(request, first row, end row) from cumulative row counts."""
+    """Return (request, first row, end row) from cumulative row counts."""
     return [(i, a, b) for i, (a, b) in enumerate(pairwise([0, *ends.tolist()]))]
 
 

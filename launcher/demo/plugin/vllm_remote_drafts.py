@@ -73,7 +73,7 @@ class RemoteDrafts:
 
     def _failed(self, error: Exception) -> None:
         if self.link:
-            self.link.close()  # a late reply would be taken for the next round's
+            self.link.close()  # A late reply would be taken for the next round's.
         self.link = None
         self.failures += 1
         self.counters["rounds_failed"] += 1

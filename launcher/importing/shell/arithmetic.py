@@ -45,12 +45,12 @@ def text(scope: Scope, expression: str) -> str:
 
 
 def number(scope: Scope, expression: str) -> int:
-    """Zero for what is not known."""
+    """Return the number, or Zero for what is not known."""
     return 0 if deferred.unknown_in(found := text(scope, expression)) else int(found)
 
 
 def _expression(scope: Scope, tokens: list[str]) -> int:
-    """Takes its tokens off the front."""
+    """Take its tokens off the front."""
     if tokens[0].isidentifier() and re.fullmatch(r"[-+*/%]?=", tokens[1]):
         name, symbol, value = tokens.pop(0), tokens.pop(0), _expression(scope, tokens)
         return _store(scope, name, value if symbol == "=" else OPERATIONS[symbol[0]](_variable(scope, name), value))

@@ -2,10 +2,9 @@
 
 from launcher.importing import deferred
 from launcher.importing.command import ASSIGNMENT
-from launcher.importing.shell.parameters import position
 from launcher.importing.shell.state import Items
 from launcher.importing.shell.syntax import Assignment, Declaration
-from launcher.importing.shell.words import Words
+from launcher.importing.shell.words import Words, position
 
 
 def assign(words: Words, node: Assignment) -> None:

@@ -6,21 +6,18 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from launcher.importing import deferred
 from launcher.importing.shell import arithmetic, assignments, conditions, programs, streams
+from launcher.importing.shell.interface import Caller
 from launcher.importing.shell.state import Ended, Items, LeftLoop, NextPass, Returned
 from launcher.importing.shell.syntax import Call
-
-if TYPE_CHECKING:
-    from launcher.importing.shell.interpreter import Shell
 
 _ENDINGS = {"exit": Ended, "return": Returned, "break": LeftLoop, "continue": NextPass}
 _LOGIN_FILES = re.compile(r"/\.(bashrc|bash_profile|profile|zshrc)$|^/etc/(profile|bash)")
 
 
-def call(shell: "Shell", node: Call) -> int:
+def call(shell: Caller, node: Call) -> int:
     scope, prefixes = shell.scope, node.assignments
     words = shell.words.fields(*node.words)
     if words[1:] and deferred.is_unset(words[0]) and words[1][:1] != "-" and words[1] != "serve":
@@ -40,14 +37,14 @@ def call(shell: "Shell", node: Call) -> int:
         _restore(shell, before)
 
 
-def _restore(shell: "Shell", values: dict[str, Items | None]) -> None:
+def _restore(shell: Caller, values: dict[str, Items | None]) -> None:
     for name, items in values.items():
         shell.scope.variables.pop(name, None)
         if items is not None:
             shell.scope.variables[name] = items
 
 
-def _function(shell: "Shell", words: list[str]) -> int:
+def _function(shell: Caller, words: list[str]) -> int:
     scope = shell.scope
     outer, scope.arguments = scope.arguments, words[1:]
     scope.shadowed.append({})
@@ -58,7 +55,7 @@ def _function(shell: "Shell", words: list[str]) -> int:
     return scope.status
 
 
-def _builtin(shell: "Shell", words: list[str]) -> int:
+def _builtin(shell: Caller, words: list[str]) -> int:
     scope = shell.scope
     match words:
         case [] | [":" | "true" | "shopt" | "deactivate", *_]:
@@ -117,7 +114,7 @@ def _builtin(shell: "Shell", words: list[str]) -> int:
     return 0
 
 
-def _source(shell: "Shell", path: str, arguments: list[str]) -> int:
+def _source(shell: Caller, path: str, arguments: list[str]) -> int:
     scope, path = shell.scope, deferred.absolute(shell.scope.folder, path)
     if path.endswith("/bin/activate") and not arguments:
         scope.environment = str(Path(path).parents[1])
@@ -138,7 +135,7 @@ def _source(shell: "Shell", path: str, arguments: list[str]) -> int:
     return 0
 
 
-def _set(shell: "Shell", words: list[str]) -> None:
+def _set(shell: Caller, words: list[str]) -> None:
     for at, word in enumerate(words):
         if word == "--" or not (word.startswith(("-", "+")) or (at and words[at - 1].endswith("o"))):
             shell.scope.arguments = words[at + (word == "--") :]
@@ -147,7 +144,7 @@ def _set(shell: "Shell", words: list[str]) -> None:
             shell.scope.exports_all = (words[at - 1] if word == "allexport" else word).startswith("-")
 
 
-def _getopts(shell: "Shell", words: list[str]) -> int:
+def _getopts(shell: Caller, words: list[str]) -> int:
     scope, (letters, name) = shell.scope, words[:2]
     at = int(scope.get("OPTIND"))
     option, value = [*scope.arguments[at - 1 :], "", ""][:2]
@@ -159,7 +156,7 @@ def _getopts(shell: "Shell", words: list[str]) -> int:
     return 0
 
 
-_WITH_OPTIONS: dict[str, Callable[["Shell", list[str]], int | None]] = {
+_WITH_OPTIONS: dict[str, Callable[[Caller, list[str]], int | None]] = {
     "echo": streams.echo, "printf": streams.printf, "read": streams.read, "mapfile": streams.mapfile,
     "readarray": streams.mapfile, "set": _set, "getopts": _getopts,
 }  # fmt: skip

@@ -23,7 +23,7 @@ _MOST_TRIES = 8  # of a loop that starts programs again and again
 class Shell:
     """Redirections make a new one around the same Scope."""
 
-    origin: Command  # what started it
+    origin: Command  # This is what started it.
     scope: Scope
     stdin: io.StringIO = field(default_factory=io.StringIO)
     stdout: io.StringIO = field(default_factory=io.StringIO)
@@ -41,7 +41,7 @@ class Shell:
         return Words(self.scope, self._output_of)
 
     def command(self, words: Iterable[str] = ()) -> Command:
-        """As it would be started from here."""
+        """Return the command as it would be started from here."""
         scope = self.scope
         return replace(
             self.origin, words=tuple(words), variables=scope.environ(), folder=scope.folder,
@@ -88,7 +88,10 @@ class Shell:
         for redirection in statement.redirections:
             operator, text = redirection.operator, self.words.text(redirection.word)
             if operator.startswith("<"):
-                text = text + "\n" * (operator == "<<<") if operator.startswith("<<") else streams.content(self, text)
+                if operator == "<<<":
+                    text += "\n"
+                elif not operator.startswith("<<"):
+                    text = streams.content(self, text)
                 shell = replace(shell, stdin=io.StringIO(text))
             elif redirection.descriptor in ("", "1"):
                 shell, appends = replace(shell, stdout=io.StringIO()), operator.endswith(">>")
@@ -151,7 +154,7 @@ class Shell:
 
     def _case(self, node: syntax.Case) -> int:
         trace, text = self.scope.trace, self.words.text(node.word)
-        trace.tests += reversed(node.branches)  # the latest test is reversed first, and the first case is likeliest
+        trace.tests += reversed(node.branches)  # The latest test is reversed first, and the first case is likeliest.
         forced = [branch for branch in node.branches if branch in trace.reversed_tests]
         for branch in forced or node.branches:
             if forced or any(re.fullmatch(self.words.regex(word), deferred.here(text)) for word in branch.patterns):
@@ -171,7 +174,7 @@ class Shell:
         while tries < _MOST_TRIES:
             doubts, unread = len(trace.doubts), (self.stdin.tell(), len(self.scope.arguments))
             goes_on = (self.run(node.condition) == 0) != node.is_until
-            if len(trace.doubts) > doubts:  # it waits for something, which is taken to have come
+            if len(trace.doubts) > doubts:  # It waits for something, which is taken to have come.
                 if _sets_something(node.body):
                     trace.notes.append(f"the loop at {where}: it was skipped, since it depends on {trace.doubts[-1]}")
                 return

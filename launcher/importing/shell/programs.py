@@ -2,26 +2,26 @@
 
 import os
 import re
-from typing import TYPE_CHECKING
 
+from launcher.engines.registry import ENGINES
 from launcher.importing import deferred
 from launcher.importing.command import Command
 from launcher.importing.shell import confined
-
-if TYPE_CHECKING:
-    from launcher.importing.shell.interpreter import Shell
+from launcher.importing.shell.interface import Caller
 
 # What these answer belongs to the set-up. What others answer, such as the time or the free GPUs, belongs to one start.
 _TEXT_TOOLS = re.compile(
     "awk|basename|bc|cut|dirname|envsubst|expr|grep|head|id|jq|paste|readlink|realpath|sed|seq|sort|tail|tr|uniq|wc"
 )
-_ENGINE_OR_CONTAINER = re.compile(r"docker(-compose)?|podman|nerdctl|apptainer|singularity|(vllm|sglang)(\..+)?")
+_ENGINE_OR_CONTAINER = re.compile(
+    rf"docker(-compose)?|podman|nerdctl|apptainer|singularity|({'|'.join(ENGINES)})(\..+)?"
+)
 _SEARCHES = ("grep", "pgrep", "pidof", "lsof", "fuser")
 _CONDA_ROOTS = ("miniconda3", "anaconda3", "miniforge3", "micromamba", ".conda")
 
 
-def start(shell: "Shell", words: list[str]) -> int:
-    """Its exit status. One that is not run is taken to succeed, and a search to find nothing."""
+def start(shell: Caller, words: list[str]) -> int:
+    """Return its exit status. One that is not run is taken to succeed, and a search to find nothing."""
     trace, command = shell.scope.trace, shell.command(words)
     source = deferred.unknown_in(" ".join((*words, command.stdin)))
     if source or not _may_run(shell, command):
@@ -47,7 +47,7 @@ def _folder(command: Command) -> str:
     return folder if os.path.isdir(folder := deferred.here(command.folder)) else "/"
 
 
-def _may_run(shell: "Shell", command: Command) -> bool:
+def _may_run(shell: Caller, command: Command) -> bool:
     if any(map(deferred.unset_in, command.words)):
         return False
     if _TEXT_TOOLS.fullmatch(command.words[0]):
@@ -59,7 +59,7 @@ def _may_run(shell: "Shell", command: Command) -> bool:
 
 
 def conda_environment(command: Command, name: str, notes: list[str]) -> str:
-    """Its folder, or nothing and a note."""
+    """Return its folder, or nothing and a note."""
     if "/" in name:
         return deferred.absolute(command.folder, name)
     suffix = "" if name == "base" else f"/envs/{name}"

@@ -97,7 +97,9 @@ class Scanner(ABC):
         return DoubleQuoted(parts)
 
     def _quoted(self, end: str) -> list[Node]:
-        """Within double quotes, the word of a `${X:-…}` within them, or a here-document, which has no `end`."""
+        """Scan text within double quotes, the word of a `${X:-…}` within them, or a here-document, which
+        has no `end`.
+        """
         parts: list[Node] = []
         special = '"}' if end == "}" else end
         while self._at < len(self._text) and self._text[self._at] != end:
@@ -148,7 +150,7 @@ class Scanner(ABC):
         return Parameter(name, sign, index, found[0], operand, more)
 
     def _balanced(self, ends: str) -> list[Node]:
-        """A word in which brackets may stand, as in a sum or a regular expression."""
+        """Scan a word in which brackets may stand, as in a sum or a regular expression."""
         parts = self._word(ends + "()")
         while self._take(r"\("):
             parts += [Text("("), *self._balanced(""), Text(")")]

@@ -36,13 +36,13 @@ class Trace:
     reversed_tests: frozenset[Node] = frozenset()  # taken the other way, to get past a guard
     is_env_file: bool = False
     started: list[Command] = field(default_factory=list)
-    asked: list[Command] = field(default_factory=list)  # those within `$(…)`
+    asked: list[Command] = field(default_factory=list)  # These are those within `$(…)`.
     written: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     assigned: dict[str, str] = field(default_factory=dict)  # every variable that was set, in order
     read: set[str] = field(default_factory=set)
     tests: list[Node] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # what the tests so far depended on, beyond the script
+    doubts: list[str] = field(default_factory=list)  # This is what the tests so far depended on, beyond the script.
     failures: list[str] = field(default_factory=list)  # programs that were asked for output, and gave none
     deadline: float = field(default_factory=lambda: time.monotonic() + TIME_LIMIT)
     steps: int = 0
@@ -70,7 +70,7 @@ class Scope:
     removed: tuple[str, ...] = ()  # by `unset`, which also takes a variable of the caller's away
     earlier_folders: tuple[str, ...] = ()  # of `pushd`
     exports_all: bool = False
-    file: str = ""  # the one being read
+    file: str = ""  # The one being read.
     line: int = 0
     status: int = 0
 

@@ -3,18 +3,15 @@
 import itertools
 import re
 import shlex
-from typing import TYPE_CHECKING
 
 from launcher.config.expansion import check_length
 from launcher.importing import deferred
+from launcher.importing.shell.interface import Caller
 from launcher.importing.shell.scanner import unescape
 
-if TYPE_CHECKING:
-    from launcher.importing.shell.interpreter import Shell
 
-
-def write(shell: "Shell", path: str, text: str, appends: bool) -> None:
-    """In memory, where the rest of the script can find it."""
+def write(shell: Caller, path: str, text: str, appends: bool) -> None:
+    """Write it in memory, where the rest of the script can find it."""
     written, path = (
         shell.scope.trace.written,
         shell.command().locate(path) or deferred.absolute(shell.scope.folder, path),
@@ -24,12 +21,12 @@ def write(shell: "Shell", path: str, text: str, appends: bool) -> None:
         check_length(len(written[path]))
 
 
-def content(shell: "Shell", path: str) -> str:
+def content(shell: Caller, path: str) -> str:
     text = "" if path == "/dev/null" else shell.command().read(path)
     return deferred.unknown(f"the file {deferred.shown(path)}") if text is None else text
 
 
-def cat(shell: "Shell", paths: list[str]) -> int:
+def cat(shell: Caller, paths: list[str]) -> int:
     text = "".join(content(shell, path) for path in paths) if paths else shell.stdin.read()
     if paths and (source := deferred.unknown_in(text)):
         shell.scope.trace.failures.append(source)
@@ -38,13 +35,13 @@ def cat(shell: "Shell", paths: list[str]) -> int:
     return 0
 
 
-def echo(shell: "Shell", words: list[str]) -> None:
+def echo(shell: Caller, words: list[str]) -> None:
     options = list(itertools.takewhile(lambda word: re.fullmatch("-[neE]+", word), words))
     text, letters = " ".join(words[len(options) :]), "".join(options)
     shell.stdout.write((unescape(text) if "e" in letters else text) + ("" if "n" in letters else "\n"))
 
 
-def printf(shell: "Shell", words: list[str]) -> None:
+def printf(shell: Caller, words: list[str]) -> None:
     target, words = (words[1], words[2:]) if words[2:] and words[0] == "-v" else ("", words)
     template, *values = (words[1:] if words[:1] == ["--"] else words) or [""]
 
@@ -55,7 +52,7 @@ def printf(shell: "Shell", words: list[str]) -> None:
         return shlex.quote(value) if found[2] == "q" else value
 
     text, left = "", None
-    while left is None or 0 < len(values) < left:  # the template is used again while it takes values
+    while left is None or 0 < len(values) < left:  # The template is used again while it takes values.
         left = len(values)
         text += re.sub(r"%(-?[0-9]{0,3}(?:\.[0-9]{1,2})?)([a-z%])", filled, unescape(template))
     if target:
@@ -64,7 +61,7 @@ def printf(shell: "Shell", words: list[str]) -> None:
         shell.stdout.write(text)
 
 
-def read(shell: "Shell", words: list[str]) -> int:
+def read(shell: Caller, words: list[str]) -> int:
     options = {word[-1]: at for at, word in enumerate(words) if word.startswith("-")}
     operands = {options[letter] + 1 for letter in "dnNptu" if letter in options}
     names = [word for at, word in enumerate(words) if word.isidentifier() and at not in operands] or ["REPLY"]
@@ -82,6 +79,6 @@ def read(shell: "Shell", words: list[str]) -> int:
     return int(not line)
 
 
-def mapfile(shell: "Shell", words: list[str]) -> None:
+def mapfile(shell: Caller, words: list[str]) -> None:
     lines = shell.stdin.read().splitlines()
     shell.scope.assign(words[-1] if words else "MAPFILE", {str(at): line for at, line in enumerate(lines)})

@@ -66,7 +66,7 @@ class Assignment(Node):
 class Redirection(Node):
     descriptor: str
     operator: str
-    word: list[Node] = field(default_factory=list)  # a here-document's arrives once its line has been read
+    word: list[Node] = field(default_factory=list)  # A here-document's arrives once its line has been read.
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +153,7 @@ class While(Node):
     condition: Block
     body: Block
     is_until: bool = False
-    step: Block = ()  # the third part of `for ((…))`
+    step: Block = ()  # This is the third part of `for ((…))`.
 
 
 def walk(tree: object) -> Iterator[Node]:

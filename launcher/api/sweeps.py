@@ -1,0 +1,86 @@
+"""What `launch sweep` and `launch report` do, without printing and without signal handlers."""
+
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.config.names import Source
+from launcher.errors import ConfigError, Say, ignore
+from launcher.notify.alarms import Kind
+from launcher.notify.pages import page
+from launcher.operate import sources
+from launcher.sweep import store
+from launcher.sweep.report import summary
+from launcher.sweep.report.model import NIGHTS_KEPT_IN_VIEW, Report, earlier, previous
+from launcher.sweep.run.arms import Arms
+from launcher.sweep.run.runner import run_sweep
+from launcher.sweep.spec import Cell, Spec
+
+
+def sweep(
+    source: Source, *, replace: bool = False, resume: bool = False, against: str | None = None, anywhere: bool = False,
+    deep: bool = True, say: Say = ignore,
+    on_cleanup: Callable[[], None] = ignore,
+) -> Report:  # fmt: skip
+    """Run a sweep and judge it. A KeyboardInterrupt restores production before it is raised."""
+    spec, arms = _prepared(source, say)
+    _require_extra()
+    if against not in (None, "previous"):
+        store.find(against)
+    _try_benchmark(spec, arms, say, is_drain_at_stake=replace)
+    result = report(run_sweep(spec, arms, replace, anywhere, resume, say, on_cleanup, deep).id, against=against)
+    if lines := summary.regressions(result):
+        command, control = f"launch report {result.sweep['id']} --against {against}", arms.control
+        page(
+            Kind.REGRESSION,
+            control.plan,
+            " ".join(lines),
+            name=spec.name,
+            command=command,
+            secret_values=control.secrets,
+        )
+    return result
+
+
+def preview(source: Source, *, say: Say = ignore) -> list[Cell]:
+    """Check a sweep, and list its cells as if no arm were decided early. A search has a concurrency of 0."""
+    spec, arms = _prepared(source, say)
+    _try_benchmark(spec, arms, say, is_drain_at_stake=False)
+    return [cell for _, cells in spec.starts() for cell in cells]
+
+
+def report(name: str | None = None, *, against: str | None = None, metric: str | None = None) -> Report:
+    """Judge a stored sweep: by id, or the newest of a name, or the newest of all."""
+    _require_extra()
+    found = store.find(name)
+    if against == "previous":
+        return Report.of(found, previous(found), metric, earlier(found)[:NIGHTS_KEPT_IN_VIEW])
+    return Report.of(found, store.find(against) if against else None, metric)
+
+
+def past(name: str | None = None) -> list[Report]:
+    """Return the stored sweeps, newest first: all, or those that share a name with this one."""
+    _require_extra()
+    return [Report.of(found) for found in store.newest_first(name and store.find(name).read()["name"])]
+
+
+def _prepared(source: Source, say: Say) -> tuple[Spec, Arms]:
+    spec = Spec.load(source)
+    arms = Arms.prepare(spec)
+    say(f"sweep {Path(source.name).name.removesuffix('.env')}: {sources.where_from(arms.composition)}")
+    for finding in arms.findings:
+        say(str(finding))
+    return spec, arms
+
+
+def _try_benchmark(spec: Spec, arms: Arms, say: Say, is_drain_at_stake: bool) -> None:
+    if not spec.bench_cmd and (spec.bench_args or spec.dataset or is_drain_at_stake):
+        say("Trying the benchmark's arguments and data")
+        arms.check_benchmark(spec)
+
+
+def _require_extra() -> None:
+    if missing := [name for name in ("scipy", "matplotlib") if not importlib.util.find_spec(name)]:
+        raise ConfigError(
+            f"Sweeps need {' and '.join(missing)}. Install the extra `bench`: in a checkout, pip install '.[bench]'"
+        )

@@ -1,0 +1,1 @@
+"""All that is known of DSpark, the remote drafter of a vLLM fork."""

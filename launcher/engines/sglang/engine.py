@@ -1,0 +1,127 @@
+"""SGLang's flags, metrics and log."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from launcher.engines import diagnosis
+from launcher.engines.diagnosis import Diagnosis
+from launcher.engines.flags import Flags, Option
+from launcher.engines.installation import Installation
+from launcher.engines.interface import USUAL_WEIGHTS, Engine
+
+_FETCHED_FORMATS = (
+    "auto",
+    "pt",
+    "safetensors",
+    "fastsafetensors",
+    "npcache",
+    "mistral",
+    "bitsandbytes",
+    "runai_streamer",
+)
+_FAILURES = {
+    r"is greater than the derived context_length": Diagnosis(
+        "", "The model does not support this context length. Lower it.", ("CONTEXT_LENGTH",)
+    ),
+}
+
+
+class Sglang(Engine):
+    name = "sglang"
+    title = "SGLang"
+    inquiry = Path(__file__).with_name("inquiry.py")
+
+    server_modules = ("sglang.launch_server",)
+    own_keys = {
+        "MAX_MODEL_LEN": "CONTEXT_LENGTH",
+        "MAX_NUM_SEQS": "MAX_RUNNING_REQUESTS",
+        "MAX_NUM_BATCHED_TOKENS": "MAX_PREFILL_TOKENS",
+        "GPU_MEMORY_UTILIZATION": "MEM_FRACTION_STATIC",
+        "TENSOR_PARALLEL_SIZE": "TP_SIZE",
+        "PIPELINE_PARALLEL_SIZE": "PP_SIZE",
+        "DATA_PARALLEL_SIZE": "DP_SIZE",
+        "KV_CACHE_MEMORY_BYTES": "",
+        "ENFORCE_EAGER": "DISABLE_CUDA_GRAPH",
+        "ENABLE_AUTO_TOOL_CHOICE": "",
+        "SEED": "RANDOM_SEED",
+        "TOKENIZER": "TOKENIZER_PATH",
+        "SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS": "SPECULATIVE_NUM_STEPS",
+        "SPECULATIVE_CONFIG__METHOD": "SPECULATIVE_ALGORITHM",
+        "SPECULATIVE_CONFIG__MODEL": "SPECULATIVE_DRAFT_MODEL_PATH",
+    }
+
+    default_port = 30000
+    model_flag = "model-path"
+    fraction_flag = "mem-fraction-static"
+    context_flag = "context-length"
+    tokenizer_flag = "tokenizer-path"
+    adapters_flag = "lora-paths"
+    parallel_flags = ("tp-size", "pp-size", "dp-size")
+    rank_flags = ("nnodes", "node-rank", "dist-init-addr")
+    counting_flags = "[tpd]p-size|nnodes|context-length"
+    memory_flags = ("tp-size", "pp-size", "kv-cache-dtype", "dtype", "quantization", "revision", "cpu-offload-gb")
+
+    metrics = {
+        "running": "sglang:num_running_reqs",
+        "waiting": "sglang:num_queue_reqs",
+        "prompt_tokens": "sglang:prompt_tokens_total",
+        "generated": "sglang:generation_tokens_total",
+        "steps": "sglang:realtime_tokens_total",  # the only one that moves before a request ends
+        "finished": "sglang:num_requests_total",
+        "kv_usage": "sglang:token_usage",
+        "cache_hits": "sglang:cached_tokens_total",
+        "cache_queries": "sglang:prompt_tokens_total",
+        "drafts": "sglang:spec_verify_calls_total",
+    }
+    histograms = {"sglang:time_to_first_token_seconds": "ttft", "sglang:inter_token_latency_seconds": "gap"}
+    phases = {
+        "Load weight begin": "loading weights",
+        "Load weight end": "allocating the KV cache",
+        "CUDA graph begin": "capturing graphs",
+        "max_total_num_tokens=": "starting the server",
+    }
+    kv_pattern = r"max_total_num_tokens=(\d+)"
+    core_titles = ("sglang::sched", "sglang::detok")
+    control_paths = (
+        "flush_cache|(release|resume)_memory_occupation|(pause|continue)_generation|get_server_info|set_internal_state"
+        "|slow_down|configure_logging|freeze_gc"
+    )
+
+    def default_options(self, installation: Installation, stop_timeout: float | None) -> list[Option]:
+        return [Option.of("enable-metrics")]
+
+    def rank_options(self, rank: int, nodes: int, master: str) -> list[Option]:
+        address = master if ":" in master else f"{master}:25000"
+        return [
+            Option.of("nnodes", str(nodes)),
+            Option.of("node-rank", str(rank)),
+            Option.of("dist-init-addr", address),
+        ]
+
+    def gpus_needed(self, flags: Flags, machines: int) -> int:
+        if flags.has("enable-dp-attention"):  # The data-parallel ranks then share the tensor-parallel GPUs.
+            return self.weight_shares(flags)
+        return math.prod(map(flags.number, self.parallel_flags))
+
+    def weight_shares(self, flags: Flags) -> int:
+        return flags.number("tp-size") * flags.number("pp-size")
+
+    def weight_patterns(self, flags: Flags) -> tuple[str, ...]:
+        return USUAL_WEIGHTS if flags.value("load-format", "auto") in _FETCHED_FORMATS else ()
+
+    def speculation(self, flags: Flags) -> str:
+        return flags.value("speculative-algorithm")
+
+    def draft_model(self, flags: Flags) -> tuple[str, str, str]:
+        return "speculative-draft-model-path", flags.value("speculative-draft-model-path"), "main"
+
+    def side_ports(self, flags: Flags, env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+        if flags.value("disaggregation-mode") == "prefill":
+            yield "DISAGGREGATION_BOOTSTRAP_PORT", flags.value("disaggregation-bootstrap-port", "8998")
+
+    def diagnose(self, log: str) -> Diagnosis:
+        return diagnosis.diagnose(log, _FAILURES)
+
+
+SGLANG = Sglang()

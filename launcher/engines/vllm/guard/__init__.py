@@ -1,0 +1,1 @@
+"""This folder is put on vLLM's PYTHONPATH, so it holds nothing but the guard."""

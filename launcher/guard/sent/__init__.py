@@ -1,1 +1,0 @@
-"""What the engine imports. It runs in the engine's interpreter, not in ours."""

@@ -1,0 +1,74 @@
+"""Past runs: which of them a rollback returns to, and which may be deleted."""
+
+import shutil
+import time
+from contextlib import suppress
+
+from launcher import storage, units
+from launcher.errors import LaunchError
+from launcher.plan import pins
+from launcher.state import holds, intent, runs
+from launcher.state.runs import Run, readable
+
+_GRACE = 3600  # A launch under way has staged its overlay, but has no record yet.
+
+
+def rollback_targets(run: Run) -> list[Run]:
+    """The good runs that this one displaced, else the last good one with another Plan under its name or port."""
+    record, setup, has_served = run.read_record(), run.setup, bool(run.read_status().ready_at)
+
+    def is_other(old: Run) -> bool:
+        is_same_plan = old.setup.name == setup.name and old.setup.identity() == setup.identity()
+        return not is_same_plan or bool(pins.changes(old.setup, setup))
+
+    def is_good(old: Run, or_same: bool = False) -> bool:
+        with suppress(LaunchError, OSError):
+            has_been_up = old.id in record.previous or old.read_status().ready_at
+            return bool(has_been_up and not old.read_record().owner and (or_same or is_other(old)))
+        return False
+
+    displaced = [old for old in map(Run, record.previous or record.replaces) if is_good(old, or_same=not has_served)]
+    if displaced:
+        return list({old.plan.name: old for old in displaced}.values())
+    for old, _ in runs.newest_first():
+        if old.id < run.id and is_good(old) and (old.setup.name == setup.name or old.setup.port == setup.port != 0):
+            return [old]
+    return []
+
+
+def prune(keep: int, older_than: float = 0) -> int:
+    """Spare the newest `keep`, what is live or should be, and each name's last good run.
+
+    Returns the number gone.
+    """
+    everything = list(runs.newest_first())
+    with intent.lock():
+        last_good = {status["name"]: run for run, status in reversed(everything) if status.get("ready_at")}
+        spared = {*runs.unfinished(), *last_good.values(), *(run for run, _ in everything[:keep])}
+        spared |= {Run(run_id) for hold in holds.stored() for run_id in hold.restore}
+        for stored in intent.every():
+            entries = (stored, *stored.fallback, *stored.restores)
+            spared |= {Run(run_id) for entry in entries for run_id in (entry.run_id, *entry.runs)}
+            with suppress(LaunchError, OSError):
+                spared |= set(rollback_targets(stored.run))
+        doomed = {
+            run for run, status in everything if run not in spared and units.age(status["started_at"]) >= older_than
+        }
+    for run in doomed:
+        shutil.rmtree(run.dir)
+    _prune_stores(list(runs.newest_first()))
+    return len(doomed)
+
+
+def _prune_stores(left: list[tuple[Run, storage.Json]]) -> None:
+    state = storage.state_dir()
+    if len(readable(run for run, _ in left)) < len(left):  # Nobody knows what a damaged one uses.
+        return
+    used = {run.plan.overlay.tree for run, _ in left if run.plan.overlay}
+    used |= {facts.get("engine", {}).get("fingerprint") for run, status in left for facts in (run.record, status)}
+    for path in state.glob("engines/[!.]*.json"):  # The deep check's answers lie here too.
+        with suppress(LaunchError, OSError):
+            used.add(storage.read_json(path).get("fingerprint", ""))
+    for path in (*state.glob("overlays/*"), *state.glob("fingerprints/*")):
+        if path.stem not in used and time.time() - path.stat().st_mtime > _GRACE:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,201 @@
+"""How a run stands. `status.json` and the supervisor's replies are renderings of this."""
+
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
+
+from launcher import storage, units
+from launcher.host.processes import Identity
+from launcher.storage import Json
+
+# These fields are stored under another key. `runs RUN --json` merges the status with the record, which has `warnings`.
+_STORED_AS = {
+    "warnings": "live_warnings",
+    "is_prewarming": "is_ahead",
+    "restart_reason": "hopeless",
+    "standby_processes": "spares",
+}
+_PROCESS_LISTS = ("processes", "standby_processes")
+_NULLABLE = ("supervisor", "model_revision")
+
+
+class State(StrEnum):
+    STARTING = auto()
+    READY = auto()
+    DEGRADED = auto()
+    RESTARTING = auto()
+    STOPPING = auto()
+    STOPPED = auto()
+    FAILED = auto()
+
+
+class Cause(StrEnum):
+    """Why a run left `ready`, or never got there. `reason` says it in words."""
+
+    ASKED = auto()
+    EXITED = auto()
+    KILLED = auto()  # by a signal that we did not send
+    NO_TOKEN = auto()
+    TIMED_OUT = auto()
+    GATE = auto()  # This is a hook, an expected or rejected log line, the warm-up.
+    BUSY = auto()  # may pass by itself
+    LOST = auto()  # This is its processes went with their supervisor, as in a reboot.
+    ABANDONED = auto()
+    OTHER = auto()
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        return cls.OTHER  # a later version's
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    state: str = "stopped"  # or starting, ready, stopping
+    pid: int | None = None
+    started: float = 0
+    log_offset: int = 0
+    identity: Identity | None = None
+    family: tuple[Identity, ...] = ()
+    slot: int = 0  # A rank and its standby take turns in two.
+    # Of a program on another node:
+    node: str = ""
+    gpus: tuple[int, ...] = ()
+    machine: Json | None = None
+    part_id: str = ""
+    part_offset: int = 0
+    extra: Json = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        fields = asdict(self)
+        absent = ("identity", "family") if self.node else ("node", "gpus", "machine", "part_id", "part_offset")
+        if not self.slot:
+            del fields["slot"]
+        unsaid = (*absent, "extra")
+        return self.extra | {key: value for key, value in fields.items() if key not in unsaid}
+
+
+@dataclass(frozen=True)
+class StandbyStatus:
+    kind: str
+    state: str  # preparing, ready or none
+    memory: int = 0  # bytes of the host's
+    installation: str = ""  # This is the signature of what a sleeper has loaded.
+
+
+@dataclass(frozen=True)
+class Downtime:
+    """The latest, from the last token to the first."""
+
+    seconds: float
+    phases: dict[str, float]
+    total: float = 0  # of all in this run
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """In bytes."""
+
+    used: int  # by the run's processes, without the files that they have mapped
+    at_start: int
+    available: int
+    limit: int  # This is the machine's, or a control group's.
+    node: str = ""
+
+    def in_words(self) -> str:
+        used, at_start, available, limit = map(units.gib, (self.used, self.at_start, self.available, self.limit))
+        return f"{used} in use ({at_start} at the start), {available} of {limit} left"
+
+
+@dataclass(frozen=True)
+class Status:
+    run_id: str
+    name: str
+    started_at: str
+    state: State
+    reason: str = ""
+    cause: Cause | None = None
+    phase: str = ""
+    restarts: int = 0
+    processes: tuple[Process, ...] = ()
+    url: str = ""
+    gpus: tuple[int, ...] = ()
+    ready_at: str | None = None  # This is the first time.
+    ended_at: str | None = None
+    warnings: dict[str, str] = field(default_factory=dict)  # by kind; they leave the state as it is
+
+    starter: Identity | None = None
+    supervisor: Identity | None = None
+    launcher_version: str = ""
+    streak: int = 0
+    failing: bool = False  # The stop under way ends as `failed`.
+    waiting: bool = False  # for a hold, a node or a process that will not die: a command stops waiting
+    blocked: bool = False  # for a port, GPU or memory: a command goes on waiting
+    restart_reason: str = ""  # This is why a node would have its run restarted.
+    is_lost: bool = False
+    is_unchecked: bool = False  # It was adopted as serving, and no check has shown that yet.
+    crashes: int = 0  # This is the restarts that nobody asked for.
+
+    standby: StandbyStatus | None = None
+    standby_processes: tuple[Process, ...] = ()
+    is_prewarming: bool = False  # it only imports so far, and needs no other run to make way
+    down_since: float | None = None  # Its last token, while it gives none.
+    downtime: Downtime | None = None
+
+    # Of the latest start:
+    timings: dict[str, float] = field(default_factory=dict)
+    start_seconds: float | None = None
+    kv_cache_tokens: int | None = None
+    model_revision: str | None = None
+    last_probe: str = ""
+    engine: Json | None = None  # This is where it has changed since the record was written.
+
+    health: Json | None = None
+    host_memory: HostMemory | None = None
+    adapters: tuple[str, ...] = ()  # This is the LoRA adapters that it has, or had before its last start.
+    lost_adapters: tuple[str, ...] = ()
+    door_died_at: float = 0  # The last time that HAProxy died in front of this run.
+    requests: Json | None = None  # at the door, during the latest start or restart
+    degradations: int = 0
+    last_degradation: str = ""
+
+    # Of the latest failure:
+    advice: str = ""
+    keys: tuple[str, ...] = ()
+    log: str = ""
+    code: int | None = None
+
+    extra: Json = field(default_factory=dict)  # keys of another version
+
+    @classmethod
+    def from_json(cls, data: Json, origin: object = "a supervisor's reply") -> "Status":
+        fields = {key: value for key, value in data.items() if key not in (*_STORED_AS, *_STORED_AS.values())}
+        fields |= {name: data[key] for name, key in _STORED_AS.items() if key in data}
+        for name in _PROCESS_LISTS:
+            if isinstance(entries := fields.get(name), list):
+                fields[name] = [_with_extra(Process, entry) for entry in entries]
+        return storage.decode(cls, _with_extra(cls, fields), origin)
+
+    def to_json(self) -> Json:
+        """What is not known is left out, so that it hides nothing of the record when the two are merged."""
+        fields = asdict(self) | {name: [entry.to_json() for entry in getattr(self, name)] for name in _PROCESS_LISTS}
+        del fields["extra"]
+        known = (name for name, value in fields.items() if value is not None or name in _NULLABLE)
+        return self.extra | {_STORED_AS.get(name, name): fields[name] for name in known}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (State.STOPPED, State.FAILED)
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state in (State.READY, State.DEGRADED)
+
+    def process(self, name: str) -> Process | None:
+        return next((process for process in self.processes if process.name == name), None)
+
+
+def _with_extra(kind: type[Process | Status], data: object) -> object:
+    """Keep the keys of another version, since two versions may share a state folder."""
+    if not isinstance(data, dict):
+        return data
+    return data | {"extra": {key: value for key, value in data.items() if key not in kind.__dataclass_fields__}}

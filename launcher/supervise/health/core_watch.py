@@ -1,0 +1,61 @@
+"""A core that is stopped or dead needs no probes to prove it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from launcher.state.status import Cause
+from launcher.supervise.context import Context
+from launcher.supervise.process import lifetime
+from launcher.supervise.programs.group import Group
+
+POLL, _QUICK_POLL = 1.0, 0.05
+STOPPED_FOR = 8.0  # This is a profiler or a checkpoint stops a process only for a moment.
+_OUTLIVED_AFTER = 15.0  # This is an engine that scales down, or tolerates a lost rank, goes on without a core.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    trouble: str = ""
+    needs_restart: bool = False
+    program: str = ""  # whose log tells more
+    cause: Cause = Cause.NO_TOKEN
+
+
+async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, None]:
+    """One at each poll while something is wrong, and one when that has passed. Serving ends as this does."""
+    cores, since = context.cores, 0.0
+    try:
+        await group.census()
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_QUICK_POLL if since and time.monotonic() - since < POLL else POLL):
+                    await cores.one_has_ended.wait()
+            cores.one_has_ended.clear()
+            cores.oom_killer_struck()
+            verdict = await _judge(context, group, time.monotonic() - since if since else 0)
+            cores.is_impaired = bool(verdict.trouble)
+            if verdict.trouble or since:
+                yield verdict
+            since = (since or time.monotonic()) if verdict.trouble else 0
+    finally:
+        cores.is_impaired = False
+        if group.engine:
+            context.update(health={**(context.current.health or {}), "serving": False})
+
+
+async def _judge(context: Context, group: Group, lasted: float) -> Verdict:
+    cores, engine = context.cores, group.engine
+    suspects = {member: core.who for member, core in cores.living.items()}
+    if engine and engine.leader:
+        suspects[engine.leader] = f"the engine's server (pid {engine.leader.pid})"
+    if stopped := next((who for member, who in suspects.items() if member.frozen), None):
+        return Verdict(f"{stopped} is stopped", lasted >= STOPPED_FOR)
+    if not (death := cores.first_death()) or not engine:
+        return Verdict()
+    is_alive = await lifetime.in_thread(context.api.is_alive, context.policy.health_timeout)
+    if is_alive and lasted >= _OUTLIVED_AFTER:
+        cores.forgive()
+    return Verdict(str(death), not is_alive, death.program, Cause.EXITED)

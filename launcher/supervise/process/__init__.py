@@ -1,0 +1,1 @@
+"""Processes, their logs and the GPU driver, handled without ever blocking the loop."""

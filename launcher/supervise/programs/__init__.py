@@ -1,0 +1,1 @@
+"""The programs of a run, one by one and as a group."""

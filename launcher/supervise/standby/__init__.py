@@ -1,1 +1,0 @@
-"""A supervisor's standbys. Only a run that has one loads this."""

@@ -1,0 +1,1 @@
+"""One start, from waiting for the GPUs to the last gate."""

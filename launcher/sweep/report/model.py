@@ -1,0 +1,198 @@
+"""A stored sweep, judged."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from launcher.errors import ConfigError, did_you_mean
+from launcher.state.diff import Facts
+from launcher.storage import Json
+from launcher.sweep import store
+from launcher.sweep.judge import quality, statistics
+from launcher.sweep.judge.method import Method
+from launcher.sweep.judge.quality import GREEDY_PROMPTS, Quality
+from launcher.sweep.judge.statistics import Comparison, point_fields, point_of
+from launcher.sweep.report.drift import Drift, drift_of
+from launcher.sweep.spec import dataset_in
+from launcher.sweep.store import Sweep
+
+NIGHTS_KEPT_IN_VIEW = 30
+_LENGTH_TOLERANCE = 0.1  # Random prompts come out a few tokens longer or shorter than asked.
+
+
+@dataclass(frozen=True)
+class Report:
+    sweep: Json
+    cells: list[Json]
+    comparisons: list[Comparison]
+    against: str | None = None  # This is the earlier sweep's id.
+    movements: tuple[Comparison, ...] = ()  # of each arm's ratio to the control
+    drift: Drift | None = None  # of the control itself
+    spoiled: tuple[Comparison, ...] = ()  # arms whose perplexity has risen since
+    quality: tuple[Quality, ...] = ()
+    explored: str = ""  # This is a metric that was chosen afterwards.
+    setups: dict[str, Facts] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, sweep: Sweep, against: Sweep | None = None, metric: str | None = None, nights: Sequence[Sweep] = ()
+    ) -> "Report":
+        """The control is held against `nights`, newest first; or else against `against`."""
+        facts, cells = sweep.read(), sweep.cells()
+        explored = _explored(metric, facts, cells) if metric and metric != facts["metric"] else ""
+        method = replace(Method.of(facts), metric=explored or facts["metric"])
+        margin, readings = quality.margin_of(facts), quality.readings(facts)
+        qualities = tuple(quality.judge(facts["arms"], readings, margin))
+        failed = {row.arm for row in qualities if row.verdict == "failed"}
+        rows = [_without_a_win(row) if row.arm in failed else row for row in method.compare(cells)]
+        report = cls(facts, cells, rows, quality=qualities, explored=explored, setups=store.read(sweep))
+        if not against:
+            return report
+        before = replace(Method.of(against.read()), metric=method.metric).observations(against.cells())
+        moved = statistics.compare_nights(method.observations(cells), before, method.arms, method.metric, method.margin)
+        then = quality.readings(against.read())
+        rises = {arm: readings[arm].change_from(then[arm]) or 0 for arm in readings if arm in then}
+        spoiled = (Comparison(a, None, None, "perplexity", n, verdict="worse") for a, n in rises.items() if n > margin)
+        drift = drift_of(sweep, nights or [against], method.metric)
+        return replace(report, against=against.id, movements=tuple(moved), drift=drift, spoiled=tuple(spoiled))
+
+    @property
+    def metric(self) -> str:
+        return self.explored or self.sweep["metric"]
+
+    @property
+    def control(self) -> str:
+        return str(self.sweep["arms"][0])
+
+    @property
+    def method(self) -> Method:
+        return Method.of(self.sweep)
+
+    @property
+    def overall(self) -> list[Comparison]:
+        return [row for row in self.comparisons if row.concurrency is None]
+
+    @property
+    def regressions(self) -> list[Comparison]:
+        found = [*(row for row in self.movements if row.verdict == "worse"), *self.spoiled]
+        if self.drift and self.drift.has_fallen:
+            found.insert(0, Comparison(self.control, None, None, self.metric, self.drift.change, verdict="worse"))
+        return found
+
+    @property
+    def failures(self) -> list[str]:
+        """A search is meant to overload the engine, unless that is all that it ever did."""
+        sound = {(cell["arm"], cell["round"]) for cell in self.cells if cell["ok"]}
+        reasons = Counter(
+            (cell["arm"], cell["reason"])
+            for cell in self.cells
+            if not (cell["ok"] or (cell.get("overloaded") and (cell["arm"], cell["round"]) in sound))
+        )
+        invalid = [f"{arm}: {count} invalid cell(s): {why}" for (arm, why), count in reasons.items()]
+        unfinished = [] if self.sweep["ended_at"] else ["the sweep has not ended: it is running, or was killed"]
+        return [*invalid, *self.sweep["problems"], *unfinished]
+
+    @property
+    def output_differences(self) -> list[Json]:
+        outputs, control = self.sweep["outputs"], self.sweep["arms"][0]
+        return [
+            {"arm": arm, "prompt": prompt, "control": expected, "output": text}
+            for arm, texts in outputs.items()
+            for prompt, expected, text in zip(GREEDY_PROMPTS, outputs.get(control, ()), texts, strict=False)
+            if text != expected
+        ]
+
+    @property
+    def data_name(self) -> str:
+        return str((self.sweep.get("dataset") or {}).get("name") or dataset_in(self.sweep["bench_args"]))
+
+    @cached_property
+    def input_lengths(self) -> dict[int | None, int]:
+        """Return the measured mean, by the length that was asked for, where the two differ."""
+        found: dict[int | None, int] = {}
+        for asked in self.sweep["input_tokens"]:
+            if lengths := [measured_input(c["metrics"]) for c in self.cells if c["ok"] and c["input_tokens"] == asked]:
+                mean = fmean(lengths)
+                if all(lengths) and (self.data_name != "random" or abs(mean - asked) > _LENGTH_TOLERANCE * asked):
+                    found[asked] = round(mean)
+        return found
+
+    def labelled(self, row: Json) -> Json:
+        """Return the row with its input tokens as they were measured."""
+        return row | {"input_tokens": self.input_lengths.get(row["input_tokens"], row["input_tokens"])}
+
+    @property
+    def capacity(self) -> list[Json]:
+        return [
+            {"arm": arm, "round": number, **point_fields(point), "concurrency": found}
+            for (arm, point, number), found in self.method.capacities(self.cells).items()
+        ]
+
+    def means(self) -> dict[tuple[Any, ...], Json]:
+        """Return the means of the valid cells, over rounds, by arm and point."""
+        groups: dict[tuple[Any, ...], list[Json]] = {}
+        for cell in (cell for cell in self.cells if cell["ok"]):
+            groups.setdefault((cell["arm"], *point_of(cell)), []).append(cell["metrics"])
+        order = sorted(groups, key=lambda key: (key[2:], key[1], self.sweep["arms"].index(key[0])))
+        return {
+            key: {name: fmean(m[name] for m in groups[key] if name in m) for name in groups[key][0]} for key in order
+        }
+
+    def trend(self) -> list["Report"]:
+        """This sweep and the comparable ones before it, oldest first."""
+        return [*map(Report.of, reversed(earlier(Sweep(self.sweep["id"]))[:NIGHTS_KEPT_IN_VIEW])), self]
+
+    def as_json(self) -> Json:
+        head = {key: self.sweep[key] for key in ("id", "name", "started_at", "ended_at", "arms", "margin")}
+        since = {"id": self.against, "comparisons": self.movements, "control": self.drift, "quality": self.spoiled}
+        return head | {
+            "metric": self.metric,
+            "exploratory": bool(self.explored),
+            "cells": list(map(self.labelled, self.cells)),
+            "comparisons": [Comparison(**self.labelled(asdict(row))) for row in self.comparisons],
+            "capacity": list(map(self.labelled, self.capacity)),
+            "quality": self.quality,
+            "output_differences": self.output_differences,
+            "against": self.against and since,
+            "failures": self.failures,
+        }
+
+
+def measured_input(metrics: Json) -> float:
+    """Return the mean tokens of a prompt, or 0 where the benchmark does not say."""
+    return float(metrics.get("total_input_tokens", 0) / metrics["completed"]) if metrics.get("completed") else 0
+
+
+def _without_a_win(row: Comparison) -> Comparison:
+    return replace(row, fails_quality=True, verdict="unclear" if row.verdict == "better" else row.verdict)
+
+
+def _explored(metric: str, facts: Json, cells: list[Json]) -> str:
+    known = [name for name in statistics.METRICS if any(name in cell["metrics"] for cell in cells)]
+    if metric not in known:
+        hint = did_you_mean(metric, known, 3) or f" It has: {', '.join(known) or 'none'}."
+        raise ConfigError(f"Sweep {facts['id']} has no metric {metric!r}.{hint}")
+    return metric
+
+
+def earlier(sweep: Sweep) -> list[Sweep]:
+    """Return the earlier sweeps of the same name, control and metric, with something measured. Newest first."""
+
+    def method(facts: Json) -> tuple[str, str]:
+        return facts["arms"][0], facts["metric"]
+
+    facts = sweep.read()
+    older = (other for other in store.newest_first(facts["name"]) if other.id < sweep.id)
+    return [other for other in older if method(other.read()) == method(facts) and any(c["ok"] for c in other.cells())]
+
+
+def previous(sweep: Sweep) -> Sweep | None:
+    """Return the newest earlier one that has enough rounds to compare ratios with; or else the newest."""
+    older = earlier(sweep)[:NIGHTS_KEPT_IN_VIEW]
+    enough = (
+        other for other in older if any(row.rounds >= statistics.LEAST_ROUNDS for row in Report.of(other).overall)
+    )
+    return next(enough, older[0] if older else None)

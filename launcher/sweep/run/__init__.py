@@ -1,0 +1,1 @@
+"""Running a sweep: its arms, the benchmark, and the pause of production."""

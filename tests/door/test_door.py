@@ -1,0 +1,268 @@
+"""The door by itself: real HAProxy, its keeper, and stand-in engines."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import threading
+import time
+
+import psutil
+import pytest
+from door_parts import OpenDoor, certificate, connect, needs_haproxy, read, send
+from harness import free_port, is_alive, until
+
+from launcher.door import control, history, protocol
+from launcher.door import keeper as sockets
+from launcher.door.configuration import REPLAYABLE_BYTES, Setup
+from launcher.door.keeper import Keeper
+from launcher.errors import Busy, ConfigError
+from launcher.host import leases, ports
+from launcher.host.processes import MARKER
+from launcher.state.holds import Hold
+
+pytestmark = needs_haproxy
+KEY = "a 'key' with #$ in it"
+
+
+@pytest.fixture
+def door(machine, monkeypatch):
+    for name, value in machine.env.items():
+        monkeypatch.setenv(name, value)
+    door = OpenDoor(machine)
+    yield door
+    control.close(door.port)
+    assert (leases.live(), protocol.ports(), ports.is_free("127.0.0.1", door.port)) == ([], [], True)
+    assert all("streaming.py" in " ".join(p.cmdline()) for p in machine.processes() if p.pid != os.getpid())
+    log = history.log_path(door.port)
+    assert not log.exists() or "Traceback" not in log.read_text()
+
+
+def refusal(reply):
+    assert (reply.status, reply.headers["Retry-After"]) == (503, "5")
+    return json.loads(reply.content)["error"]["message"]
+
+
+def test_requests_wait_for_an_engine_but_probes_do_not(door):
+    door.open()
+    waiting, leaving = [door.send() for _ in range(3)], door.send()
+    until(lambda: door.view.waiting == 4)
+    assert [door.ask(path, "GET").status for path in ("/health", "/metrics")] == [503, 503]
+    leaving.close()
+    until(lambda: door.view.waiting == 3)
+    engine = door.engine()
+    assert [read(link).status for link in waiting] == [200] * 3
+    assert (door.ask("/health", "GET").status, engine.fact("received")) == (200, 3)
+    view, told = door.view, history.between(door.port, 0)
+    assert (view.waiting, view.waited, view.failed) == (0, 4, 0)
+    assert told.waited == 4 and 0 < told.longest_wait < told.waited_seconds
+    assert not history.between(door.port, time.time() + 1)
+
+
+def test_waiting_is_bounded_in_time_number_and_size(door):
+    door.open(wait=0.2)
+    assert "LAUNCH_DOOR_WAIT" in refusal(door.ask())
+    assert (door.view.waited, door.view.failed) == (1, 1)
+    door.open(queue=8)
+    waiting = [door.send(prompt="x" * 200_000), door.send()]
+    until(lambda: door.view.waiting == 2)
+    assert "LAUNCH_DOOR_QUEUE" in refusal(door.ask(prompt="x" * 200_000))
+    assert "LAUNCH_DOOR_QUEUE" in refusal(door.ask(prompt="x" * 8_000_000))
+    waiting.append(door.send())
+    until(lambda: door.view.waiting == 3)
+    assert "LAUNCH_DOOR_QUEUE" in refusal(door.ask())
+    control.refuse(door.port, True)
+    assert {refusal(read(link)) for link in [*waiting, door.send()]} == {"No engine is serving."}
+    engine = door.engine()
+    assert door.ask().status == 200
+    engine.steer(False)
+    assert refusal(door.ask())
+    control.refuse(door.port, False)
+    last = door.send()
+    until(lambda: door.view.waiting == 1)
+    control.close(door.port)
+    assert refusal(read(last))
+
+
+def test_a_hold_refuses_only_while_it_stands(door):
+    door.open()
+    Hold("a").take()
+    assert refusal(door.ask()) == "No engine is serving."
+    Hold("a", until=time.time()).take()
+    links = []
+    until(lambda: links.append(door.send()) or door.view.waiting)
+
+
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGUSR1], ids=["server", "core"])
+def test_a_crash_loses_only_replies_that_had_begun(door, death):
+    door.open()
+    first = door.engine()
+    begun = door.send(stream=True, max_tokens=10**4).getresponse()
+    silent = door.send(first=1, prompt="x" * (REPLAYABLE_BYTES - 100))
+    until(lambda: first.fact("num_requests_running") == 2)
+    first.process.send_signal(death)
+    until(lambda: door.view.waiting == 1)
+    second = door.engine()
+    assert json.loads(read(silent).content)["pid"] == second.process.pid
+    assert b"[DONE]" not in begun.fp.read1()
+    assert door.view.failed == int(death == signal.SIGKILL)  # an error event inside a stream is not seen
+
+
+def test_a_request_that_kills_engines_gets_two_and_no_more(door):
+    door.open()
+    engines = [door.engine() for _ in range(3)]
+    reply = door.ask(kills=True)
+    assert (reply.status, json.loads(reply.content)["error"]["code"]) == (502, 502)
+    until(lambda: sum(engine.process.poll() is None for engine in engines) == 1)
+    assert [door.ask().status for _ in range(4)] == [200] * 4
+    survivor = next(engine for engine in engines if engine.process.poll() is None)
+    assert [door.ask(status=status).status for status in (500, 400)] == [500, 400]
+    assert (door.ask().status, survivor.fact("received")) == (200, 4 + 2 + 1 + 1)
+
+
+def test_an_admitted_engine_that_the_door_cannot_reach_is_reported(door):
+    door.open()
+    server = protocol.Server("run", "127.0.0.1", free_port(), is_admitted=True)
+    with pytest.raises(Busy, match="no good /health"):
+        until(lambda: control.steer(door.port, server))
+
+
+def test_streams_are_live_balanced_drained_exactly_and_cancelled(door):
+    door.open()
+    slow, other = door.engine(FAKE_STEP="1000"), door.engine(FAKE_STEP="1000")
+    links = [door.send(stream=True, max_tokens=2) for _ in range(4)]
+    replies = [link.getresponse() for link in links]
+    assert all(b"token" in reply.readline() for reply in replies)
+    assert (slow.steer(False), other.fact("num_requests_running")) == (2, 2)
+    assert json.loads(door.ask().content)["pid"] == other.process.pid
+    silent = door.send(first=1000)
+    until(lambda: other.fact("num_requests_running") == 3)
+    for closable in (*replies, *links, silent):
+        closable.close()
+    until(lambda: (slow.steer(False), slow.fact("cancelled"), other.fact("cancelled")) == (0, 2, 3))
+    assert door.view.failed == 0
+
+
+def test_a_million_tokens_wait_and_pass(door):
+    door.open()
+    reply = door.pool.submit(door.ask, prompt=" ".join(["million"] * 10**6))
+    until(lambda: door.view.waiting == 1)
+    door.engine()
+    assert json.loads(reply.result().content)["usage"]["prompt_tokens"] == 10**6
+
+
+def test_development_endpoints_and_keyless_invocations_do_not_pass(door, machine):
+    door.open(KEY)
+    engine = door.engine(VLLM_API_KEY=KEY)
+    names = "sleep wake_up collective_rpc update_weights init_weight_transfer_engine pause reset_prefix_cache"
+    for name in [*names.split(), "invocations"]:
+        spellings = ("/{}", "//{}", "/{}/", "/{}?level=1", "/v1/../{}", "/%2f{}", "/{}%0a", "http://127.0.0.1/{}")
+        for path in [*(spelling.format(name) for spelling in spellings), f"/%{ord(name[0]):x}{name[1:]}"]:
+            assert door.ask(path).status == (401 if name == "invocations" else 403), path
+    assert door.ask("/%zz").status == 400
+    assert [door.ask("/invocations", headers={"Authorization": f"Bearer {k}"}).status for k in ("no", "")] == [401] * 2
+    assert (engine.fact("received"), door.ask().status) == (0, 401)
+    for path in ("/invocations", "/v1/completions"):
+        assert door.ask(path, headers={"Authorization": f"Bearer {KEY}"}).status == 200
+    stored = "".join(path.read_text() for path in machine.state.rglob("*") if path.is_file())
+    shown = " ".join(word for process in machine.processes() for word in process.cmdline())
+    assert KEY not in stored + shown and control.storage.digest(KEY.encode()) not in stored + shown
+
+
+def test_tls_is_served_renewed_and_never_stored(door, machine):
+    files = certificate(machine.folder)
+    settings = {"certificate": files[0], "key_file": files[1], "ciphers": "HIGH:!aNULL"}
+    before = door.open(**settings)
+    door.engine("--ssl-certfile", files[0], "--ssl-keyfile", files[1])
+    assert read(send(connect(door.port, tls=True), status=500)).status == 500  # only a check over TLS brings it back
+    old = send(connect(door.port, tls=True))
+    assert read(old).status == 200
+    with pytest.raises(ConfigError, match="did not start"):
+        door.open(**settings | {"ciphers": "none\n    bind 127.0.0.1:1 #"})
+    assert door.open(**settings).pid == before.pid
+    certificate(machine.folder)
+    assert door.open(**settings).pid != before.pid
+    new = send(connect(door.port, tls=True))
+    assert new.sock.getpeercert(True) != old.sock.getpeercert(True)
+    assert read(new).status == read(send(old)).status == 200
+    assert not any("PRIVATE" in path.read_text() for path in machine.state.rglob("*") if path.is_file())
+
+
+def test_new_settings_take_over_without_failing_a_request(door):
+    first = door.open()
+    engine, done, statuses = door.engine(FAKE_FIRST="0", FAKE_STEP="1000"), threading.Event(), []
+
+    def load(is_kept_alive):
+        link = connect(door.port)
+        while not done.wait(0.002):
+            statuses.append(read(send(link if is_kept_alive else connect(door.port))).status)
+
+    stream = door.send(stream=True, max_tokens=2)
+    reply, clients = stream.getresponse(), [door.pool.submit(load, number % 2) for number in range(4)]
+    try:
+        pids = {door.open(wait=100 + number).pid for number in range(4)}
+        assert engine.steer(False) >= 1
+        until(lambda: door.view.waiting == 4)
+        pids.add(door.open(wait=200).pid)
+        door.engine()
+        count = len(statuses)
+        until(lambda: len(statuses) > count + 8)
+    finally:
+        done.set()
+    assert [client.result() for client in clients] == [None] * 4
+    assert (set(statuses), len(pids), engine.steer(False), is_alive(first.pid)) == ({200}, 5, 1, True)
+    reply.close()
+    stream.close()
+    until(lambda: not is_alive(first.pid))
+    door.open(host="127.0.0.2")
+    assert read(send(connect(door.port, host="127.0.0.2"))).status == 200
+
+
+def test_haproxy_and_its_keeper_each_outlive_the_other(door, machine):
+    first = door.open()
+    link = door.send()
+    until(lambda: door.view.waiting)
+    door.engine()
+    assert read(link).status == 200
+    os.kill(first.pid, signal.SIGKILL)
+    until(lambda: not is_alive(first.pid))
+    assert door.ask().status == 200
+    second = door.view
+    assert (second.keeper_pid, second.waited) == (first.keeper_pid, 1)
+    os.kill(second.keeper_pid, signal.SIGKILL)
+    until(lambda: not is_alive(second.keeper_pid))
+    assert (door.ask().status, control.view(door.port), protocol.ports()) == (200, None, [door.port])
+    assert [lease.ports for lease in leases.live()] == [(door.port,)]
+    third = door.open()
+    assert (third.pid, third.waited) == (second.pid, 1)
+    assert door.open(wait=5).pid != third.pid and door.ask().status == 200
+    shutil.rmtree(machine.state)
+    until(lambda: control.view(door.port) and (protocol.folder(door.port) / "inner.sock").exists())
+    assert door.ask().status == 200
+    for path in protocol.folder(door.port).iterdir():
+        path.unlink()
+        path.write_text("")
+    psutil.Process(third.keeper_pid).suspend()
+
+
+def test_a_keeper_that_may_not_copy_the_socket_still_takes_over(door, monkeypatch):
+    first, _ = door.open(), door.engine()
+    stream = door.send(stream=True, max_tokens=50)
+    os.kill(first.keeper_pid, signal.SIGKILL)
+    until(lambda: not is_alive(first.keeper_pid))
+    monkeypatch.setattr(sockets, "borrow", lambda *_: None)
+    monkeypatch.setenv(MARKER, protocol.lease_id(door.port))
+    reply, keeper = stream.getresponse(), Keeper(door.port)
+    keeper.open(Setup(door.plan.door, "127.0.0.1", key_digest="new"), "a", is_revival=False)
+    assert (door.ask().status, door.ask("/invocations").status, b"[DONE]" in reply.read()) == (200, 401, True)
+    del keeper
+
+
+def test_a_door_that_cannot_open_leaves_nothing(door):
+    with socket.create_server(("127.0.0.1", door.port)), pytest.raises(Busy, match=f"in use by pid {os.getpid()}"):
+        door.open()
+    with pytest.raises(ConfigError, match=r"HAProxy 2\.6"):
+        door.open(command=("/bin/false",))
+    control.revive(door.plan, door.port, {})
+    assert protocol.ports() == []
