@@ -79,7 +79,7 @@ def peers(machine: Machine) -> None:
         kind: {name: median(times) * 1000 for name, times in by_name.items()} for kind, by_name in samples.items()
     }
     show("Status command", medians["status"], "ms", "supervisor", 0.8)
-    show("Command to engine process running", medians["start"], "ms", "supervisor", 0.5)
+    show("Command to engine process running", medians["start"], "ms", "supervisor", 0.4)
     # supervisord respawns at once or after a second, as a race in its loop falls, so it is no yardstick here.
     show("Engine killed to its successor running", medians["respawn"], "ms", "s6", 6)
     show(
