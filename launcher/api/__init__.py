@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from launcher import units
 from launcher.config.secrets import NOTIFY
 from launcher.errors import Busy, ConfigError, Finding, LaunchError, NotRunning, Say, ignore
+from launcher.notify import store
 from launcher.operate import overview, sources
 from launcher.operate.status import row_of
 from launcher.state import intent
@@ -76,7 +77,7 @@ def _reconciler(say: Say, progress: Progress, is_unattended: bool = False) -> "R
 
 
 def _info(name: str, is_new: bool = False) -> RunInfo:
-    return replace(row_of(overview.find(name)), is_new=is_new)
+    return replace(row_of(overview.find(name), store.failures()), is_new=is_new)
 
 
 def _request(source: "Source", name: str, verb: str, say: Say) -> "Request":
@@ -262,7 +263,10 @@ def release(name: str = "") -> Released:
 
 def status(name: str | None = None) -> tuple[RunInfo, ...]:
     """Return what is live or should be."""
-    return (_info(name),) if name else tuple(row_of(r) for r in overview.current())
+    if name:
+        return (_info(name),)
+    runs, failures = overview.current(), store.failures()
+    return tuple(row_of(run, failures) for run in runs)
 
 
 def runs(
@@ -270,7 +274,6 @@ def runs(
     until: str | None = None, limit: int = 50,
 ) -> tuple[Status, ...]:  # fmt: skip
     """Return runs, newest first; `limit=0` for all. Or the one that an id or a name stands for."""
-    from launcher.operate import overview
     from launcher.state.runs import find
 
     return (overview.live_status_of(find(run)),) if run else tuple(overview.listed(name, state, since, until, limit))

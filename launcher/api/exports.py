@@ -153,8 +153,6 @@ TARGETS = {"systemd": systemd, "cron": cron, "shell": shell, "slurm": slurm}
 
 
 def _key_from_the_shell(composition: "Composition") -> str:
-    from launcher.plan.model import CALLER
-
     plan, settings = composition.plan, composition.settings
     key = next((secret for secret in plan.secrets if secret.variable in ("API_KEY", plan.kind.api_key_variable)), None)
     if not key or key.origin == CALLER:

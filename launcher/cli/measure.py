@@ -12,7 +12,7 @@ from launcher import api
 from launcher.cli.options import AnyRoot, AnySite, AsJson, Gpus, Root, Sets, Site
 from launcher.cli.output import print_json, say, table
 from launcher.config import names
-from launcher.errors import ConfigError, Interrupted, LaunchError
+from launcher.errors import ConfigError, Interrupted, LaunchError, Say
 
 if TYPE_CHECKING:
     from launcher.sweep.report.model import Report
@@ -71,7 +71,7 @@ def sweep(
 
 
 @contextmanager
-def _interruptible(tell: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+def _interruptible(tell: Say) -> Iterator[Callable[[], None]]:
     """The first signal ends the sweep. None cuts the restore short, once the function that this gives is called."""
 
     def stop_interrupting() -> None:
@@ -92,7 +92,7 @@ def _interruptible(tell: Callable[[str], None]) -> Iterator[Callable[[], None]]:
             signal.signal(number, handler)
 
 
-def _print_cells(cells: "list[Cell]", as_json: bool, tell: Callable[[str], None]) -> None:
+def _print_cells(cells: "list[Cell]", as_json: bool, tell: Say) -> None:
     if as_json:
         print_json({"cells": cells})
     else:

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
@@ -14,7 +13,7 @@ from uv import find_uv_bin
 
 from launcher import storage, units
 from launcher.config.names import SHIPPED, Source, find_site
-from launcher.errors import ConfigError, LaunchError
+from launcher.errors import ConfigError, LaunchError, Say
 from launcher.plan.compose import compose
 from launcher.preflight.fetch import fetch
 
@@ -24,7 +23,7 @@ NEEDED_BYTES = 12 * 2**30
 _PLUGIN = Path(__file__).with_name("plugin")
 
 
-def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
+def install(folder: Path, free_bytes: int, say: Say) -> None:
     """Install the demo. This is safe to repeat, and to interrupt."""
     _install_engine(folder, free_bytes, say)
     composition = compose(Source("vllm", str(SHIPPED), find_site(SHIPPED, "demo")))
@@ -33,7 +32,7 @@ def install(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
     say(f"The demo is installed in {folder}. Next: launch D-kv6-async-pack --site demo")
 
 
-def _install_engine(folder: Path, free_bytes: int, say: Callable[[str], None]) -> None:
+def _install_engine(folder: Path, free_bytes: int, say: Say) -> None:
     """The stamp that marks it complete is written last."""
     stamp, python = folder / "installed", str(folder / "bin/python")
     wanted = storage.digest([VLLM, MODEL, *(path.read_text() for path in sorted(_PLUGIN.glob("*.*")))])

@@ -1,16 +1,15 @@
 """Taking and ending holds."""
 
 import time
-from collections.abc import Callable
 
-from launcher.errors import did_you_mean
+from launcher.errors import Say, did_you_mean
 from launcher.operate import doors, overview
 from launcher.operate.observe import observe
 from launcher.state import holds, intent, runs
 from launcher.state.holds import Hold
 
 
-def hold(name: str, reason: str, seconds: float | None, say: Callable[[str], None]) -> Hold:
+def hold(name: str, reason: str, seconds: float | None, say: Say) -> Hold:
     known = {*intent.names(), *map(overview.name_of, runs.unfinished())}
     if name and name not in known:
         say(f"warning: {name} has never run here.{did_you_mean(name, known)}")

@@ -3,12 +3,12 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from launcher.config.settings import COMMAND_LINE
-from launcher.errors import Findings, LaunchError, ignore
+from launcher.errors import Findings, LaunchError, Say, ignore
 from launcher.lifecycle import adoption, reservations
 from launcher.lifecycle.adoption import Credentials
 from launcher.lifecycle.request import Request
@@ -30,7 +30,7 @@ from launcher.storage import Json
 
 @dataclass
 class Reconciler:
-    say: Callable[[str], None] = ignore
+    say: Say = ignore
     progress: Progress = ignore
     is_unattended: bool = False  # then a supervisor that is found dead is worth a page
     credentials: dict[str, Credentials] = field(default_factory=dict)  # by run; secrets are never stored

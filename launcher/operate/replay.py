@@ -2,11 +2,10 @@
 
 import re
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, Say
 from launcher.host import gpus
 from launcher.lifecycle.request import Request
 from launcher.plan import weights
@@ -17,7 +16,7 @@ from launcher.state.runs import Run
 _MOST_TOLD = 40
 
 
-def prepared(text: str, name: str, is_strict: bool, say: Callable[[str], None]) -> Request:
+def prepared(text: str, name: str, is_strict: bool, say: Say) -> Request:
     run = runs.find(text)
     request, source = request_for(run, name), run.plan.source
     say(f"{request.plan.name}: the Plan of run {run.id}, from root {source.root}, site {source.site_name}")

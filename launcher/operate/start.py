@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.errors import Findings, LaunchError
+from launcher.errors import Findings, LaunchError, Say
 from launcher.host import gpus, ports
 from launcher.host.processes import Identity
 from launcher.lifecycle import adoption, reservations
@@ -93,7 +93,7 @@ def _hand_over(run: Run, request: Request, handed_on: dict[str, Credentials], wa
         raise
 
 
-def with_models(request: Request, say: Callable[[str], None]) -> Request:
+def with_models(request: Request, say: Say) -> Request:
     """Fetch the models, and pin the Plan to them."""
     try:
         return replace(request, plan=fetch(request.plan, request.secrets, say))
@@ -104,7 +104,7 @@ def with_models(request: Request, say: Callable[[str], None]) -> Request:
         return request
 
 
-def preflight_check(request: Request, say: Callable[[str], None], deep: bool) -> Request:
+def preflight_check(request: Request, say: Say, deep: bool) -> Request:
     """Let the engine build its whole configuration, and then have the model at hand."""
     if deep:
         say(f"Checking that {request.plan.name} will start, before anything is stopped.")

@@ -18,11 +18,13 @@ def gather(name: str | None) -> tuple[list[RunInfo], list[str]]:
     """Return the rows, and notes on what else on-call should know."""
     found, notes = list[RunInfo](), []
     try:
-        found = list(map(row_of, [overview.find(name)] if name else overview.current()))
+        runs = [overview.find(name)] if name else overview.current()
+        failures = store.failures()
+        found = [row_of(run, failures) for run in runs]
         notes += [f"hold: {hold}" for hold in holds.stored() if hold.stands and (not name or hold.name in (name, ""))]
         named = {row.name for row in found}
         notes += [f"warning: {why}" for other, why in intent.damage().items() if not name and other not in named]
-        undelivered = {other: why for other, why in store.failures().items() if other not in named}
+        undelivered = {other: why for other, why in failures.items() if other not in named}
         notes += [f"warning: {other}: {why}" for other, why in undelivered.items() if name in (None, other)]
     except NotRunning as absence:
         notes.append(str(absence))
@@ -45,14 +47,15 @@ def _lease_groups(row: RunInfo) -> list[str]:
     return groups
 
 
-def row_of(run: Run) -> RunInfo:
+def row_of(run: Run, failures: dict[str, str]) -> RunInfo:
+    """`failures` says, by name, why pages were not delivered. One reading of them serves all rows."""
     row = RunInfo.of(overview.live_status_of(run))
     if port := overview.door_port_of(run):
         row = _behind_the_door(run, port, row.name)
     hold = holds.covering(row.name)
     row = replace(
         row,
-        warnings=row.warnings | _warnings(run, row.name),
+        warnings=row.warnings | _warnings(run, row.name, failures.get(row.name)),
         hold={key: getattr(hold, key) for key in ("user", "reason", "since", "until")} if hold else None,
         serving=rows.is_serving(row.to_json()),
     )
@@ -64,7 +67,7 @@ def row_of(run: Run) -> RunInfo:
     return row
 
 
-def _warnings(run: Run, name: str) -> dict[str, str]:
+def _warnings(run: Run, name: str, undelivered: str | None) -> dict[str, str]:
     """Return those that no supervisor can know of."""
     found = {}
     try:
@@ -74,7 +77,7 @@ def _warnings(run: Run, name: str) -> dict[str, str]:
             found["intent"] = f"It should run, and has not been started: run `launch ensure {name}`."
     except (LaunchError, FileNotFoundError) as damage:
         found["damage"] = intent.damage().get(name) or f"{damage} `launch stop {name}` still works."
-    if undelivered := store.failures().get(name):
+    if undelivered:
         found["notify"] = f"{undelivered}. To test them: launch notify {name}"
     return found
 

@@ -1,9 +1,8 @@
 """Whether a hold keeps this run from restarting anything."""
 
 import asyncio
-from collections.abc import Callable
 
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, Say
 from launcher.state import holds
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
@@ -25,7 +24,7 @@ async def held(context: Context) -> str:
         return ""
 
 
-async def until_released(context: Context, tell: Callable[[str], None]) -> None:
+async def until_released(context: Context, tell: Say) -> None:
     while hold := await held(context):
         tell(f"not restarting while {hold}")
         await asyncio.sleep(HOLD_POLL)

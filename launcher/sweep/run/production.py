@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 from launcher import storage
 from launcher.engines.client import ProbeFailed
-from launcher.errors import Busy, ConfigError, Findings, LaunchError
+from launcher.errors import Busy, ConfigError, Findings, LaunchError, Say
 from launcher.host.processes import Identity, boot_id
 from launcher.lifecycle import adoption, reservations, waiting
 from launcher.lifecycle.request import Request
@@ -37,7 +37,7 @@ class ProductionPause:
         arms: list[Request],
         displace: bool,
         anywhere: bool,
-        say: Callable[[str], None],
+        say: Say,
         deep: bool = True,
     ) -> None:
         self._name, self._arms, self._say = name, arms, say
