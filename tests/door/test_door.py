@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from door_parts import OpenDoor, certificate, connect, needs_haproxy, read, send
-from harness import free_port, is_alive, until
+from harness import command_line, free_port, is_alive, until
 
 from launcher.door import control, history, protocol
 from launcher.door import keeper as sockets
@@ -34,7 +34,7 @@ def door(machine, monkeypatch):
     yield door
     control.close(door.port)
     assert (leases.live(), protocol.ports(), ports.is_free("127.0.0.1", door.port)) == ([], [], True)
-    assert all("streaming.py" in " ".join(p.cmdline()) for p in machine.processes() if p.pid != os.getpid())
+    assert all("streaming.py" in command_line(p) for p in machine.processes() if p.pid != os.getpid())
     log = history.log_path(door.port)
     assert not log.exists() or "Traceback" not in log.read_text()
 
@@ -166,7 +166,7 @@ def test_development_endpoints_and_keyless_invocations_do_not_pass(door, machine
     for path in ("/invocations", "/v1/completions"):
         assert door.ask(path, headers={"Authorization": f"Bearer {KEY}"}).status == 200
     stored = "".join(path.read_text() for path in machine.state.rglob("*") if path.is_file())
-    shown = " ".join(word for process in machine.processes() for word in process.cmdline())
+    shown = " ".join(machine.command_lines())
     assert KEY not in stored + shown and control.storage.digest(KEY.encode()) not in stored + shown
 
 

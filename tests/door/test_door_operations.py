@@ -7,7 +7,7 @@ import pytest
 from door_parts import certificate, connect, needs_haproxy, read, send
 from door_stories import CUT, Load, configure, engine_pid, play
 from fake_nodes import FakeNodes
-from harness import free_port, is_alive, until
+from harness import command_line, free_port, is_alive, until
 
 pytestmark = [needs_haproxy, pytest.mark.timeout(600)]
 
@@ -63,7 +63,7 @@ def test_a_hold_turns_waiting_into_a_quick_503_and_a_dead_door_comes_back(machin
 
     def kill_the_door():
         haproxy = machine.status()["door"]["pid"]
-        next(process for process in machine.processes() if "launcher.door.main" in process.cmdline()).kill()
+        next(process for process in machine.processes() if "launcher.door.main" in command_line(process)).kill()
         os.kill(haproxy, signal.SIGKILL)
         until(lambda: machine.status()["door"]["pid"] not in (None, haproxy))
 

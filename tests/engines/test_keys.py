@@ -39,7 +39,7 @@ def test_only_the_open_paths_answer_without_one_of_the_keys(machine, line):
             assert machine.post(path, url=url, headers=headers).status_code == 401
     assert {machine.fetch(url + path).status_code for path in ("/health", "/metrics", "/version")} == {200}
     assert {machine.word(headers=bearer(key)) for key in ("old-key", "new-key")} == {"token"}
-    assert not any("-key" in " ".join(process.cmdline()) for process in machine.processes())
+    assert not any("-key" in line for line in machine.command_lines())
     assert "old-key" not in everything_stored(machine)
 
 

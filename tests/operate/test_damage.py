@@ -48,7 +48,7 @@ def test_only_its_own_name_is_affected(machine, kind, text, is_supervised):
     for command in ("ensure", "up"):
         machine.launch(command, "a", code=None)
     assert is_alive(engine)
-    assert sum("serve" in process.cmdline() for process in machine.processes()) == 2
+    assert sum("serve" in line.split() for line in machine.command_lines()) == 2
     machine.launch("stop", "--all", "--now")
     assert machine.processes() == []
     if kind == "record":

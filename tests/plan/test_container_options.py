@@ -76,7 +76,7 @@ def test_sudo_keeps_the_key_and_missing_caches_are_made(machine):
     assert json.loads((machine.folder / "seen.json").read_text()) == {"modes": [0o600], "missing": []}
     assert (machine.folder / "hub").is_dir()
     assert (machine.folder / "home/.cache/huggingface").is_dir()
-    assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
+    assert not any("hunter2" in line for line in machine.command_lines())
     assert not any(b"hunter2" in path.read_bytes() for path in machine.state.rglob("*") if path.is_file())
 
 

@@ -64,7 +64,7 @@ def test_start_overlay_crash_restart_and_stop(machine, podman):
     machine.launch("a")
     key = {"Authorization": "Bearer hunter2-key"}
     assert (machine.word(headers=key), machine.facts()["env"]["ODD"]) == ("patched", 'a "b" $c')
-    assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
+    assert not any("hunter2" in line for line in machine.command_lines())
     assert machine.post("/tokenize").status_code == 401
     ours = podman("ps", "--quiet", "--filter", "label=launch.run").strip()
     assert podman("inspect", "--format", "{{.HostConfig.LogConfig.Type}}", ours).strip() == "none"

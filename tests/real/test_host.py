@@ -77,7 +77,7 @@ def test_the_cron_daemon_runs_an_export(machine):
         daemon.kill()
         daemon.wait()
     assert machine.facts()["env"]["ODD"] == awkward
-    until(lambda: not any("ensure" in process.cmdline() for process in machine.processes()))
+    until(lambda: not any("ensure" in line.split() for line in machine.command_lines()))
 
 
 def test_a_full_disk(machine):

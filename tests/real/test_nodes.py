@@ -26,7 +26,7 @@ def test_ranks_get_their_values_byte_for_byte_and_restart_as_one(machine, nodes)
     assert "rank1 on node1: was killed" in machine.launch("runs", RUN).stdout
     assert "rank1 | Resolved architecture" in machine.launch("logs").stdout
     machine.launch("restart")
-    assert not any("hunter2" in " ".join(process.cmdline()) for process in machine.processes())
+    assert not any("hunter2" in line for line in machine.command_lines())
     machine.launch("stop")
     assert not any(b"hunter2" in path.read_bytes() for path in machine.state.rglob("*") if path.is_file())
 

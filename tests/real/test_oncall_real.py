@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 import pytest
-from harness import REPO, until
+from harness import REPO, command_line, until
 from pager import Pager
 
 
@@ -19,12 +19,12 @@ def test_a_killed_core_is_one_page_and_one_recovery_and_the_incident_names_the_s
         until(lambda: "launch-probe" in demo.launch("logs", "--probes").stdout)
         assert not re.search(r'(/metrics|launch-probe) HTTP/1.1" 200', demo.launch("logs").stdout)
         family = psutil.Process(demo.pid(name=name)).children(recursive=True)
-        (core,) = (process for process in family if "EngineCore" in " ".join(process.cmdline()))
+        (core,) = (process for process in family if "EngineCore" in command_line(process))
         os.kill(core.pid, signal.SIGKILL)
         until(lambda: len(pager.heard) == 2, timeout=900)
         account = demo.launch("incident").stdout
         demo.launch("stop", "--now")
-    assert [process.cmdline() for process in demo.processes()] == []
+    assert demo.command_lines() == []
     assert pager.told() == ["crashed", "has recovered"]
     assert "signal 9" in pager.heard[0]["message"]
     assert "signal 9" in account.partition("## First cause")[2].partition("##")[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import LAUNCH, free_port, until
+from harness import LAUNCH, command_line, free_port, until
 
 UNIT = "launch-a.service"
 BOOT = """\
@@ -65,11 +65,11 @@ def inside_and_outside(systemctl):
     """The command lines of all processes but systemd, by whether they are in the unit's control group."""
     found = {True: [], False: []}
     namespace = os.readlink(f"/proc/{systemctl.init.pid}/ns/pid")
-    for process in psutil.process_iter(["cmdline"]):
+    for process in psutil.process_iter():
         with suppress(OSError):
             if process != systemctl.init and os.readlink(f"/proc/{process.pid}/ns/pid") == namespace:
-                found[UNIT in Path(f"/proc/{process.pid}/cgroup").read_text()].append(" ".join(process.info["cmdline"]))
-    return found[True], list(filter(None, found[False]))
+                found[UNIT in Path(f"/proc/{process.pid}/cgroup").read_text()].append(command_line(process))
+    return list(filter(None, found[True])), list(filter(None, found[False]))
 
 
 @pytest.mark.parametrize("door", [0, 1])

@@ -202,7 +202,7 @@ def test_secrets_reach_the_engine_and_nothing_else(machine):
         "hunter2-set",
     ]
     assert "other settings" in machine.launch(*options, env=env | {"HF_TOKEN": "rotated"}, code=75).stderr
-    command_lines = [" ".join(process.cmdline()) for process in machine.processes()]
+    command_lines = machine.command_lines()
     results += [machine.launch(*line.split(), env=env) for line in ("runs a --json", "logs", "export shell a", "stop")]
     stored = [path.read_text() for path in machine.state.rglob("*") if path.is_file()]
     for text in (*stored, *command_lines, *(result.stdout + result.stderr for result in results)):

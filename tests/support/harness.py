@@ -81,6 +81,14 @@ def is_alive(pid):
         return False
 
 
+def command_line(process):
+    """Empty for a process that has ended since it was listed."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
+
+
 class Machine:
     def __init__(self, folder, forks=False):
         """With `forks`, `launch` spares most commands their imports. `begin` always starts a new interpreter."""
@@ -210,6 +218,9 @@ class Machine:
                 if is_core or process.environ().get("TEST_MACHINE") == str(self.folder):
                     found.append(process)
         return found
+
+    def command_lines(self):
+        return list(filter(None, map(command_line, self.processes())))
 
     def power_cut(self):
         for number in (signal.SIGSTOP, signal.SIGKILL):
