@@ -20,7 +20,7 @@ from launcher.errors import Busy, Damaged, LaunchError
 FORMAT = 1
 Json = dict[str, Any]
 T = TypeVar("T")
-_QUIET_WAIT = 2  # for a lock; longer than anybody holds one who is not stuck
+_QUIET_WAIT = 2  # Only a process that is stuck holds a lock for longer.
 
 
 def state_dir() -> Path:

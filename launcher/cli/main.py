@@ -31,7 +31,8 @@ def _run(arguments: list[str]) -> int:
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # as the files are, in any locale
+        # Output is encoded as the files are, in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         try:
             code = _run(sys.argv[1:])

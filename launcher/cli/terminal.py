@@ -64,7 +64,7 @@ class Terminal:
 
 
 def announce_start(terminal: Terminal, run: api.RunInfo) -> None:
-    if run.state is State.STOPPED:  # as a run in the foreground ends
+    if run.state is State.STOPPED:  # A run in the foreground ends this way.
         return
     if not run.is_new:
         print(f"{run.name} is already running, unchanged.", flush=True)

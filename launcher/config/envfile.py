@@ -26,7 +26,7 @@ class Statement:
     value: Value
     appends: bool
     line: int
-    span: tuple[int, int]  # of the value in the text, for redaction
+    span: tuple[int, int]  # Redaction needs to know where the value is in the text.
 
 
 def read_bytes(path: Path) -> bytes:
@@ -81,7 +81,7 @@ def _statement(text: str, start: int, line: int) -> tuple[Statement, int]:
         raise Unsupported("this line: it is not KEY=VALUE, with a key of letters, digits and _")
     parser = ValueParser(text, head.end())
     value = parser.parse()
-    if head[2] and text[head.end() : head.end() + 1] in (" ", "\t"):  # `ARGS += more` means a new word
+    if head[2] and text[head.end() : head.end() + 1] in (" ", "\t"):  # `ARGS += more` means a new word.
         value = Value((" ", *value.parts), has_bare_spaces=True)
     end = min(parser.at, len(text))
     return Statement(head[1], value, bool(head[2]), line, (head.end(), end)), end

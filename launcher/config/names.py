@@ -20,7 +20,7 @@ class Source:
     site: str = ""  # This is the site's file; empty where there is none.
     sets: tuple[str, ...] = ()
     without: tuple[str, ...] = ()  # Profiles to leave out, also where LAUNCH_USE brings them in.
-    secret_sets: tuple[str, ...] = ()  # keys among `sets` whose values were made from a secret
+    secret_sets: tuple[str, ...] = ()  # The values of these keys in `sets` were made from a secret.
 
     @property
     def site_name(self) -> str:

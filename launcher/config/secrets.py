@@ -32,7 +32,7 @@ URL_PASSWORD = re.compile(r"(?<=://)(?<!rdma://)[^/\s:@]*:[^/\s@]+(?=@)")
 
 
 def is_secret(key: str) -> bool:
-    if "__" in key:  # a member of a JSON flag
+    if "__" in key:  # The key names a member of a JSON flag.
         return bool(SECRET_MEMBER.search(key.rpartition("__")[2]))
     return key == NOTIFY or (bool(_SECRET_NAME.search(key)) and not key.startswith("FLAG_"))
 

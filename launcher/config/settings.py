@@ -17,9 +17,9 @@ from launcher.storage import digest
 T = TypeVar("T")
 Default = TypeVar("Default")
 MAX_DEPTH = 32
-MAX_APPLICATIONS = 1000  # files that each use another twice would otherwise take for ever
-MAX_TOTAL_BYTES = 32 * 2**20  # of all expanded values, since the overridden ones are kept too
-_BYTES_A_READ = 16  # in a chain of references, each value lists all that came before it
+MAX_APPLICATIONS = 1000  # Files that each use another twice would otherwise take for ever.
+MAX_TOTAL_BYTES = 32 * 2**20  # This bounds all expanded values together, since the overridden ones are kept too.
+_BYTES_A_READ = 16  # In a chain of references, each value lists all that came before it.
 COMMAND_LINE = "--set"
 _SAMPLING = "OVERRIDE_GENERATION_CONFIG"
 _NEVER_FROM_CALLER = ("LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "EXTRA_ARGS")
@@ -34,7 +34,7 @@ class Assignment:
     line: int
     where: str
     order: int
-    reads: frozenset[str] = frozenset()  # every variable that went into it, directly or not
+    reads: frozenset[str] = frozenset()  # These variables went into the value, directly or not.
     appends: bool = False
     removes: bool = False
     span: tuple[int, int] = (0, 0)
@@ -61,7 +61,7 @@ class Settings:
         self._without: tuple[str, ...] = ()
         self._secret_sets: tuple[str, ...] = ()
         self._left_out: Path | None = None
-        self._users: dict[Path, set[str]] = {}  # for each file, those whose LAUNCH_USE names it
+        self._users: dict[Path, set[str]] = {}  # Each file maps to the files whose LAUNCH_USE names it.
         self._applications = 0
         self._total_bytes = 0
 

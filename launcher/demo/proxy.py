@@ -10,7 +10,7 @@ import statistics
 from urllib.parse import urlsplit
 
 LONGEST_MATCH = 4
-GUESS_EVERY = 8  # so that the draft counters keep moving on text that never repeats
+GUESS_EVERY = 8  # A guess keeps the draft counters moving on text that never repeats.
 
 
 def draft(context: list[int], depth: int) -> list[int]:

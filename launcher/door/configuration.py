@@ -18,7 +18,7 @@ from launcher.plan.model import Door
 _TEMPLATE = Template(Path(__file__).with_name("haproxy.cfg").read_text())
 SCRIPT = Path(__file__).with_name("hold.lua").read_text()
 
-REPLAYABLE_BYTES = 2**20  # HAProxy copies a whole buffer for every request, so a larger one costs them all
+REPLAYABLE_BYTES = 2**20  # HAProxy copies a whole buffer for every request, so a larger one slows them all.
 _MOST_CLIENTS, _FILES_A_CLIENT, _SPARE_FILES = 8192, 4, 400
 _MOST_THREADS = 4
 _RETRY_AFTER = 5

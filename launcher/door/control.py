@@ -41,10 +41,10 @@ def _setup(plan: "Plan", secrets: Mapping[str, str]) -> "Setup":
         pem = "\n".join(Path(path).read_text("latin-1") for path in (plan.door.certificate, plan.door.key_file) if path)
     except OSError as error:
         raise ConfigError(f"The door cannot read {error.filename}: {error.strerror}.") from None
-    if guard.checks_keys(plan):  # the engine checks every request itself
+    if guard.checks_keys(plan):  # The engine checks every request itself.
         return Setup(plan.door, plan.host, pem)
     key = plan.api_key(dict.fromkeys((secret.key for secret in plan.secrets), "") | dict(secrets))
-    unknown = "unknown" if plan.has_api_key else ""  # a key that was not found again lets nobody in
+    unknown = "unknown" if plan.has_api_key else ""  # A key that was not found again lets nobody in.
     return Setup(plan.door, plan.host, pem, storage.digest(os.fsencode(key)) if key else unknown)
 
 
@@ -128,7 +128,7 @@ def close(port: int) -> None:
     from launcher.host import leases
 
     with ExitStack() as lock:
-        with suppress(OSError):  # so that no supervisor revives it meanwhile
+        with suppress(OSError):  # This keeps a supervisor from reviving the door meanwhile.
             lock.enter_context(storage.locked(folder(port), patience=_PATIENCE))
         _ask(port, "close", timeout=5)
         processes.kill_family(lease_id(port))

@@ -17,7 +17,7 @@ from launcher.errors import ConfigError
 from launcher.host import processes, unix_sockets
 from launcher.host.processes import Identity
 
-_PATIENCE = 10  # one that is silent for this long is frozen
+_PATIENCE = 10  # An HAProxy that is silent for this long is frozen.
 _PROMPT = b"\n> "
 _ADMIN = "admin.sock"
 # Without these, glibc frees the large buffers after each burst, and the next pays for the page faults.
@@ -80,7 +80,7 @@ class Haproxy:
             child.wait()
             raise ConfigError(_why_not(setup, listener.getsockname()[1])) from None
         draft.replace(folder / _ADMIN)
-        with suppress(OSError):  # for people to read
+        with suppress(OSError):  # The copy is only for people to read.
             storage.write_text(folder / "haproxy.cfg", text, durable=False)
         return started
 

@@ -17,7 +17,7 @@ _LARGEST_FILE = 2**22
 @dataclass(frozen=True)
 class Requests:
     waited: int = 0
-    waited_seconds: float = 0  # of all together
+    waited_seconds: float = 0  # This is the sum over all requests.
     longest_wait: float = 0
     failed: int = 0
 

@@ -95,8 +95,8 @@ class Keeper:
 
     def _start(self, setup: Setup) -> None:
         old, listener = self.current, self._listener
-        if old and not listener:  # adopted without its socket: the port is closed for a moment
-            ports.is_free(setup.host, self.port)  # raises for an address that is not this machine's
+        if old and not listener:  # HAProxy was adopted without its socket, so the port is closed for a moment.
+            ports.is_free(setup.host, self.port)  # This raises for an address that is not this machine's.
             self._retire(old)
             _wait_until(lambda: ports.is_free(setup.host, self.port))
         if not listener:

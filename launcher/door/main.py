@@ -21,7 +21,7 @@ from launcher.host import leases, unix_sockets
 from launcher.storage import Json
 
 _TICK = 1.0
-_QUICK_TICK = 0.2  # while nothing serves; also the pause between starts of an HAProxy that keeps dying
+_QUICK_TICK = 0.2  # This applies while nothing serves, and between the starts of an HAProxy that keeps dying.
 _UNUSED_SECONDS = 30  # This is its starter died before it said what to run.
 
 
@@ -29,7 +29,7 @@ def answer(keeper: Keeper, request: Json) -> Json:
     reply: Json = {}
     match request["do"]:
         case "open":
-            keeper.sample()  # notices a dead HAProxy
+            keeper.sample()  # Sampling also notices a dead HAProxy.
             keeper.open(storage.decode(Setup, request["setup"]), request["name"], request["is_revival"])
         case "steer":
             server = storage.decode(Server, request["server"])

@@ -18,7 +18,7 @@ SOCKET, REFUSING = "keeper.sock", "refusing"
 class View:
     """The counters are since the door opened."""
 
-    pid: int  # HAProxy's
+    pid: int  # This is HAProxy's pid, not the keeper's.
     keeper_pid: int
     waiting: int = 0
     waited: int = 0

@@ -14,7 +14,7 @@ _USUAL_FRACTION = 0.9
 @dataclass(frozen=True)
 class Flag:
     name: str
-    type: str = "text"  # or bool, int, size, float, json, json-or-text
+    type: str = "text"  # The others are bool, int, size, float, json and json-or-text.
     many: bool = False
     repeats: bool = False
     optional_value: bool = False

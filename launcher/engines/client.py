@@ -15,7 +15,7 @@ from launcher.engines.metrics import Metrics, Ranks
 from launcher.engines.probes import Answer, Probe
 
 LARGEST_REPLY = 32 * 2**20
-_OURS = "?launch-probe"  # tells our requests from users' in the engine's log
+_OURS = "?launch-probe"  # This tells our requests from users' in the engine's log.
 _REFUSED = (400, 404, 405, 422, 501)
 _NO_SUCH_TASK = re.compile(r"does not support|\"detail\": ?\"Not Found\"")
 _NAN = re.compile(r"not JSON compliant")
@@ -80,7 +80,7 @@ class EngineClient:
             {engine.guard.control_header: control_key} if engine.guard and control_key else {}
         )
         self._sleep_paths = list(engine.sleep.state_paths if engine.sleep else ())
-        self.kind: Probe | None = None  # known after the first answer
+        self.kind: Probe | None = None  # The first answer settles the kind.
 
     @property
     def embeds(self) -> bool:

@@ -18,7 +18,7 @@ class Diagnosis:
     advice: str = ""
     keys: tuple[str, ...] = ()  # This is the settings that bear on it.
     may_pass: bool = False
-    is_error: bool = True  # or else merely the log's last line
+    is_error: bool = True  # Otherwise the cause is merely the log's last line.
 
 
 KILLED = Diagnosis(

@@ -17,8 +17,8 @@ class Installation:
     fingerprint: str = ""
     image_id: str = ""
     catalogue: Json | None = None
-    mentioned: tuple[str, ...] = ()  # variables named in its source
-    edited: tuple[str, ...] = ()  # files that differ from their wheel's RECORD
+    mentioned: tuple[str, ...] = ()  # The engine's source names these variables.
+    edited: tuple[str, ...] = ()  # These files differ from their wheel's RECORD.
     problem: str = ""
     search_path: tuple[str, ...] = ()
     signature: str = ""

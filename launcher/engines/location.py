@@ -21,7 +21,7 @@ from launcher.host.containers import Container
 from launcher.host.ssh import Link
 from launcher.storage import Json
 
-_CLIENT_FAILED = 125  # of `docker run`: it says nothing of the image, and costs no time
+_CLIENT_FAILED = 125  # This exit code of `docker run` says nothing of the image, and asking again costs no time.
 _FAILURE_KEPT = 24 * 3600  # Its cause may pass, as a shortage of memory does.
 _PYTHON = re.compile(r"python[\d.]*$")
 _SHEBANG = re.compile(rb"""#! ?(?:/bin/sh\n'''exec' ['"]?|/usr/bin/env +)?([^'"\n]*?python[\d.]*)['"\s]""")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from prometheus_client.samples import Sample
 
 Metrics = dict[str, float]
-Ranks = dict[str, Metrics]  # for each data-parallel rank, in order
+Ranks = dict[str, Metrics]  # The keys are the data-parallel ranks, in order.
 RECENT = 60.0
 _NOT_SUMMED = {"kv_usage": max, "awake": min}
 _LONGEST_LINE = 4096
@@ -32,7 +32,7 @@ def parse(engine: Engine, text: str) -> Ranks:
         rank: {ours: _combine(ours, found[theirs]) for theirs, ours in names if theirs in found}
         for rank, found in sorted(values.items(), key=lambda item: (len(item[0]), item[0]))
     }
-    if len(ranks) > 1 and "" in ranks:  # the server's own
+    if len(ranks) > 1 and "" in ranks:  # Metrics without a rank are the server's own.
         shared = ranks.pop("")
         next(iter(ranks.values())).update(shared)
     return ranks

@@ -8,7 +8,7 @@ from typing import Any
 
 SAMPLE_PROMPT, SAMPLE_TOKENS = "Count on: one, two, three,", 8
 _REPETITION = re.compile(r"(.{1,20}?)\1{5,}")
-_VARIED = 4  # distinct tokens in a sample, which no near tie turns into one token throughout
+_VARIED = 4  # No near tie turns a sample with this many distinct tokens into one token throughout.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _silence() -> bytes:
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
 TEXT = Probe("/v1/completions", "choices", {"prompt": "One, two,", **_ONE_TOKEN})
 EMBEDDING = Probe("/v1/embeddings", "embedding", {"input": "Hello"})
-HEALTH = Probe("/health", "")  # for a kind that we do not know
+HEALTH = Probe("/health", "")  # This is for a kind of model that we do not know.
 # Tried in this order.
 KINDS = (
     TEXT,
@@ -56,7 +56,7 @@ KINDS = (
     Probe("/classify", "probs", {"input": "Hello"}),
     Probe("/pooling", "data", {"input": "Hello"}),
     Probe("/v1/audio/transcriptions", "text", {"max_completion_tokens": 1}, {"file": ("silence.wav", _silence())}),
-    Probe(TEXT.path, TEXT.result, {"prompt": [1, 2], **_ONE_TOKEN}),  # an engine without a tokenizer
+    Probe(TEXT.path, TEXT.result, {"prompt": [1, 2], **_ONE_TOKEN}),  # An engine without a tokenizer takes only ids.
 )
 
 

@@ -25,7 +25,7 @@ class Container:
     image: str
     image_id: str = ""  # This is what runs, so that a moved tag changes no restart.
     args: tuple[str, ...] = ()
-    mounts: tuple[str, ...] = ()  # `-v` values
+    mounts: tuple[str, ...] = ()  # Each is a value for `-v`.
 
     @property
     def has_own_network(self) -> bool:
@@ -57,7 +57,7 @@ class Container:
         return list(map(Path, points))
 
     def _own_args(self) -> list[str]:
-        return [arg.replace("$HOME", os.path.expanduser("~")) for arg in self.args]  # `\$HOME` is each node's own
+        return [arg.replace("$HOME", os.path.expanduser("~")) for arg in self.args]  # `\$HOME` is each node's own.
 
     def identify(self) -> str:
         image = self.image_id or self.image
@@ -132,7 +132,7 @@ class Container:
         if found := self._labelled(label):
             found -= {container for other in spare() for container in self._labelled(other)}
         if found:
-            commands.run([*self.command, "kill", *found])  # podman's `rm -f` would wait ten seconds first
+            commands.run([*self.command, "kill", *found])  # podman's `rm -f` would wait ten seconds first.
             removal = commands.run([*self.command, "rm", "--force", *found])
             if removal.returncode and (left := found & self._labelled(label)):
                 raise Busy(f"container {min(left)} cannot be removed: {commands.complaint(removal)}")

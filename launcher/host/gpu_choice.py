@@ -15,8 +15,8 @@ _SAME_FREE = 2**30  # Cards within this much free memory count as equally free.
 @dataclass(frozen=True)
 class GpuRequest:
     count: int = 0
-    named: tuple[str, ...] = ()  # indices or UUIDs; none means any
-    optional: bool = False  # plain `auto`: a machine without NVIDIA GPUs gives none
+    named: tuple[str, ...] = ()  # These are indices or UUIDs. With none, any GPU will do.
+    optional: bool = False  # Plain `auto` accepts a machine without NVIDIA GPUs.
 
     @classmethod
     def parse(cls, text: str, needed: int) -> "GpuRequest":

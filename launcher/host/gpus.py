@@ -19,7 +19,7 @@ class Gpu:
     name: str
     total: int | None = None
     free: int | None = None
-    pids: tuple[int, ...] = ()  # for display only: they may be another namespace's
+    pids: tuple[int, ...] = ()  # These are only displayed, since they may be another namespace's.
     cpus: tuple[int, ...] = ()
     unified: bool = False
     unusable: str = ""

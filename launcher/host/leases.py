@@ -25,8 +25,9 @@ class Lease:
     share: float | None = None  # This is the memory fraction of a run that shares its GPUs.
     holders: tuple[Identity, ...] = ()  # The supervisor comes first, and stops its run on SIGTERM.
     loading: bool = False
-    is_reservation: bool = False  # keeps a displaced run's place; it yields only to the process that holds it
-    kept_until: float = 0  # bridges the gap while a run's part on this node restarts
+    # A reservation keeps a displaced run's place, and yields only to the process that holds it.
+    is_reservation: bool = False
+    kept_until: float = 0  # The lease lasts through the gap in which a node run restarts.
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
     boot: str = field(default_factory=boot_id)

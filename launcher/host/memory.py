@@ -37,7 +37,7 @@ def _of_control_groups(pid: int | str) -> Iterator[Memory]:
             _, controllers, group = line.split(":", 2)
             if not controllers:
                 yield from _along(_CGROUPS, group, "memory.max", "memory.current", "")
-            elif "memory" in controllers.split(","):  # version 1
+            elif "memory" in controllers.split(","):  # This is a control group of version 1.
                 yield from _along(
                     _CGROUPS / "memory", group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
                 )

@@ -20,7 +20,7 @@ from launcher.host import unix_sockets
 
 _PATIENCE = 5  # A suspended owner must not hold up a start.
 _YES = b"y"
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_CREDENTIALS = struct.Struct("3i")  # The fields are pid, uid and gid.
 
 
 def _folder() -> Path:

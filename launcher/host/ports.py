@@ -17,7 +17,7 @@ AUTO_PORTS = "LAUNCH_AUTO_PORTS"
 # Linux gives any connection, and any bind to port 0, a port of 32768-60999, even one that an engine is about to bind.
 _ABOVE_EPHEMERAL = "61000-65535"
 _LISTENING, _ROW_BYTES = "0A", 150
-_CONNECTED = ("01", "03")  # established, or about to be
+_CONNECTED = ("01", "03")  # A connection in these states is established, or about to be.
 
 
 def is_loopback(host: str) -> bool:

@@ -17,7 +17,8 @@ MARKER = "LAUNCH_PROCESS"
 _KILL_PATIENCE = 10  # A process that is stuck in the GPU driver survives SIGKILL.
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
-_older: dict[int, set[tuple[int, int]]] = {}  # by start time, the pids and inodes of the processes from before it
+# A start time maps to the pids and inodes of the processes from before it.
+_older: dict[int, set[tuple[int, int]]] = {}
 
 
 class Stat(NamedTuple):
@@ -137,7 +138,7 @@ def family(
     members = {identity.pid for identity in known if identity.stat()}
     for entry in everything:
         if entry.pid in members or entry.ended:
-            continue  # reading the environment of a process that is stuck in the GPU driver can hang
+            continue  # Reading the environment of a process that is stuck in the GPU driver can hang.
         carried = environment(entry.pid).get(MARKER, "")
         is_orphan = entry.parent == own and entry.group != os.getpgrp() and not carried
         is_marked = carried == marker or (marker.endswith("/") and carried.startswith(marker))

@@ -13,7 +13,7 @@ from launcher import __version__, storage
 from launcher.errors import BY_CODE, Busy, ConfigError, Say
 from launcher.host import commands
 
-REPLY = "launch-reply "  # sets our lines apart from whatever a login script prints
+REPLY = "launch-reply "  # This sets our lines apart from whatever a login script prints.
 CUT_SHORT = "the connection broke in the middle of a reply"
 _KILLED = 128  # From here on, an exit code stands for a signal or for ssh's own failure.
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")

@@ -15,9 +15,9 @@ ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 @dataclass(frozen=True)
 class Image:
     name: str
-    options: tuple[str, ...] = ()  # of `docker run`, those that the launcher does not decide itself
-    ports: tuple[str, ...] = ()  # [[address:]outer:]inner
-    mounts: Mapping[str, str] = field(default_factory=dict)  # inner path: outer path
+    options: tuple[str, ...] = ()  # These are the options of `docker run` that the launcher does not decide itself.
+    ports: tuple[str, ...] = ()  # Each has the form [[address:]outer:]inner.
+    mounts: Mapping[str, str] = field(default_factory=dict)  # An inner path maps to its outer path.
     on_host_network: bool = False
 
     def outside(self, path: str) -> str:
@@ -32,18 +32,19 @@ class Image:
 class Command:
     words: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
-    removed: tuple[str, ...] = ()  # variables that it is not to inherit
+    removed: tuple[str, ...] = ()  # The command must not inherit these variables.
     folder: str = "/"
     name: str = ""  # This is what --service calls it.
     environment: str = ""  # This is the folder of the virtual or conda environment that is active.
     prefix: tuple[str, ...] = ()  # This is a wrapper that has to stay in front, such as `numactl …`.
     image: Image | None = None
-    settings: Mapping[str, str] = field(default_factory=dict)  # LAUNCH_* keys
-    notes: tuple[str, ...] = ()  # on what was left out
-    helpers: frozenset[str] = frozenset()  # variables that a script read itself
-    assigned: Mapping[str, str] = field(default_factory=dict)  # all that it set, so that its secrets are known
+    settings: Mapping[str, str] = field(default_factory=dict)  # The keys are LAUNCH_* settings.
+    notes: tuple[str, ...] = ()  # The notes say what was left out.
+    helpers: frozenset[str] = frozenset()  # A script read these variables itself.
+    # All that the script set is kept, so that its secrets are known.
+    assigned: Mapping[str, str] = field(default_factory=dict)
     stdin: str = ""
-    written: Mapping[str, str] = field(default_factory=dict)  # the files that a script would have written by now
+    written: Mapping[str, str] = field(default_factory=dict)  # A script would have written these files by now.
     scripts: tuple[str, ...] = ()  # These are those that led here.
 
     @property
@@ -73,7 +74,7 @@ class Command:
 class Server:
     engine: str
     program: tuple[str, ...]  # This is what stands before `serve`.
-    arguments: tuple[str, ...] | None  # None where an image makes its own out of variables
+    arguments: tuple[str, ...] | None  # They are None where an image makes its own out of variables.
     command: Command
 
 

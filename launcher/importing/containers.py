@@ -58,7 +58,8 @@ def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
     """Take them off the front of the words."""
     while words and (words[0].startswith("-") or (words[1:] and deferred.is_unset(words[0]) and _is_hole(words))):
         word = words.pop(0)
-        if re.match(r"-[a-z][^=]", word) and not _SWITCHES.fullmatch(word):  # -p8000:8000, or -itp 8000:8000
+        # Short options may be joined, as in -p8000:8000 or -itp 8000:8000.
+        if re.match(r"-[a-z][^=]", word) and not _SWITCHES.fullmatch(word):
             word = re.sub(r"^-[dit]*(.)(.*)", lambda found: f"-{found[1]}={found[2]}".rstrip("="), word)
         option, equals, value = word.partition("=")
         takes_next = (

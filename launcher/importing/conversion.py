@@ -130,7 +130,7 @@ def _add_container(result: Imported, image: Image, engine: str) -> None:
         for parts in published
         if parts[-1] != inner
     ]
-    if address[1:] and not image.on_host_network:  # no port mapping guards the engine any more
+    if address[1:] and not image.on_host_network:  # No port mapping guards the engine any more.
         result.set("HOST", address[1].strip("[]"))
     elif ENGINES[engine].listens_everywhere and "HOST" not in result.keys and (outer or image.on_host_network):
         result.remarks.append(_ONLY_LOCAL)

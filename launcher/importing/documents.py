@@ -33,7 +33,7 @@ def load(text: str, label: str) -> list[Any]:
     try:
         _count(list(yaml.compose_all(text, _Loader)), label)
         return [document for document in yaml.load_all(text, _Loader) if document is not None] or [{}]
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+    except yaml.MarkedYAMLError as error:  # The error's own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{label}:{line}: not YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError):

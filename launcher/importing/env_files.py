@@ -21,15 +21,15 @@ from launcher.importing.shell.state import Ended, Trace
 from launcher.importing.shell.syntax import NotShell
 
 _REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?[-+?])((?:[^${}]|\{[^${}]*\})*))?\})")
-_DOLLAR = "\ufdd4"  # one that is not to be expanded
+_DOLLAR = "\ufdd4"  # This stands for a dollar sign that must not be expanded.
 _UNQUOTED = re.compile(r"""(?m)^(\w+=)([^\s("'#][^\n"]*?)(?= +#| *$)""")
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    changed: dict[str, str]  # by the last file
+    changed: dict[str, str]  # The last file changed these.
     everything: dict[str, str]
-    trace: Trace  # of the last file
+    trace: Trace  # Only the last file is traced.
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:

@@ -36,7 +36,7 @@ _REFUSED = {
     r"(?m)^\[Container\]$": "a Quadlet. Import the unit that `systemctl cat` prints for it",
     r"\A\s*\[\[?[\w.:\"-]+\]\]?\s*\n": "an INI or TOML file. Import the command in it",
 }
-_NO_BREAK_SPACE = "\u00a0"  # comes with text that is copied from a page
+_NO_BREAK_SPACE = "\u00a0"  # Text that is copied from a web page often has these.
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*"|(- +)?["']?[\w.-]+["']? *:(\s|$))""")
 
 
@@ -164,7 +164,7 @@ def _from_shell(text: str, request: Request) -> Imported:
         found = []
     if found and (is_script or trace.started or not trace.assigned):
         return chosen(found, request)
-    for written, content in trace.written.items():  # an installer's here-document
+    for written, content in trace.written.items():  # An installer may write the real file from a here-document.
         if written.endswith((".service", ".yaml", ".yml")) and trace.started:
             return _import(content, replace(request, path=Path(written)))
     result = None if is_script and any(map(_may_start_something, trace.started)) else _from_env_file(text, request)

@@ -26,7 +26,7 @@ _SECRET_VALUE = re.compile(
     r'|"\w*(key|token|secret|password)":\s*"(?!<)'
 )
 _KEY_OF_A_TABLE = re.compile("(MODEL|PROFILE|PRESET|CONFIG|CACHE)_KEY$")
-_INDISPENSABLE = ("MODEL", "LAUNCH_IMAGE")  # without these, the site's would be taken in silence
+_INDISPENSABLE = ("MODEL", "LAUNCH_IMAGE")  # Without these, the site's would be taken in silence.
 _REQUIRED = (*_INDISPENSABLE, "LAUNCH_ENGINE_CMD")
 _ADDED_TO_THE_SITES = ("LAUNCH_CONTAINER_ARGS",)
 _OURS = ("_", "LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "ENV_")
@@ -48,7 +48,7 @@ class Imported:
     keys: dict[str, str] = field(default_factory=dict)
     builds_on: str = ""
     left_out: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)  # on what was carried over, but not as it stood
+    remarks: list[str] = field(default_factory=list)  # Remarks are on what was carried over, but not as it stood.
     hidden: list[str] = field(default_factory=list)  # This is the secrets' values.
 
     def is_secret(self, key: str, value: str) -> bool:

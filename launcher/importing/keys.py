@@ -42,7 +42,7 @@ def add_keys(
         result.builds_on = "A"
     names = [name for name in changed if name != "PROD_KV_BYTES" or not changed.get("KV_BYTES_OVERRIDE")]
     meant, claims = matching.match({name: changed[name] for name in names}, helpers, result.catalogue)
-    for name in sorted(names, key=lambda name: name.startswith("EXP_")):  # an experiment's own values win
+    for name in sorted(names, key=lambda name: name.startswith("EXP_")):  # An experiment's own values win.
         try:
             if not _add_old(result, name, changed[name], everything):
                 _add(result, name, changed[name], meant[name], claims, name in helpers)
@@ -114,11 +114,12 @@ def _set(result: Imported, key: str, value: str) -> None:
         words = split_words(value)
         result.add_arguments(list(server[2]) if words and (server := wrappers.server_at(tuple(words))) else words)
     elif key == "LAUNCH_CONTAINER_ARGS":
-        for variable, content in _VARIABLE_OPTION.findall(value):  # as keys, they are checked and secrets are seen
+        for variable, content in _VARIABLE_OPTION.findall(value):  # As keys, they are checked and secrets are seen.
             result.add_variable(variable, content)
         if rest := _VARIABLE_OPTION.sub("", value).strip():
             result.append(key, rest.replace("\\$", "$"))
-    elif flag and flag.type == "bool" and value.startswith("--"):  # as in EAGER=--enforce-eager
+    elif flag and flag.type == "bool" and value.startswith("--"):
+        # The value may be the flag itself, as in EAGER=--enforce-eager.
         result.add_arguments(value.split())
     elif flag and flag.choices:
         result.set(key, next((choice for choice in flag.choices if choice.lower() == value.lower()), value))

@@ -17,7 +17,7 @@ _PARAMETER_KEYS = ("defaults", "params", "parameters", "vars", "variables")
 _IMAGE_KEYS = ("container", "image", "docker_image", "container_image")
 _ADVICE = "Patches go in LAUNCH_OVERLAYS, and set-up in LAUNCH_BEFORE_START"
 _PLACEHOLDER, _JINJA = r"(?<!\$)\{([A-Za-z_][\w-]*)\}", r"\$?\{\{ *([A-Za-z_][\w-]*) *\}\}"
-_MOST_ROUNDS = 16  # of macros within macros
+_MOST_ROUNDS = 16  # This bounds macros within macros.
 _FIRST_SWAP_PORT = "5800"
 
 
@@ -92,7 +92,7 @@ def _command(recipe: dict[str, Any], key: str, origin: Command) -> Command:
     if re.search(_JINJA, text):
         text = _substituted(text, _JINJA, missing | values)
     else:
-        if "{{" in text:  # as for Python's format, which doubles the braces that are no placeholder's
+        if "{{" in text:  # Python's format doubles the braces that are no placeholder's.
             text = re.sub(rf"{_PLACEHOLDER}|\{{\{{|\}}\}}", lambda found: found[0] if found[1] else found[0][0], text)
         text = _substituted(text, _PLACEHOLDER, missing | values)
     variables = {

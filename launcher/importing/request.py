@@ -18,11 +18,11 @@ KNOWN_FORMS = (
 
 @dataclass(frozen=True)
 class Request:
-    path: Path  # for stdin, a name in the current folder
+    path: Path  # Standard input gets a name in the current folder.
     base: Path | None = None
     engine: str = ""
     service: str = ""
-    arguments: tuple[str, ...] = ()  # for a script
+    arguments: tuple[str, ...] = ()  # Only a script takes arguments.
 
     @property
     def origin(self) -> Command:

@@ -38,7 +38,7 @@ def follow(
 ) -> list[Server]:
     """A guard such as `[ -d "$MODEL" ] || exit` may fail here, so tests are reversed until an engine is reached."""
     pending, seen, deadline = [frozenset[Node]()], set(), time.monotonic() + TIME_LIMIT
-    fallback: list[Server] = []  # images that were started without a command
+    fallback: list[Server] = []  # These images were started without a command.
     for _ in range(_MOST_TRIES):
         trace = Trace(pending.pop(), deadline=deadline)
         ending = trace_of(origin, text, path, arguments, trace)
@@ -49,7 +49,7 @@ def follow(
         if (progress := (ending, frozenset(trace.tests))) not in seen:
             seen.add(progress)
             untried = dict.fromkeys(test for test in trace.tests if test not in trace.reversed_tests)
-            pending += [trace.reversed_tests | {test} for test in untried]  # so the latest test is tried first
+            pending += [trace.reversed_tests | {test} for test in untried]  # The latest test is tried first.
         if not pending:
             break
     return fallback

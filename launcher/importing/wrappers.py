@@ -160,7 +160,7 @@ def _is_script(command: Command, path: str) -> bool:
     found = command.locate(path)
     if found.startswith(("/usr/bin/", "/bin/")) or not os.path.isfile(found) or not os.access(found, os.R_OK):
         return False
-    with open(found, "rb") as file:  # pip begins a Python program with /bin/sh and three quotes where a path is long
+    with open(found, "rb") as file:  # Where a path is long, pip begins a Python program with /bin/sh and three quotes.
         return bool(re.match(rb"#!.*\b(ba|da|z)?sh\b(?!\n''')", file.read(100)))
 
 

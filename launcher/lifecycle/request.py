@@ -18,7 +18,7 @@ class Request:
     plan: Plan
     secrets: dict[str, str]
     environ: dict[str, str]
-    facts: Json  # for the record
+    facts: Json  # The facts go into the run's record.
     findings: Findings = field(default_factory=Findings)
 
     @classmethod

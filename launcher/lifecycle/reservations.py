@@ -11,7 +11,7 @@ from launcher.host.processes import Identity
 from launcher.plan import placement
 from launcher.state.runs import Run, readable
 
-_FOR_A_ROLLBACK = "-reserved"  # ends the id of a reservation that an operation made; a sweep's also has its pid
+_FOR_A_ROLLBACK = "-reserved"  # This ends the id of a reservation that an operation made. A sweep's also has its pid.
 
 
 def split_leases(leaving: Iterable[str], returning: Iterable[str] = ()) -> tuple[list[Lease], list[Lease]]:

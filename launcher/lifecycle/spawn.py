@@ -31,7 +31,7 @@ def spawn(
     """
     environ = {name: value for name, value in environ.items() if name not in _NOT_PASSED_ON}
     record = run.read_record()
-    name = "" if record.measured else record.name  # an arm belongs to its sweep
+    name = "" if record.measured else record.name  # An arm belongs to its sweep.
     with control.listen(run) as listener, open(storage.open_append(run.log("supervisor")), "ab") as log:
         reading, writing = os.pipe()
         with open(reading, "rb"):
@@ -43,7 +43,7 @@ def spawn(
         try:
             run.write_status(run.status() | {"supervisor": asdict(supervisor), "launcher_version": __version__})
         except OSError:
-            if not is_adoption:  # on a full disk, a run can still be adopted and stopped
+            if not is_adoption:  # On a full disk, a run can still be adopted and stopped.
                 raise
         handover = {"secrets": dict(secrets), "environ": environ, "is_adoption": is_adoption}
         stdin.write(json.dumps(handover | ({"fallback": fallback} if fallback else {})).encode())

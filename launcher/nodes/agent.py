@@ -139,7 +139,8 @@ def run(request: Json) -> None:
         log = b""
         with suppress(FileNotFoundError), node_run.log(node_run.plan.programs[0].name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            offset = max(offset if offset <= size else 0, size - _LOG_BYTES_A_REPLY)  # of a flood, the newest
+            # Of a flood, only the newest lines are sent.
+            offset = max(offset if offset <= size else 0, size - _LOG_BYTES_A_REPLY)
             log = os.pread(file.fileno(), _LOG_BYTES_A_REPLY, offset)
         if not status.has_ended and len(log) < _LOG_BYTES_A_REPLY:
             log = log[: max(log.rfind(b"\n"), log.rfind(b"\r")) + 1]
@@ -174,7 +175,7 @@ def _start(node_run: Run, request: Json) -> None:
             adoption.tell(old, "stop", now=True, why="left over")
             waiting.until_ended(old)
     for old in serving:
-        with suppress(LaunchError):  # without its notes, a standby only has less of a head start
+        with suppress(LaunchError):  # Without its import trace, a standby only has less of a head start.
             control.ask(old, "learn")
     with intent.lock():
         _refuse_cancelled(node_run)

@@ -22,7 +22,7 @@ _LONGEST_LINE = 2**24
 
 
 class RemoteChild(Child):
-    part_id = ""  # one for each start
+    part_id = ""  # Each start has a new id.
     _is_known_there = False
     _machine: Json | None = None
     _offset = 0
@@ -47,7 +47,7 @@ class RemoteChild(Child):
         self.part_id, self.node_status, self._offset = f"{new_id()}-{self.name}", None, 0
         self._is_known_there = False
         self.set_state("starting")
-        await self.context.save_now()  # or a successor of this supervisor would not know what to look for on the node
+        await self.context.save_now()  # A successor of this supervisor has to know what to look for on the node.
         self._watcher = self.context.background(self._mirror())
         while self.node_status is None and self.is_running:
             await asyncio.sleep(0.02)
@@ -152,7 +152,7 @@ class RemoteChild(Child):
             if not self._is_slurm_step:  # A step ends with its srun, also in a job that is being cancelled.
                 raise Busy(f"{error}. {self.name} is cleaned up when the node returns") from None
         if self._watcher:
-            await asyncio.wait([self._watcher], timeout=2)  # for the log's last lines
+            await asyncio.wait([self._watcher], timeout=2)  # The log's last lines may still be on their way.
             await lifetime.cancel(self._watcher)
         self.part_id, self.node_status, self._watcher, self._link_trouble = "", None, None, ""
         self.set_state("stopped")

@@ -9,8 +9,8 @@ from launcher.notify import outbox, store
 from launcher.notify.messages import Message
 from launcher.notify.targets import LONGEST_ATTEMPT, Delivery, Target, parse
 
-PAUSES = (1, 2, 4, 8, 15, 30, *[60] * 9)  # ten minutes, which outlasts a switch's reboot
-_LASTING = 3  # attempts, after which `status` tells of it
+PAUSES = (1, 2, 4, 8, 15, 30, *[60] * 9)  # They add up to ten minutes, which outlasts a switch's reboot.
+_LASTING = 3  # After this many failed attempts, `status` warns.
 
 
 def deliver(name: str, target: Target, message: Message, pauses: tuple[float, ...] = PAUSES) -> None:

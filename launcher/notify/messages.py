@@ -20,7 +20,7 @@ _OUTLOOKS = {
 class Message:
     title: str
     body: str
-    level: str  # Apprise's
+    level: str  # The levels are Apprise's.
     keys: tuple[str, ...] = ()  # These name the incidents that it opens or resolves.
 
 

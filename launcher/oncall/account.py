@@ -115,7 +115,7 @@ def _downtime(incident: Incident, episode: Episode) -> str:
 
 def _timeline(incident: Incident) -> list[str]:
     start, end = incident.span
-    lead_in = 5  # the exit that a restart answers is noted just before it
+    lead_in = 5  # The exit that a restart answers is noted just before the restart.
     has_several = len(incident.involved) > 1
     happenings = sorted(
         (seconds(event["at"]), number, f"{run.id[-7:]}  {in_words(event)}" if has_several else in_words(event))

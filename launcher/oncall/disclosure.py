@@ -68,7 +68,7 @@ def withheld(run: Run) -> list[str]:
         shown = {value for key, value in values.items() if _shown(key, value, known) == value}
         words = (word for text in found for word in re.split(r"""[\s=;,&'"]+""", text))
         found += [word for word in words if len(word) >= _SHORTEST_WORD and not word.startswith(("-", "/", "$"))]
-        found = [text for text in found if text not in shown]  # a helper such as _MODEL holds a value that is shown
+        found = [text for text in found if text not in shown]  # A helper such as _MODEL may hold a value that is shown.
     return found
 
 

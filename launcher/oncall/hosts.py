@@ -17,7 +17,7 @@ TIMEOUT = 10
 UNREACHABLE = "unreachable"
 _MOST_HOSTS = 256  # Each takes three descriptors, of the usual 1,024.
 _HOST = re.compile(r"[\w\[][\w.@:%+/\[\]-]*")
-_BEGINS = "launch-status"  # sets the answer apart from whatever a login script prints
+_BEGINS = "launch-status"  # This sets the answer apart from whatever a login script prints.
 
 
 @dataclass(frozen=True)

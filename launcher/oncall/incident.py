@@ -16,14 +16,14 @@ from launcher.state.runs import DOOR_DIED, SERVING, Run
 from launcher.state.status import Cause, Status
 from launcher.storage import Json
 
-_MOST_RUNS = 200  # that are searched for related ones
-_EVIDENCE_WITHIN = 30  # seconds of its failure
+_MOST_RUNS = 200  # Only this many runs are searched for related ones.
+_EVIDENCE_WITHIN = 30  # Evidence belongs to a failure if it was saved within this many seconds.
 
 
 @dataclass(frozen=True)
 class Incident:
-    run: Run  # in which it began; without any trouble, the one that was asked for
-    now: Status  # of the name's latest run
+    run: Run  # The trouble began in this run. Without any trouble, it is the run that was asked for.
+    now: Status  # This is the status of the name's latest run.
     episode: Episode | None
     involved: tuple[Run, ...]
     downtime: tuple[tuple[float, float], ...] = ()
@@ -98,7 +98,7 @@ def _changes(run: Run) -> list[Change]:
             )
         )
     for at, (change, following) in enumerate(itertools.pairwise(changes)):
-        if change.state == "stopping" and following.state == "failed":  # the failure came before the clearing up
+        if change.state == "stopping" and following.state == "failed":  # The failure came before the clearing up.
             changes[at] = replace(change, is_trouble=True)
     status = overview.live_status_of(run)
     if not run.read_status().has_ended and not status.supervisor:  # Nobody was left to write it down.
@@ -111,7 +111,7 @@ def _is_trouble(event: Json) -> bool:
         return event["state"] in ("degraded", "failed")
     if "cause" in event:
         return bool(event["cause"] != Cause.ASKED)
-    return not event.get("reason", "").startswith("restarted by ")  # all that version 0.1 recorded
+    return not event.get("reason", "").startswith("restarted by ")  # Version 0.1 recorded no more than this.
 
 
 def _evidence(failure: Change) -> Json | None:

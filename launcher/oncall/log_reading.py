@@ -16,7 +16,7 @@ _PROCESS = re.compile(r" pid=\d+\)|\[rank\d+\]")
 _TRACEBACK = "Traceback (most recent call last):"
 _RAISED = re.compile(r"(?:\| )?[\w.]*(?:Error|Exception|Exit|Interrupt)(?::|$)")
 _AFTER_AN_ERROR = 6
-_STAMP_WITHIN = 80  # characters; a later one is part of the message
+_STAMP_WITHIN = 80  # A time stamp after this many characters is part of the message.
 
 
 def logged_at(line: str, zone: tzinfo | None = None) -> float | None:
@@ -55,7 +55,7 @@ def choose(
 def each_traceback_once(lines: Iterable[str]) -> list[str]:
     """Every rank logs the same traceback, their lines interleave, and a server logs it again for each request."""
     lines = list(lines)
-    unfinished: dict[str, list[int]] = {}  # for each process, the positions of its traceback's lines so far
+    unfinished: dict[str, list[int]] = {}  # Each process maps to the positions of its traceback's lines so far.
     seen: set[tuple[str, ...]] = set()
     repeated: set[int] = set()
     for at, line in enumerate(lines):

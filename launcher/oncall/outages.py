@@ -10,7 +10,7 @@ class Change:
     run_id: str
     state: str
     reason: str = ""
-    is_trouble: bool = False  # nobody asked for it
+    is_trouble: bool = False  # Trouble is what nobody asked for.
     is_serving: bool = False
     replica: int = 0
 
@@ -38,8 +38,8 @@ class Episode:
 def episodes(changes: Sequence[Change], calm: float) -> list[Episode]:
     """`calm`: after this many seconds without trouble, the next one is another episode."""
     found: list[Episode] = []
-    troubled: dict[int, str] = {}  # for each replica, its run
-    ready: dict[str, int] = {}  # for each run, its replica
+    troubled: dict[int, str] = {}  # A replica maps to its run.
+    ready: dict[str, int] = {}  # A run maps to its replica.
     for change in changes:
         ready.pop(change.run_id, None)
         if change.state == "ready":

@@ -7,7 +7,7 @@ from launcher.operate.snapshot import Outcome, Snapshot
 from launcher.state.intent import TO_START, Intent
 
 _FIRST_RETRY, _LONGEST_RETRY = 60, 900
-_CRON_JITTER = 5  # without this margin, a retry would often miss its minute by a moment
+_CRON_JITTER = 5  # Without this margin, a retry would often miss its minute by a moment.
 
 
 def displacing(snapshot: Snapshot, candidate: Intent, displaced: Iterable[Intent], is_replace: bool = True) -> Intent:

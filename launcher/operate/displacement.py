@@ -26,7 +26,7 @@ class Options:
     anywhere: bool = False  # It may displace a run of another root or site.
     deep: bool = True
     now: bool = False  # This is what it displaces is not drained.
-    anew: bool = False  # even if the same Plan runs
+    anew: bool = False  # A start is made even if the same Plan runs.
     instead_of: str = ""  # This is a name that it displaces, whether or not that is in its way.
     restores: tuple[Intent, ...] = ()
 

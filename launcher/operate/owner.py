@@ -16,7 +16,7 @@ from launcher.state.intent import TO_START, Intent
 from launcher.state.runs import Run
 from launcher.state.status import State
 
-_LOOK_AROUND_EVERY = 15  # while it follows one run, another replica may fail
+_LOOK_AROUND_EVERY = 15  # While the owner follows one run, another replica may fail.
 _IDLE_PAUSE = 0.5
 
 
@@ -24,7 +24,7 @@ class Owner:
     def __init__(self, reconciler: Reconciler, name: str, is_unit: bool) -> None:
         """Under systemd it also takes over what runs already, and retries what has failed as `ensure` would."""
         self._reconciler, self._is_unit = reconciler, is_unit
-        self._names = [name]  # those that it has followed, and last the present one
+        self._names = [name]  # The owner has followed these names, and follows the last.
         self._is_start_due = False
 
     def run(self, request: Request, options: displacement.Options) -> up.Operation:
@@ -84,7 +84,7 @@ class Owner:
                     return
             except completion.StartFailed:
                 raise
-            except (LaunchError, OSError) as error:  # to end here would end a service that may be serving
+            except (LaunchError, OSError) as error:  # To end here would end a service that may be serving.
                 self._reconciler.say(f"warning: {error}")
                 time.sleep(_LOOK_AROUND_EVERY)
 

@@ -32,9 +32,10 @@ from launcher.storage import Json
 class Reconciler:
     say: Say = ignore
     progress: Progress = ignore
-    is_unattended: bool = False  # then a supervisor that is found dead is worth a page
-    credentials: dict[str, Credentials] = field(default_factory=dict)  # by run; secrets are never stored
-    problems: dict[str, LaunchError] = field(default_factory=dict)  # by name, from the latest pass
+    is_unattended: bool = False  # With nobody watching, a supervisor that is found dead is worth a page.
+    # Secrets are never stored, so each run's are kept here.
+    credentials: dict[str, Credentials] = field(default_factory=dict)
+    problems: dict[str, LaunchError] = field(default_factory=dict)  # The latest pass met these, by name.
     touched: set[str] = field(default_factory=set)  # The runs that it has started, adopted or stopped.
 
     def settle(self, names: Iterable[str]) -> Snapshot:
@@ -171,7 +172,7 @@ def main() -> None:
     with suppress(ValueError):  # The supervisor was killed before it wrote them.
         handed_on = json.load(sys.stdin).get("fallback") or {}
     reconciler = Reconciler(credentials={run_id: (pair[0], pair[1]) for run_id, pair in handed_on.items()})
-    with suppress(LaunchError, OSError):  # the next `ensure` meets the same, and has somebody to tell
+    with suppress(LaunchError, OSError):  # The next `ensure` meets the same error, and has somebody to tell.
         reconciler.run(sys.argv[1:])
     os._exit(0)
 

@@ -13,7 +13,7 @@ class Outcome(Enum):
 
     STOPPED = auto()
     FAILED = auto()
-    BUSY = auto()  # failed for a reason that may pass
+    BUSY = auto()  # The run failed for a reason that may pass.
     LOST = auto()
 
 
@@ -25,7 +25,7 @@ class ObservedRun:
     outcome: Outcome | None = None
     has_served: bool = False
     is_supervised: bool = True
-    waits_for: tuple[str, ...] = ()  # runs that have to go before it can start
+    waits_for: tuple[str, ...] = ()  # These runs have to go before this one can start.
     is_arm: bool = False
     is_orphan: bool = False  # Its sweep has gone, or its command did before it gave it a supervisor.
     door_port: int = 0
@@ -40,7 +40,7 @@ class ObservedRun:
 class Snapshot:
     intents: Mapping[str, Intent] = field(default_factory=dict)
     runs: Mapping[str, ObservedRun] = field(default_factory=dict)  # This is the live ones, and those that intents list.
-    damaged: frozenset[str] = frozenset()  # names whose intent cannot be read
+    damaged: frozenset[str] = frozenset()  # The intents of these names cannot be read.
     held: frozenset[str] = frozenset()
     set_aside: frozenset[str] = frozenset()  # This is the `run_id` of each intent that a sweep has displaced.
     sweep: str = ""  # This is what holds them aside; empty once that has gone.

@@ -19,7 +19,7 @@ from launcher.state import intent, runs
 from launcher.state.intent import Intent
 from launcher.state.runs import Run
 
-_BLIND_PATIENCE, _BRIEF_PATIENCE = 900, 3  # without a run's record, its own time-outs are not known
+_BLIND_PATIENCE, _BRIEF_PATIENCE = 900, 3  # Without a run's record, its own time-outs are not known.
 
 
 def everything() -> list[str]:

@@ -18,7 +18,7 @@ from launcher.state.intent import TO_START, Intent
 from launcher.state.runs import Run
 from launcher.supervise import control
 
-_MOST_ATTEMPTS = 8  # each time, another command has changed one of its names while the checks ran
+_MOST_ATTEMPTS = 8  # An attempt is repeated if another command has changed one of its names while the checks ran.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def begin(reconciler: Reconciler, request: Request, options: Options, intent_id:
         if operation := _attempt(reconciler, request, options, intent_id or runs.new_id()):
             reconciler.run([name])
             problem = reconciler.problems.get(name)
-            if operation.is_new and problem and not isinstance(problem, Busy):  # such as a door that cannot open
+            # One such problem is a door that cannot open.
+            if operation.is_new and problem and not isinstance(problem, Busy):
                 completion.cancel(reconciler, name, operation.intent.id)
                 raise problem
             return operation
@@ -87,7 +88,7 @@ def _attempt(reconciler: Reconciler, request: Request, options: Options, intent_
         stop_now=options.now,
     )
     wanted = changes.displacing(snapshot, fresh, displaced, options.displace)
-    if own and is_resized:  # the new replicas serve what the others do
+    if own and is_resized:  # The new replicas serve what the others do.
         request = replace(request, plan=pins.with_pins(plan, pins.by_node(own.plan)))
     request = preparation.prepare(reconciler, request, snapshot.with_intent(wanted), wanted, displaced, options.deep)
     names = snapshot.related([plan.name, *(old.name for old in displaced)])

@@ -17,7 +17,7 @@ ROOTS = ("repo", "image", "donor")
 @dataclass(frozen=True)
 class Roots:
     folders: dict[str, Path]
-    read_engine: Callable[[list[str]], dict[str, bytes]]  # stands in for an `image` folder
+    read_engine: Callable[[list[str]], dict[str, bytes]]  # This stands in for an `image` folder.
 
     def read(self, root: str, paths: list[str]) -> dict[str, bytes]:
         if root not in self.folders:

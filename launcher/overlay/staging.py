@@ -13,7 +13,7 @@ from launcher.overlay.tree import drifted
 
 @dataclass(frozen=True)
 class Overlay:
-    files: dict[str, str]  # target: SHA-256
+    files: dict[str, str]  # A target maps to its SHA-256.
     bases: dict[str, str | None] = field(default_factory=dict)
     base: str = ""  # This is the folder that holds the engine's package.
 

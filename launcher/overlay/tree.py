@@ -63,7 +63,7 @@ def drifted(pins: Mapping[str, str | None], files: Mapping[str, bytes]) -> list[
 @dataclass
 class Tree:
     files: dict[str, bytes] = field(default_factory=dict)
-    bases: dict[str, str | None] = field(default_factory=dict)  # pins of the engine's own files
+    bases: dict[str, str | None] = field(default_factory=dict)  # These pin the engine's own files.
     origins: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -19,7 +19,7 @@ _ALWAYS = {"PYTHONUNBUFFERED": "1", "SPT_NOENV": "1"}
 class Invocation:
     argv: list[str]
     env: dict[str, str]  # This is what the launcher sets, on top of the caller's environment.
-    env_file: dict[str, str] = field(default_factory=dict, repr=False)  # secrets, for `containers.env_file`
+    env_file: dict[str, str] = field(default_factory=dict, repr=False)  # These secrets go to `containers.env_file`.
 
 
 def place(program: Program, slot: int = 0) -> str:

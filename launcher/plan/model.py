@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 Seconds = int | float  # A whole number stays whole when it is read back, so that a Plan's digest does not change.
 ENGINE = "engine"  # This is the program that serves the API; with several nodes, rank 0.
-SUPERVISOR = "supervisor"  # as a secret's program: the launcher uses it, and no program gets it
+SUPERVISOR = "supervisor"  # A secret for this program is used by the launcher, and no program gets it.
 CALLER = "environment"
-LAUNCHER = "launcher"  # as a secret's origin: the launcher makes it up
+LAUNCHER = "launcher"  # A secret of this origin is made up by the launcher.
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
 TUNING = (*VARIABLE_PREFIXES, "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
 _INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop")
@@ -122,7 +122,7 @@ class Door:
 
     command: tuple[str, ...] = ("haproxy",)
     wait: Seconds = 600
-    queue: int = 1024  # places for requests that wait
+    queue: int = 1024  # This many requests may wait.
     certificate: str = ""
     key_file: str = ""
     ciphers: str = ""
@@ -132,7 +132,7 @@ class Door:
 class Plan:
     name: str
     source: Source
-    programs: tuple[Program, ...]  # in the order in which they start
+    programs: tuple[Program, ...]  # They start in this order.
     engine: str = DEFAULT_ENGINE
     command: tuple[str, ...] = (DEFAULT_ENGINE,)
     folder: str = "/"  # This is the programs' working directory.

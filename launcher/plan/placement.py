@@ -27,7 +27,7 @@ class Placement:
     port: int = 0
     spare_port: int = 0
     url: str = ""
-    gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)  # by program
+    gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)  # The keys are the programs' names.
     cpus: dict[str, tuple[int, ...]] = field(default_factory=dict)
     second_port: int = 0  # An engine and its sleeper take turns.
 

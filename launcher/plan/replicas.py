@@ -21,7 +21,7 @@ from launcher.plan.model import ASLEEP, ENGINE, SUPERVISOR, Door, Plan, Program
 
 MOST = 64
 _LONGEST_WAIT = 86400
-_SBIN = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # not on the PATH of cron, or of most users
+_SBIN = ("/usr/local/sbin", "/usr/sbin", "/sbin")  # These are not on the PATH of cron, or of most users.
 
 
 def _number(text: str) -> int:
@@ -81,7 +81,7 @@ def _behind_door(settings: Settings, plan: Plan, program: Program) -> Program:
     host = "127.0.0.1"
     if program.node:
         host = plan.host if plan.host in ports.WILDCARDS else plan.link.address(program.node)
-        with suppress(OSError, UnicodeError):  # on the node, its own name may stand for a loopback address
+        with suppress(OSError, UnicodeError):  # On the node, its own name may stand for a loopback address.
             host = socket.gethostbyname(host)
     return program.with_flags(
         program.flags.replacing(Option.of("host", host)).replacing(Option.of("port", "${LAUNCH_PORT}"))

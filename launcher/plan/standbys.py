@@ -36,7 +36,7 @@ def against_asleep(plan: Plan, installation: Installation) -> str:
         return f"a second engine would connect to the drafter ({dspark.REMOTE}), which can evict the first"
     if "${LAUNCH_SPARE_PORT}" in storage.to_json(rank):
         return "two engines cannot share ${LAUNCH_SPARE_PORT}"
-    claims = side_ports.claims(replace(plan, programs=(rank,)))  # behind the door, each has a port of its own
+    claims = side_ports.claims(replace(plan, programs=(rank,)))  # Behind the door, each engine has a port of its own.
     return next((f"two engines cannot share {claim.key}" for claim in claims if claim.port != str(plan.port)), "")
 
 

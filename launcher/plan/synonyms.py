@@ -162,7 +162,7 @@ def is_read(name: str, catalogue: Catalogue) -> bool:
     """Return whether the engine, a library beneath it or the system is known to read a variable of this
     name or family.
     """
-    if name.startswith("HF_"):  # people coin many of their own
+    if name.startswith("HF_"):  # People coin many of these themselves.
         return bool(_READ_BY_HUGGING_FACE.match(name))
     return name in catalogue.variables or contributes(name) or bool(_READ_BY_SOMETHING.fullmatch(name))
 

@@ -17,7 +17,7 @@ from launcher.preflight import models, problems
 from launcher.preflight.sandbox import Sandbox, sandbox_of
 from launcher.storage import Json
 
-_MEMORY_NEEDED = 3 * 2**30  # for two interpreters that have imported vLLM
+_MEMORY_NEEDED = 3 * 2**30  # Two interpreters that have imported vLLM need this much.
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Report:
     problems: tuple[Problem, ...] = ()
     is_asked: bool = False
     to_fetch: int = 0
-    weights: int = 0  # in bytes, of all models
+    weights: int = 0  # All models together have this many bytes.
     context: int = 0
-    token_bytes: int = 0  # of KV cache, on one GPU
+    token_bytes: int = 0  # A token takes this much KV cache on one GPU.
     gpu: gpus.Gpu | None = None  # This is the smallest that it is given, or else the largest that it may take.
     memory: int = 0  # This is the host's.
 

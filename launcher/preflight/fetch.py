@@ -20,7 +20,7 @@ class Fetched:
     """What one machine has now."""
 
     names: tuple[str, ...]
-    pins: tuple[Pin, ...]  # for those that come from the hub
+    pins: tuple[Pin, ...]  # Only models from the hub have a pin.
 
 
 def fetch(plan: Plan, secrets: dict[str, str], say: Say) -> Plan:
@@ -62,7 +62,7 @@ def _fetch_here(plan: Plan, secrets: dict[str, str], say: Say) -> Fetched | None
     with sandbox_of(plan, secrets) as sandbox:
         try:
             located = models.locate(sandbox)
-        except LaunchError as error:  # our own failure, which says nothing of the model
+        except LaunchError as error:  # This is our own failure, which says nothing of the model.
             say(f"warning: the engine's Hugging Face client could not be asked ({error}).")
             return None
         # An adapter's or drafter's folder is the deep check's affair, which can be skipped: a hook may yet make it.

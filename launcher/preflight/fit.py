@@ -13,7 +13,8 @@ from launcher.preflight.deep import Report
 from launcher.preflight.problems import first_place, keys_of
 from launcher.state import runs
 
-_WORKING_MEMORY = 2 * 2**30  # a guess at activations, graphs and libraries, until a run has shown the real amount
+# This is a guess at activations, graphs and libraries, until a run has shown the real amount.
+_WORKING_MEMORY = 2 * 2**30
 _RUNS_SEARCHED = 200
 
 
@@ -58,7 +59,7 @@ def _from_sizes(plan: Plan, report: Report, total: int) -> Fit:
     shares = plan.kind.weight_shares(flags)
     offloaded = int(float(flags.value("cpu-offload-gb", "0")) * 2**30)
     fixed = units.size(flags.value(plan.kind.cache_size_flag, "0"))
-    allowed = total if fixed else int(total * plan.memory_fraction)  # given a size, vLLM ignores the fraction
+    allowed = total if fixed else int(total * plan.memory_fraction)  # Given a size, vLLM ignores the fraction.
     weights = max(0, report.weights // shares - offloaded)
     return Fit(total, allowed, weights, _WORKING_MEMORY, fixed, report.token_bytes, report.context)
 

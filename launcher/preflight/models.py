@@ -17,14 +17,14 @@ _NOT_THE_HUBS = re.compile(r"\w+://.*|[^/]+/[^/]+(:\w+|/.*\.gguf)")
 
 @dataclass(frozen=True)
 class Model:
-    flag: str  # empty for the one that is served
+    flag: str  # The served model has no flag.
     name: str
     revision: str = "main"
-    patterns: tuple[str, ...] = ()  # of its weights, in the engine's order of preference
+    patterns: tuple[str, ...] = ()  # These match its weights, in the engine's order of preference.
     markers: tuple[str, ...] = ("config.json", "params.json")  # A cached copy has one of these.
     weights_cache: str = ""
-    kind: Literal["model", "settings", "adapter"] = "model"  # `settings` are a tokenizer or a configuration alone
-    is_pinned: bool = False  # `revision` is a commit that an earlier start has settled on
+    kind: Literal["model", "settings", "adapter"] = "model"  # `settings` are a tokenizer or a configuration alone.
+    is_pinned: bool = False  # `revision` is then a commit that an earlier start has settled on.
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class Found:
     model: Model
     state: Literal["here", "absent", "refused", "unknown"]  # An absent one can be downloaded.
     why: str = ""
-    path: str = ""  # of an absent one: the cache that it would go to
+    path: str = ""  # For an absent model, this is the cache that it would go to.
     weights: int = 0
     needed: int = 0
     free: int = 0
     files: tuple[str, ...] = ()  # These are those that are still to be downloaded.
-    commit: str = ""  # of a model from the hub
+    commit: str = ""  # Only a model from the hub has a commit.
     is_mounted: bool = True  # Its cache is not on the root file system, which a container loses.
 
     @property

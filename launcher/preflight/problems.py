@@ -10,7 +10,7 @@ from launcher.preflight.models import Found
 from launcher.storage import Json
 
 _FILES_OF_THE_SERVER = ("ssl-certfile", "ssl-keyfile", "ssl-ca-certs")
-_OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+_OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}  # The keys are CUDA's major versions.
 
 
 def located(problem: Problem, plan: Plan, catalogue: Catalogue) -> Problem:

@@ -47,7 +47,7 @@ def harmless(arguments: tuple[str, ...]) -> tuple[str, ...]:
 class Sandbox:
     plan: Plan  # Its first rank is on this machine.
     secrets: dict[str, str]
-    folder: Path  # stands for the run's
+    folder: Path  # This stands for the run's folder.
 
     @property
     def _placement(self) -> Placement:

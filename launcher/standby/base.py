@@ -19,7 +19,7 @@ class StandbyLost(Failure):
 
     def __init__(self, why: str, is_lasting: bool = False, avoid: str = "") -> None:
         super().__init__(why)
-        self.is_lasting, self.avoid = is_lasting, avoid  # a module that the next one must not import
+        self.is_lasting, self.avoid = is_lasting, avoid  # `avoid` is a module that the next standby must not import.
 
 
 class Standby(ABC, Generic[C]):

@@ -14,7 +14,7 @@ from launcher.standby.in_engine.main import BY_PATH, ON_PATH, ROOT, TRACE
 from launcher.standby.in_engine.recorder import LEARNT
 from launcher.standby.traces import ImportTrace
 
-_ARCHIVE, _PACKAGE = "standby.pyz", "launch_standby"  # an archive, so that a container's root leaves no bytecode
+_ARCHIVE, _PACKAGE = "standby.pyz", "launch_standby"  # In an archive, a container's root leaves no bytecode behind.
 # Read at once: an upgrade of the launcher may replace them on disk.
 _FILES = {f"{_PACKAGE}/{path.name}": path.read_bytes() for path in Path(__file__).with_name("in_engine").glob("*.py")}
 _FILES["__main__.py"] = f"from {_PACKAGE}.main import main\nmain()\n".encode()

@@ -18,8 +18,9 @@ class StandbyFactory:
         self._context, self._changed = context, changed
         self._traces = traces.ImportTraces(context.plan, context.run.dir)
         self._trace: ImportTrace | None = None
-        self.no_imported = "" if context.plan.ranks[0].node else against_imported(context.plan)  # for good
-        self.no_sleeper = ""  # until the next restart
+        # This reason holds for good.
+        self.no_imported = "" if context.plan.ranks[0].node else against_imported(context.plan)
+        self.no_sleeper = ""  # This reason holds until the next restart.
 
     def warn(self, trouble: str = "") -> None:
         said = []

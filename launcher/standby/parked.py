@@ -71,7 +71,7 @@ class ImportedStandby(Standby[LocalChild]):
     async def _hear(self) -> str:
         try:
             text = await asyncio.get_running_loop().sock_recv(await self._connected(), link.MOST_BYTES)
-        except ConnectionResetError:  # it left our order unread; its reason is still to come
+        except ConnectionResetError:  # The standby left our order unread, and its reason is still to come.
             return await self._hear()
         message = json.loads(text) if text else {"is": link.GIVES_UP, "why": "it has ended"}
         if message["is"] == link.GIVES_UP:

@@ -29,7 +29,7 @@ class StandbyPool:
         self.standbys: dict[str, Standby[Any]] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
         saved = context.current.standby
-        for child in group.standbys.values():  # only a sleeper outlasts its supervisor
+        for child in group.standbys.values():  # Only a sleeper outlasts its supervisor.
             if saved and (saved.kind, saved.state) == (ASLEEP, READY) and isinstance(child, LocalChild):
                 self.add_sleeper(child, saved.installation).become(READY, saved.memory)
         self._publish()
@@ -89,7 +89,7 @@ class StandbyPool:
         raise StandbyLost(shortage)
 
     async def _make(self, child: Child) -> Standby[Any]:
-        await child.terminate(0)  # what an earlier supervisor has left
+        await child.terminate(0)  # An earlier supervisor may have left one.
         if child.program.node:
             self.standbys[child.name] = NodeStandby(self._context, child, self._publish)
         elif isinstance(child, LocalChild) and not await self._put_sleeper_beside(child):
@@ -131,7 +131,7 @@ class StandbyPool:
         if isinstance(why, StandbyLost) and why.is_lasting:
             self.factory.no_imported = str(why)
         self.forget(child.name)
-        with suppress(Busy):  # a stop insists
+        with suppress(Busy):  # A stop tries again.
             await (standby.discard() if standby else child.terminate(0))
 
     async def discard(self) -> None:

@@ -13,9 +13,9 @@ from launcher.plan.machine import host_memory
 from launcher.plan.model import ASLEEP, ENGINE, IMPORTED, Plan
 from launcher.plan.placement import Placement
 
-_INTERPRETER = 2**30  # that has imported PyTorch and the engine
-_LEFT_ON_GPU = 2 * 2**30  # by a sleeper, with the CUDA context of the engine that starts beside it
-_PINNED = 1.3  # host memory for a byte of weights: the allocator rounds up
+_INTERPRETER = 2**30  # An interpreter that has imported PyTorch and the engine takes this much.
+_LEFT_ON_GPU = 2 * 2**30  # This holds a sleeper, and the CUDA context of the engine that starts beside it.
+_PINNED = 1.3  # A byte of weights takes this much host memory, since the allocator rounds up.
 
 
 def for_interpreters(plan: Plan) -> int:
@@ -59,7 +59,7 @@ def against_sleeper(plan: Plan, cards: Sequence[Gpu], environ: Mapping[str, str]
 def survey(plan: Plan, installation: Installation, environ: Mapping[str, str]) -> str:
     """Say, for `doctor`: which kind this Plan could have here."""
     request, cards = plan.ranks[0].gpus, []
-    with suppress(LaunchError):  # `doctor` has said what is wrong with them
+    with suppress(LaunchError):  # `doctor` has said what is wrong with them.
         cards = (
             gpu_choice.choose(request, gpus.discover(), None, lambda gpu: "", gpus.distance) if request.count else []
         )

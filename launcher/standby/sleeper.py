@@ -26,7 +26,7 @@ class SleepingStandby(Standby[LocalChild]):
         super().__init__(context, child, changed)
         self._api = context.plan.api(child.placement.port, context.secret_values)
         self._patience = context.policy.health_timeout
-        self.installation = installation  # its signature, from before the engine's start
+        self.installation = installation  # This signature is from before the engine's start.
 
     @property
     def is_usable(self) -> bool:
@@ -106,7 +106,7 @@ class SleepingStandby(Standby[LocalChild]):
 
     async def hand_over(self, engine: LocalChild) -> None:
         engine.begin()
-        self.become(PREPARING, self.memory)  # interrupted, it is neither awake nor asleep
+        self.become(PREPARING, self.memory)  # If this is interrupted, the engine is neither awake nor asleep.
         await self._ask(self._api.wake, self._patience)
         await self._ask(self._api.probe, self.context.policy.health_timeout)
         await engine.take_over(self.child)

@@ -27,7 +27,7 @@ class StandbyStarter(Starter):
         self.pool = StandbyPool(context, group)
         self._factory = self.pool.factory
         self.used: set[str] = set()
-        self._installation = ""  # as it was before the engine's start
+        self._installation = ""  # This signature is from before the engine's start.
         context.learn_now = self._learn
 
     @property
@@ -56,7 +56,7 @@ class StandbyStarter(Starter):
         try:
             await Startup(context, group, self).run(patience)
         except Failure as failure:
-            if not self.used or context.record.is_node_run:  # the head starts all ranks again
+            if not self.used or context.record.is_node_run:  # On nodes, the head starts all ranks again.
                 raise
             blamed, self.used = self.used, set()
             context.note("standby lost", why=(why := self._why(failure)))
@@ -109,7 +109,7 @@ class StandbyStarter(Starter):
             if not why:
                 return context.note("started from a standby", kind=standby.kind)
             if standby.kind == ASLEEP:
-                raise Failure(why)  # for the hook, and the wait for its memory
+                raise Failure(why)  # The ordinary start runs the hook, and waits for the memory.
         await self.pool.lose(child, StandbyLost("it was not fit for use"))
         if isinstance(child, LocalChild) and not self._factory.no_imported:
             self._factory.no_imported = await self._hand_over(self._factory.recorder_only(child), engine)
@@ -146,7 +146,7 @@ class StandbyStarter(Starter):
         except LaunchError as error:
             self._factory.no_sleeper = f"the last one failed ({error})"
             await self.pool.lose(child, error)
-        await self._group.clear()  # the services, which know the engine by its port
+        await self._group.clear()  # The services know the engine by its port, so they start again.
 
     async def _start_after_sleeper(self, patience: float) -> None:
         try:

@@ -20,9 +20,9 @@ _MOST_AVOIDED = 4
 
 @dataclass(frozen=True)
 class ImportTrace:
-    steps: dict[str, list[list[Any]]] = field(default_factory=dict)  # by process
-    avoided: tuple[str, ...] = ()  # modules that fail or start CUDA when they are imported ahead
-    is_own: bool = True  # or another Plan's, on the same installation
+    steps: dict[str, list[list[Any]]] = field(default_factory=dict)  # The keys are the engine's processes.
+    avoided: tuple[str, ...] = ()  # These modules fail or start CUDA when they are imported ahead.
+    is_own: bool = True  # Otherwise the trace is another Plan's, on the same installation.
 
     def avoiding(self, module: str) -> "ImportTrace":
         """Each one costs a round of imports. So after a few, all that follows it goes too."""

@@ -10,7 +10,7 @@ from launcher.engines.installation import fingerprint_path
 from launcher.plan.model import ENGINE, Plan
 from launcher.storage import Json
 
-Facts = dict[str, dict[str, Any]]  # section: name: value
+Facts = dict[str, dict[str, Any]]  # A section maps names to values.
 
 
 @dataclass(frozen=True)

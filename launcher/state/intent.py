@@ -27,23 +27,24 @@ class Intent:
     wanted: bool = True
     root: str = ""
     retried_at: float = 0
-    id: str = ""  # of the operation that wrote it. Steps keep it
-    runs: tuple[str, ...] = ()  # one for each replica, or TO_START. A live run that no intent lists has to stop
+    id: str = ""  # The operation that writes an intent chooses its id, and later steps keep that.
+    runs: tuple[str, ...] = ()  # Each replica has a run, or TO_START. A live run that no intent lists has to stop.
     verb: str = "up"
     door_port: int = 0
-    setup: Json | None = None  # the Plan, where no run was started for it, as when only replicas were taken away
+    # This is the Plan where no run was started for it, as when replicas were only taken away.
+    setup: Json | None = None
     proven: bool = False  # Its Plan has been ready.
-    losses: int = 0  # of the candidate, to a reboot
+    losses: int = 0  # The candidate has been lost to a reboot this often.
     # What it displaces, until it has been ready. The wanted ones are the fallbacks, and their `runs` may still serve.
     # Each counts only while that name's own file has the same id, so that a later operation on the name wins.
     fallback: "tuple[Intent, ...]" = ()
-    restores: "tuple[Intent, ...]" = ()  # to be written under their own names; they count in the same way
+    restores: "tuple[Intent, ...]" = ()  # These are to be written under their own names, and count in the same way.
     replaced_by: str = ""
     stop_reason: str = ""  # This is what the runs of this name that have to stop are told.
     stop_now: bool = False
     failure: str = ""  # This is why the operation before this one was rolled back.
     failed_run: str = ""
-    retries: int = 0  # by `ensure`, since a run last served
+    retries: int = 0  # `ensure` has tried this often since a run last served.
 
     @property
     def run(self) -> Run:
@@ -97,7 +98,7 @@ def read(name: str) -> Intent | None:
             found = storage.load(Intent, path := _path(name, suffix))
             if found.name != name:
                 raise Damaged(f"{path} is damaged (it is about {found.name}).")
-            if not found.id:  # as version 0.1 wrote it
+            if not found.id:  # Version 0.1 wrote no id.
                 found = replace(found, id=found.run_id, runs=(found.run_id,) if found.wanted else ())
             if suffix == "stopped":
                 found = replace(found, wanted=False, id=f"{found.id} stopped", runs=(), fallback=(), restores=())
@@ -140,6 +141,6 @@ def promised_ports() -> set[int]:
     """
     found = {entry.door_port for entry in every() if entry.wanted}
     for run in unfinished():
-        with suppress(LaunchError, OSError, TypeError, ValueError):  # a damaged record blocks no other run
+        with suppress(LaunchError, OSError, TypeError, ValueError):  # A damaged record blocks no other run.
             found.add(int(run.placement.port))
     return found

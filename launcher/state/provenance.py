@@ -35,7 +35,7 @@ def of_engine(installation: "Installation") -> Json:
 def _git(root: Path) -> Json | None:
     if not any((folder / ".git").exists() for folder in (root, *root.parents)):
         return None
-    from launcher.host import commands  # `status` loads this module, and does without
+    from launcher.host import commands  # `status` loads this module, and is faster without that one.
 
     status = ["git", "--no-optional-locks", "-C", str(root), "status", "--porcelain=v2", "--branch", "."]
     lines = commands.run(status, timeout=5).stdout

@@ -167,7 +167,7 @@ def find(text: str) -> Run:
     ids = names_in("runs")
     if text in ids:
         return Run(text)
-    for run in reversed(unfinished()):  # first, since ids go by a clock that may have been set back
+    for run in reversed(unfinished()):  # Live runs come first, since ids go by a clock that may have been set back.
         with suppress(OSError, LaunchError):
             if run.read_status().name == text:
                 return run
@@ -189,18 +189,18 @@ class Record:
     uid: int
     host: str
     lease_id: str
-    plan: Json  # decoded by Run.plan, which takes imports that `status` does without
+    plan: Json  # Run.plan decodes this, with imports that `status` does without.
     placement: Json
     verb: str = "up"
     launcher_version: str = ""
     group: str = ""  # This is the run that it serves; a node run has an id of its own.
     origin: str = ""  # This is the host and state folder of that run.
 
-    replaces: tuple[str, ...] = ()  # leases
+    replaces: tuple[str, ...] = ()  # These are ids of leases.
     overlaps: tuple[str, ...] = ()  # These are those of them that it starts beside, and does not wait for.
-    previous: tuple[str, ...] = ()  # runs whose Plans a rollback returns to
+    previous: tuple[str, ...] = ()  # A rollback returns to the Plans of these runs.
     plan_of: str = ""  # This is the run whose Plan this repeats.
-    managed: bool = False  # by an intent or a sweep
+    managed: bool = False  # An intent or a sweep manages the run.
     follow_up: bool = False  # Its first `ready` and its end may make another step due.
     foreground: bool = False
     owner: Identity | None = None  # This is a sweep, with which it ends.
@@ -242,7 +242,7 @@ class Journal:
         with (
             suppress(OSError),
             open(storage.open_append(self._path, makes_folder=False), "a") as file,
-        ):  # a full disk: try again later
+        ):  # The disk is full, so try again later.
             if self._ends_mid_line():
                 file.write("\n")
             while self._waiting:

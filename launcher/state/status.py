@@ -33,24 +33,24 @@ class Cause(StrEnum):
 
     ASKED = auto()
     EXITED = auto()
-    KILLED = auto()  # by a signal that we did not send
+    KILLED = auto()  # The signal was not ours.
     NO_TOKEN = auto()
     TIMED_OUT = auto()
     GATE = auto()  # This is a hook, an expected or rejected log line, the warm-up.
-    BUSY = auto()  # may pass by itself
+    BUSY = auto()  # The cause may pass by itself.
     LOST = auto()  # This is its processes went with their supervisor, as in a reboot.
     ABANDONED = auto()
     OTHER = auto()
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
-        return cls.OTHER  # a later version's
+        return cls.OTHER  # A later version may know more causes.
 
 
 @dataclass(frozen=True)
 class Process:
     name: str
-    state: str = "stopped"  # or starting, ready, stopping
+    state: str = "stopped"  # The others are starting, ready and stopping.
     pid: int | None = None
     started: float = 0
     log_offset: int = 0
@@ -77,8 +77,8 @@ class Process:
 @dataclass(frozen=True)
 class StandbyStatus:
     kind: str
-    state: str  # preparing, ready or none
-    memory: int = 0  # bytes of the host's
+    state: str  # It is preparing, ready or none.
+    memory: int = 0  # This is host memory, in bytes.
     installation: str = ""  # This is the signature of what a sleeper has loaded.
 
 
@@ -88,14 +88,14 @@ class Downtime:
 
     seconds: float
     phases: dict[str, float]
-    total: float = 0  # of all in this run
+    total: float = 0  # This sums all downtime of the run.
 
 
 @dataclass(frozen=True)
 class HostMemory:
     """In bytes."""
 
-    used: int  # by the run's processes, without the files that they have mapped
+    used: int  # The run's processes hold this much, without the files that they have mapped.
     at_start: int
     available: int
     limit: int  # This is the machine's, or a control group's.
@@ -121,15 +121,16 @@ class Status:
     gpus: tuple[int, ...] = ()
     ready_at: str | None = None  # This is the first time.
     ended_at: str | None = None
-    warnings: dict[str, str] = field(default_factory=dict)  # by kind; they leave the state as it is
+    # There is one warning for each kind, and none changes the state.
+    warnings: dict[str, str] = field(default_factory=dict)
 
     starter: Identity | None = None
     supervisor: Identity | None = None
     launcher_version: str = ""
     streak: int = 0
     failing: bool = False  # The stop under way ends as `failed`.
-    waiting: bool = False  # for a hold, a node or a process that will not die: a command stops waiting
-    blocked: bool = False  # for a port, GPU or memory: a command goes on waiting
+    waiting: bool = False  # A hold, a node or a process that will not die is in the way, so a command stops waiting.
+    blocked: bool = False  # A port, a GPU or memory is taken, so a command goes on waiting.
     restart_reason: str = ""  # This is why a node would have its run restarted.
     is_lost: bool = False
     is_unchecked: bool = False  # It was adopted as serving, and no check has shown that yet.
@@ -137,7 +138,7 @@ class Status:
 
     standby: StandbyStatus | None = None
     standby_processes: tuple[Process, ...] = ()
-    is_prewarming: bool = False  # it only imports so far, and needs no other run to make way
+    is_prewarming: bool = False  # The run only imports so far, and needs no other to make way.
     down_since: float | None = None  # Its last token, while it gives none.
     downtime: Downtime | None = None
 
@@ -154,7 +155,7 @@ class Status:
     adapters: tuple[str, ...] = ()  # This is the LoRA adapters that it has, or had before its last start.
     lost_adapters: tuple[str, ...] = ()
     door_died_at: float = 0  # The last time that HAProxy died in front of this run.
-    requests: Json | None = None  # at the door, during the latest start or restart
+    requests: Json | None = None  # These are the door's counts for the latest start or restart.
     degradations: int = 0
     last_degradation: str = ""
 
@@ -164,7 +165,7 @@ class Status:
     log: str = ""
     code: int | None = None
 
-    extra: Json = field(default_factory=dict)  # keys of another version
+    extra: Json = field(default_factory=dict)  # Another version wrote these keys.
 
     @classmethod
     def from_json(cls, data: Json, origin: object = "a supervisor's reply") -> "Status":

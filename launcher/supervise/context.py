@@ -24,7 +24,7 @@ from launcher.supervise.process.driver import Driver
 from launcher.supervise.run_files import RunFiles, logger_of
 from launcher.supervise.states import FIRST_BACKOFF, LONGEST_BACKOFF
 
-_SAVE_DELAY = 0.03  # gathers the changes of a restart into one write, after the successor has been started
+_SAVE_DELAY = 0.03  # The delay gathers a restart's changes into one write, after the successor has been started.
 
 
 class Context:
@@ -37,11 +37,11 @@ class Context:
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
         self.hidden = [*secrets.parts(secret_values), *secrets.in_environment(environ)]
         self.is_measured = self.record.measured  # A sweep's arm gets no probes once it is ready.
-        self.hook_marker = f"event-{run.id}/"  # not under the run's own, since a hook may outlast a restart
+        self.hook_marker = f"event-{run.id}/"  # A hook may outlast a restart, so it is not under the run's own marker.
         self.current = replace(run.read_status(), supervisor=Identity.own(), launcher_version=__version__)
         if is_adoption and self.current.is_serving and self.plan.server in self.plan.local and not self.is_measured:
             self.current = replace(self.current, is_unchecked=True)
-        self.told = self.current  # what the socket says
+        self.told = self.current  # The socket answers with this status.
         # No process of a new run is older than its supervisor, which spares a look at the environment of the others.
         self.born_after = 0 if is_adoption else Identity.own().started
         self.files = RunFiles(run)

@@ -12,7 +12,7 @@ from launcher.state.status import Downtime, Status
 from launcher.supervise.process import lifetime
 
 NOTICING, STOPPING, WAITING = "noticing", "stopping", "waiting"
-_RETURNS = ("rollback", "ensure", "restore")  # of a Plan that should have been serving all along
+_RETURNS = ("rollback", "ensure", "restore")  # These verbs bring back a Plan that should have been serving all along.
 
 
 def _last_marks(run_ids: list[str]) -> list[tuple[str, float]]:

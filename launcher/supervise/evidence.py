@@ -38,10 +38,11 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
         if death.is_oom:
             found = _OUT_OF_MEMORY
         elif death.signal == signal.SIGKILL and (has_served or not found.is_error or found.advice == KILLED.advice):
-            found = _KILLED_OTHERWISE  # at a start, an error outranks it: the server kills a core that has failed
+            # At a start, an error outranks this, since the server kills a core that has failed.
+            found = _KILLED_OTHERWISE
     elif failure.signal == signal.SIGKILL and child and not child.program.node and context.cores.oom_killer_struck():
         reason, found = f"{reason}, from the kernel's OOM killer", _OUT_OF_MEMORY
-    if found.cause and (found.is_error or not has_served) and child and not child.program.node:  # a node adds its own
+    if found.cause and (found.is_error or not has_served) and child and not child.program.node:  # A node adds its own.
         reason += f": {found.cause}"
     return {
         "reason": context.redact(reason),

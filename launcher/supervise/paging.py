@@ -19,13 +19,13 @@ class Paging:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._is_wanted = pages.is_wanted(context.plan) and not context.is_measured
-        self._turn = asyncio.Lock()  # keeps the order
+        self._turn = asyncio.Lock()  # The lock keeps the pages in order.
         self._waiting: asyncio.Task[None] | None = None
         self._sending: list[asyncio.Task[None]] = []
         self._deliveries: list[Identity] = []
         if self._is_wanted and not context.secret_values.get(NOTIFY):
             context.warn("notify", f"pages do not arrive: {pages.LOST_URLS}")
-        if context.current.is_serving:  # adopted
+        if context.current.is_serving:  # The run has been adopted.
             self.see_state()
 
     def see_state(self) -> None:

@@ -52,7 +52,7 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
         return {"sizes": await lifetime.call_with_timeout(supervisor.upkeep.tend_logs)}
     if do == "check" and context.check_now:
         await context.check_now()
-        await asyncio.sleep(0.005)  # for the loop to act on what the check has found
+        await asyncio.sleep(0.005)  # This lets the loop act on what the check has found.
     if do == "go":
         context.called.set()
     if do == "learn" and context.learn_now:

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 
 from launcher.state.status import State
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0  # quick enough for a blip, slow enough not to flood a log
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0  # They are quick enough for a blip, and slow enough not to flood a log.
 
 
 class Event(StrEnum):
@@ -17,7 +17,7 @@ class Event(StrEnum):
     CLEARED = auto()  # No process is left.
     RESTART = auto()
     STOP = auto()
-    ABANDON = auto()  # give up on what cannot be reached or killed
+    ABANDON = auto()  # Give up on what cannot be reached or killed.
 
 
 class Action(StrEnum):
@@ -72,7 +72,7 @@ RESUME = {
 class Machine:
     state: State = State.STARTING
     restarts: int = 0
-    streak: int = 0  # automatic restarts since the last stable stretch
+    streak: int = 0  # This counts the automatic restarts since the last stable stretch.
     failing: bool = False  # The stop under way ends as `failed`.
 
     @property

@@ -34,7 +34,8 @@ class Message:
     reason: str = ""
     now: bool = False
     failure: Failure | None = None
-    epoch: int | None = None  # of the action that sent it; what a cancelled action sent no longer counts
+    # This names the action that sent the event, since what a cancelled action sent no longer counts.
+    epoch: int | None = None
 
 
 class Supervisor:
@@ -97,14 +98,14 @@ class Supervisor:
             return True
         before = self._machine
         if message.event is Event.STOP and before.state is State.STOPPING and not message.now:
-            return True  # a second SIGTERM could cut the engine's own drain short
+            return True  # A second SIGTERM could cut the engine's own drain short.
         self._machine, action = step(before, message.event, self.context.policy.max_restarts)
         if action and self._task:
             self._epoch += 1
             await lifetime.cancel(self._task)
         if action is Action.EXIT:
             await self.group.leave()
-            await self.upkeep.finish()  # whoever hears of the end reads the logs
+            await self.upkeep.finish()  # Whoever hears of the end reads the logs.
         if action or self._machine != before or (message.event is Event.IMPAIRED and before.state is State.DEGRADED):
             await self._record(message, before, action)
         if action and action is not Action.EXIT:
@@ -184,7 +185,7 @@ class Supervisor:
             case Action.WATCH:
                 return await actions.watch()
             case Action.RECOVER if is_resumed and engine and engine.state == "starting":
-                return await actions.restart()  # an adopted engine that is loading is left to finish
+                return await actions.restart()  # An adopted engine that is loading is left to finish.
             case Action.RECOVER:
                 return await actions.recover(self._machine)
             case Action.CYCLE:

@@ -9,7 +9,7 @@ from launcher.supervise.process.logs import Log
 from launcher.supervise.programs.group import Group
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.02, 0.5
-_FLOOD = 0.01  # of the cap, between two looks
+_FLOOD = 0.01  # A log floods if it grows by this share of its cap between two checks.
 _EVENTS_CAP = 16 * 2**20  # Whatever LAUNCH_LOG_MAX is, since commands read the events into memory.
 
 

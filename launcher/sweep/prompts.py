@@ -12,9 +12,9 @@ MOST_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Dataset:
-    name: str  # vLLM's, or the file's
+    name: str  # This names one of vLLM's data sets, or a file.
     path: str = ""
-    digest: str = ""  # of the prompts, so that nights on different text are never compared
+    digest: str = ""  # With a digest of the prompts, nights on different text are never compared.
     count: int = 0
 
     @classmethod

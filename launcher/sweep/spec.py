@@ -49,10 +49,10 @@ class Spec:
     name: str
     path: str
     arms: tuple[Arm, ...]  # The first is the control.
-    concurrency: tuple[int, ...]  # for capacity, the ends of the range
+    concurrency: tuple[int, ...]  # For capacity, these are the ends of the range.
     input_tokens: tuple[int, ...]
     output_tokens: int  # This is the longest.
-    prompts: int  # for each concurrent client
+    prompts: int  # Each concurrent client sends this many.
     rounds: int  # This is the most.
     metric: str
     margin: float
@@ -150,7 +150,7 @@ def _read(settings: Settings, path: Path) -> Spec:
     dataset = settings.parse("SWEEP_DATASET", lambda text: Dataset.find(text, folders), None)
     dataset = None if dataset == Dataset("random") else dataset
     clients, prompts = 1, 4
-    if rates and not settings.get("SWEEP_CONCURRENCY"):  # a client for each request, so that no arrival waits
+    if rates and not settings.get("SWEEP_CONCURRENCY"):  # Each request gets a client, so that no arrival waits.
         clients, prompts = max(_LEAST_ARRIVALS, math.ceil(_SECONDS_OF_ARRIVALS * max(rates))), 1
     return Spec(
         name=run_name(str(path)),

@@ -141,6 +141,6 @@ def register() -> None:
     ops.cpu_attn_reshape_and_cache = write_kv
     ops.cpu_attention_with_kv_cache = attention
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
-    layer_utils.check_cpu_sgl_kernel = lambda *_: False  # hosts with AMX
+    layer_utils.check_cpu_sgl_kernel = lambda *_: False  # A host with AMX would otherwise ask for a missing kernel.
     # These kernels take any dtype; the cast would truncate temperatures.
     cpu_triton_utils._ensure_int64 = lambda tensor: tensor

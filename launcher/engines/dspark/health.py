@@ -7,11 +7,11 @@ from typing import Any
 from launcher.engines.dspark.variables import REMOTE
 
 TOKENS_WITHOUT_A_DRAFT = 32
-TOKENS_WITHOUT_A_LOOKUP = 256  # lookup methods draft nothing for text that does not repeat
+TOKENS_WITHOUT_A_LOOKUP = 256  # Lookup methods draft nothing for text that does not repeat.
 DRAFTS_TO_JUDGE = 200
-COLLAPSED_ACCEPTANCE = 0.03  # healthy drafters reach 0.2 to 0.6; collapsed ones were seen at 0.015
+COLLAPSED_ACCEPTANCE = 0.03  # Healthy drafters reach 0.2 to 0.6, and collapsed ones were seen at 0.015.
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
-_TOKENS_NEVER_DRAFTED = 2  # of each request, the first and perhaps the last
+_TOKENS_NEVER_DRAFTED = 2  # A request's first token is never drafted, and perhaps not its last.
 
 _GOOD_LINES = re.compile(r"remote DSpark async mode on|remote DSpark proxy process running|through proxy process pid")
 _BAD_LINES = {

@@ -15,7 +15,7 @@ STATS_FILE = f"{REMOTE}_STATS_FILE"
 _DEPTH_POLICY = "VLLM_DSPARK_DEPTH_POLICY"
 _ENGRAM = "VLLM_ENGRAM_REMOTE"
 _ENGRAM_HOOK = (f"{_ENGRAM}_ROOT", "PYTHONPATH", "DSV41_ENGRAM_OVERLAY")
-Problem = tuple[Literal["error", "warning"], str, str]  # with the variable that it is about
+Problem = tuple[Literal["error", "warning"], str, str]  # A problem names the variable that it is about.
 _ENDPOINT = re.compile(r"(?:tcp|o1tcp|o1rdma)://(?:[\w.-]+|\[[\da-f:]+\]):(\d{1,5}|\$\{\w+\})(?:\?bind=(.+))?")
 
 

@@ -14,7 +14,7 @@ def read_request() -> dict[str, Any]:
     """Read the first line of standard input. Its variables are set, and imports then find what the engine's would."""
     request: dict[str, Any] = json.loads(sys.stdin.readline())
     os.environ.update(request.get("environ", {}))
-    sys.path[:] = [*request.get("script_dirs", ()), *filter(None, sys.path)]  # without the working folder
+    sys.path[:] = [*request.get("script_dirs", ()), *filter(None, sys.path)]  # The working folder is left out.
     return request
 
 

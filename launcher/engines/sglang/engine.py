@@ -67,7 +67,7 @@ class Sglang(Engine):
         "waiting": "sglang:num_queue_reqs",
         "prompt_tokens": "sglang:prompt_tokens_total",
         "generated": "sglang:generation_tokens_total",
-        "steps": "sglang:realtime_tokens_total",  # the only one that moves before a request ends
+        "steps": "sglang:realtime_tokens_total",  # Only this counter moves before a request ends.
         "finished": "sglang:num_requests_total",
         "kv_usage": "sglang:token_usage",
         "cache_hits": "sglang:cached_tokens_total",

@@ -10,7 +10,8 @@ from launcher.engines.interface import ConfigCheck, Problem
 from launcher.errors import did_you_mean
 from launcher.storage import Json
 
-_LONGEST_SOCKET_FOLDER = 107 - len("/00000000-0000-0000-0000-000000000000")  # Linux's limit, and vLLM's names
+# Linux allows 107 bytes, and vLLM names its sockets by UUID.
+_LONGEST_SOCKET_FOLDER = 107 - len("/00000000-0000-0000-0000-000000000000")
 _LONGEST_QUOTE = 400
 # After a refusal the option is removed, to see what else is wrong. These are then still worth reporting…
 _SELF_CONTAINED = ("max-model-len", "tensor-parallel-size", "quantization")

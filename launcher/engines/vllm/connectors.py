@@ -25,5 +25,5 @@ def transfer_ports(config: Json, env: Mapping[str, str]) -> Iterator[tuple[str, 
         yield MOONCAKE_PORT, env.get(MOONCAKE_PORT, "8998")
     for member in _LISTENING_MEMBERS:
         yield "KV_TRANSFER_CONFIG", str((config | extra).get(member, ""))
-    for inner in extra.get("connectors") or ():  # of a MultiConnector
+    for inner in extra.get("connectors") or ():  # A MultiConnector has connectors inside it.
         yield from transfer_ports(inner, env) if isinstance(inner, dict) else ()

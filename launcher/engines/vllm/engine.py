@@ -87,7 +87,7 @@ class Vllm(Engine):
     histograms = {
         "vllm:time_to_first_token_seconds": "ttft",
         "vllm:inter_token_latency_seconds": "gap",
-        "vllm:time_per_output_token_seconds": "gap",  # its name before 0.10.2
+        "vllm:time_per_output_token_seconds": "gap",  # This was its name before 0.10.2.
     }
     rank_label = "engine"
     rank_header = "X-data-parallel-rank"

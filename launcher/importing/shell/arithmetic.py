@@ -21,7 +21,7 @@ _LEVELS: list[dict[str, Callable[[int, int], int]]] = [
     {"+": operator.add, "-": operator.sub},
     {
         "*": operator.mul,
-        "/": lambda a, b: abs(a) // abs(b) * (-1 if a * b < 0 else 1),  # towards zero, as in C
+        "/": lambda a, b: abs(a) // abs(b) * (-1 if a * b < 0 else 1),  # Division rounds towards zero, as in C.
         "%": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1),
     },
     {"**": lambda a, b: pow(a, abs(b), 2**_BITS)},

@@ -46,7 +46,7 @@ def declare(words: Words, node: Declaration) -> None:
                 scope.associative.add(argument.name)
             introduce(argument.name, _new_items(words, argument))
             continue
-        for field in words.fields(argument):  # options, names, or something like `export $(cat .env)`
+        for field in words.fields(argument):  # A field may be an option, a name, or a part of `export $(cat .env)`.
             if field.startswith("-"):
                 letters += field
             elif found := ASSIGNMENT.fullmatch(field):

@@ -21,7 +21,7 @@ def call(shell: Caller, node: Call) -> int:
     scope, prefixes = shell.scope, node.assignments
     words = shell.words.fields(*node.words)
     if words[1:] and deferred.is_unset(words[0]) and words[1][:1] != "-" and words[1] != "serve":
-        del words[0]  # as in `$SUDO docker run`
+        del words[0]  # An unset prefix is skipped, as in `$SUDO docker run`.
     before, exported = {prefix.name: scope.variables.get(prefix.name) for prefix in prefixes}, scope.exported
     scope.status = scope.status if words else 0
     for prefix in prefixes:

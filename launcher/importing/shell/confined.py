@@ -28,7 +28,8 @@ sysinfo times time gettimeofday clock_gettime clock_getres sched_getaffinity sch
 bind getsockname setsockopt getsockopt sendto sendmsg recvfrom recvmsg
 """
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
-_ALLOW, _REFUSE, _AT_MOST, _EQUAL, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EACCES, 3, 4, 7  # from seccomp.h
+# The numbers are from seccomp.h.
+_ALLOW, _REFUSE, _AT_MOST, _EQUAL, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EACCES, 3, 4, 7
 _CAPABILITY_VERSION = 0x20080522
 # Calls that pass only with certain arguments, each as (position, comparison, operand, operand).
 _RESTRICTED = [

@@ -16,7 +16,7 @@ from launcher.importing.shell.state import Ended, LeftLoop, NextPass, Scope, Tra
 from launcher.importing.shell.syntax import Block, Node, Statement
 from launcher.importing.shell.words import Words
 
-_MOST_TRIES = 8  # of a loop that starts programs again and again
+_MOST_TRIES = 8  # This ends a loop that starts programs again and again.
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Shell:
 
     def _command(self, node: Node) -> int:
         match node:
-            case syntax.Call([], []):  # as in `$(< file)`
+            case syntax.Call([], []):  # `$(< file)` has a call without words.
                 self.stdout.write(self.stdin.read())
             case syntax.Call():
                 return builtins.call(self, node)

@@ -11,7 +11,7 @@ from launcher.importing.shell import syntax
 from launcher.importing.shell.scanner import Scanner
 from launcher.importing.shell.syntax import Arithmetic, Assignment, Block, Node, Redirection, Statement, Text, Word
 
-_ALONE = r"(?=[\s;&|<>()]|\Z)"  # after a keyword
+_ALONE = r"(?=[\s;&|<>()]|\Z)"  # One of these must follow a keyword.
 _CLOSERS = rf"(then|elif|else|fi|do|done|esac|\}}){_ALONE}"
 _DECLARATIONS = rf"(export|local|declare|typeset|readonly){_ALONE}"
 

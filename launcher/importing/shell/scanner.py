@@ -29,7 +29,8 @@ class Scanner(ABC):
     def __init__(self, text: str, label: str, first_line: int = 1) -> None:
         self._text, self._label, self._first_line, self._at = text, label, first_line, 0
         self._breaks = [found.start() for found in re.finditer("\n", text)]
-        self._documents: list[tuple[list[Node], str, bool, bool]] = []  # whose text begins at the next line
+        # The text of these here-documents begins at the next line.
+        self._documents: list[tuple[list[Node], str, bool, bool]] = []
 
     @abstractmethod
     def block(self, *ends: str) -> Block: ...

@@ -8,7 +8,7 @@ from launcher.config.expansion import check_length
 from launcher.importing.command import Command
 from launcher.importing.shell.syntax import Node, Statement
 
-Items = dict[str, str]  # of an array. A plain variable has the one item "0"
+Items = dict[str, str]  # An array has items by index, and a plain variable has the one item "0".
 TIME_LIMIT = 60
 _MOST_STEPS = 30_000
 
@@ -33,17 +33,17 @@ class NextPass(LeftLoop):
 class Trace:
     """One pass over a script, shared with its subshells."""
 
-    reversed_tests: frozenset[Node] = frozenset()  # taken the other way, to get past a guard
+    reversed_tests: frozenset[Node] = frozenset()  # These tests are taken the other way, to get past a guard.
     is_env_file: bool = False
     started: list[Command] = field(default_factory=list)
     asked: list[Command] = field(default_factory=list)  # These are those within `$(…)`.
     written: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    assigned: dict[str, str] = field(default_factory=dict)  # every variable that was set, in order
+    assigned: dict[str, str] = field(default_factory=dict)  # Every variable that was set is here, in order.
     read: set[str] = field(default_factory=set)
     tests: list[Node] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # This is what the tests so far depended on, beyond the script.
-    failures: list[str] = field(default_factory=list)  # programs that were asked for output, and gave none
+    failures: list[str] = field(default_factory=list)  # These programs were asked for output, and gave none.
     deadline: float = field(default_factory=lambda: time.monotonic() + TIME_LIMIT)
     steps: int = 0
 
@@ -59,16 +59,17 @@ class Scope:
 
     trace: Trace
     folder: str
-    script: str  # $0
+    script: str  # This is $0.
     arguments: list[str]
     environment: str = ""
     variables: dict[str, Items] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     associative: set[str] = field(default_factory=set)
     functions: dict[str, Statement] = field(default_factory=dict)
-    shadowed: list[dict[str, Items | None]] = field(default_factory=list)  # by `local`, for each function in progress
-    removed: tuple[str, ...] = ()  # by `unset`, which also takes a variable of the caller's away
-    earlier_folders: tuple[str, ...] = ()  # of `pushd`
+    # Each function in progress keeps the values that its `local` hides.
+    shadowed: list[dict[str, Items | None]] = field(default_factory=list)
+    removed: tuple[str, ...] = ()  # `unset` also takes a variable of the caller's away.
+    earlier_folders: tuple[str, ...] = ()  # `pushd` keeps these.
     exports_all: bool = False
     file: str = ""  # The one being read.
     line: int = 0

@@ -14,7 +14,7 @@ class Node:
     pass
 
 
-Word = Sequence[Node]  # of Text, DoubleQuoted, Parameter, Substitution and Arithmetic
+Word = Sequence[Node]  # The nodes are Text, DoubleQuoted, Parameter, Substitution and Arithmetic.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Parameter(Node):
 @dataclass(frozen=True, eq=False)
 class Substitution(Node):
     body: "Block"
-    is_file: bool = False  # `<(…)`
+    is_file: bool = False  # It is true for `<(…)`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Assignment(Node):
     index: Word | None
     appends: bool
     value: Word = ()
-    items: Sequence[tuple[Word | None, Word]] | None = None  # of an array, each perhaps with its index
+    items: Sequence[tuple[Word | None, Word]] | None = None  # An array has items, each perhaps with its index.
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +117,7 @@ class Test(Node):
 
 @dataclass(frozen=True, eq=False)
 class Joined(Node):
-    operator: str  # &&, || or |
+    operator: str  # It is one of &&, || and |.
     left: Statement
     right: Statement
 

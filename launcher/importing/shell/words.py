@@ -22,7 +22,8 @@ _SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")  # They grow fro
 
 class _Piece(NamedTuple):
     text: str
-    kind: Literal["quoted", "bare", "expanded", "gap"]  # only what was expanded is split; a gap parts an array's items
+    # Only what was expanded is split, and a gap parts an array's items.
+    kind: Literal["quoted", "bare", "expanded", "gap"]
 
 
 class Words:
@@ -92,7 +93,7 @@ class Words:
                     if at:
                         yield _Piece(" ", "gap")
                     yield _Piece(item, kind)
-            case syntax.Parameter(operand=operand):  # the word of `${X:-word}`, whose own quotes count
+            case syntax.Parameter(operand=operand):  # The word of `${X:-word}` has quotes of its own, which count.
                 yield from (_Piece(text, kind if own == "bare" else own) for text, own in self._pieces(operand, quoted))
                 yield _Piece("", kind)
             case syntax.Substitution(body, is_file=True):

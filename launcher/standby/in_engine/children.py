@@ -19,7 +19,7 @@ from .link import GO, GOING, READY, Link
 from .recorder import Recorder
 
 _PATIENCE = 5.0
-_RESERVED = 200  # descriptors that a parked child keeps free, since it is handed its own by number
+_RESERVED = 200  # A parked child keeps these descriptors free, since it is handed its own by number.
 _LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
 
@@ -46,7 +46,7 @@ class Parked:
                 answer = self.link.receive()["is"]
             if answer == GOING:
                 self.link.close()
-                self.process.returncode = 0  # from here on `multiprocessing` collects it
+                self.process.returncode = 0  # From here on, `multiprocessing` collects the process.
                 return True
         self.link.close()
         self.process.send_signal(signal.SIGKILL)
@@ -76,7 +76,7 @@ class Children:
         if arguments[-1] != "--multiprocessing-fork":
             return int(self._spawn(path, arguments, files))
         number, self._count = self._count, self._count + 1
-        is_plain = os.fsdecode(path) == sys.executable and self._recorder.is_wanted  # --numa-bind puts a wrapper there
+        is_plain = os.fsdecode(path) == sys.executable and self._recorder.is_wanted  # --numa-bind puts a wrapper there.
         self._recorder.note_spawn(is_plain)
         if is_plain and (parked := self.parked.pop(number, None)) and parked.take_over(arguments[-2], files):
             return parked.process.pid

@@ -41,7 +41,8 @@ class Link:
         with suppress(OSError, ValueError):
             try:
                 text, files, _, _ = socket.recv_fds(self._line, MOST_BYTES, _MOST_FILES)
-            except ConnectionResetError:  # it left a message of ours unread; its own last one is still to come
+            except ConnectionResetError:
+                # The peer left a message of ours unread, and its own last one is still to come.
                 return self.receive()
             return {"files": files, **json.loads(text)}
         return {"is": GIVES_UP, "why": "one of its processes has ended"}

@@ -66,7 +66,7 @@ class Parking:
             sys.meta_path.insert(0, self)
             self._import([step for step in steps if step[0] == IMPORT and step[1] not in avoided], is_own)
             sys.meta_path.remove(self)
-            gc.freeze()  # vLLM collects garbage again and again as it starts, and would walk every module each time
+            gc.freeze()  # vLLM collects garbage again and again as it starts, and would walk every module each time.
             if self._start_cuda:
                 sys.modules["torch._C"]._cuda_init = self._start_cuda  # type: ignore[attr-defined]
             if not self._order:
@@ -92,7 +92,7 @@ class Parking:
                 importlib.import_module(self._importing)
             except BaseException as error:
                 if isinstance(error, ModuleNotFoundError) and error.name == self._importing:
-                    continue  # the engine only tried it, and none of its code has run
+                    continue  # The engine only tried this module, and none of its code has run.
                 if self._order:
                     raise
                 self._give_up(f"importing {self._importing} failed: {error!r}", avoid=self._importing)

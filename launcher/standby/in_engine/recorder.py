@@ -42,7 +42,7 @@ class Recorder:
 
     def find_spec(self, name: str, *_: object) -> None:
         callers = list(_callers(sys._getframe(2)))
-        is_import = callers[0] == "_find_and_load_unlocked"  # and not a look at whether it is installed
+        is_import = callers[0] == "_find_and_load_unlocked"  # Other callers only ask whether it is installed.
         if is_import and "_load_unlocked" not in callers and os.getpid() == self._pid:
             self._note_failure()
             if not PathFinder.find_spec(name.partition(".")[0], [at for at in sys.path if at not in self._path]):

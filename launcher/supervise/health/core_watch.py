@@ -20,7 +20,7 @@ _OUTLIVED_AFTER = 15.0  # This is an engine that scales down, or tolerates a los
 class Verdict:
     trouble: str = ""
     needs_restart: bool = False
-    program: str = ""  # whose log tells more
+    program: str = ""  # This program's log tells more.
     cause: Cause = Cause.NO_TOKEN
 
 

@@ -19,7 +19,7 @@ class DrafterStats:
         self._context, self._engine = context, engine
         self._file = context.fill(engine.program.env.get(dspark.STATS_FILE, ""))
         self._proxy: processes.Identity | None = None
-        self._outlived = 0  # a dead proxy after which drafts went on
+        self._outlived = 0  # This remembers a dead proxy after which drafts went on.
         self.latest: Json = {}
 
     async def check(self, drafts_flow: bool) -> None:
@@ -29,7 +29,7 @@ class DrafterStats:
 
     def _read(self) -> Json | None:
         run_dir, container = self._context.run.dir, self._engine.container
-        with suppress(OSError, ValueError):  # not written yet, or caught half-way
+        with suppress(OSError, ValueError):  # The file is not written yet, or only half of it.
             if container and not self._file.startswith(f"{run_dir}/"):
                 named = container_name(run_dir, self._engine.program, self._engine.slot)
                 stats = json.loads(container.read(named, self._file))

@@ -23,14 +23,14 @@ _PROGRESS = (*_TOKENS, "kv_usage")  # KV usage is the one sign of life during a 
 # It ends on a word: after a trailing space, a model may go on with anything.
 _DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS = " one two three four" * 8, 24
 _BRIEFLY = 5.0
-_LONGEST_STANDSTILL = 180.0  # of a queue
+_LONGEST_STANDSTILL = 180.0  # A queue that stands still for longer makes the run degraded.
 
 
 class EngineHealth:
     def __init__(self, context: Context, engine: LocalChild) -> None:
         self._context, self._engine, self._api, self._policy = context, engine, context.api, context.policy
         self._drafter, self._latency = DrafterStats(context, engine), metrics.Latency()
-        known = context.current.health or {}  # from the start, or from the supervisor before this one
+        known = context.current.health or {}  # The start has set this, or the supervisor before this one.
         self._ranks = {"": RankHealth(garbage=known.get("garbage", ""))}
         self._is_asleep = bool(known.get("asleep"))
         self._queues = Queues(min(_LONGEST_STANDSTILL, self._policy.stable_after / 2))
@@ -38,7 +38,7 @@ class EngineHealth:
         self._changes: metrics.Ranks = {}  # Between the last two samples.
         self.metrics: Metrics = {}
         context.last_metrics = self.metrics
-        self._load: Metrics = {}  # from before our probe, which the gauges would count
+        self._load: Metrics = {}  # This is read before our probe, which the gauges would count.
         self._sampled_at = time.monotonic()
 
     @property
@@ -74,7 +74,7 @@ class EngineHealth:
         now = await lifetime.in_thread(self._api.ranks, min(_BRIEFLY, self._policy.health_timeout))
         self._changes = {label: metrics.change(self._readings.get(label, {}), now[label]) for label in now}
         self._readings = now or self._readings
-        is_exempt = self._is_asleep or self._context.is_measured  # a sweep overloads its arms on purpose
+        is_exempt = self._is_asleep or self._context.is_measured  # A sweep overloads its arms on purpose.
         self._queues.see(time.monotonic(), {} if is_exempt else now, self._changes)
         if now and list(now) != list(self._ranks):
             first, *others = [RankHealth(f"data-parallel rank {label}: ", at) for at, label in enumerate(now)]
@@ -89,7 +89,7 @@ class EngineHealth:
     async def check(self) -> None:
         change = await self.sample()
         self._load = self.metrics
-        self._latency.add(time.monotonic(), change)  # what happens during our own requests stays out
+        self._latency.add(time.monotonic(), change)  # What happens during our own requests stays out.
         may_sleep = self.metrics.get("awake") == 0 or self.metrics.get("sleep_changes")
         idle = [label for label in self._ranks if may_sleep or not self._moved(label, _PROGRESS)]
         self._ranks = {label: rank if label in idle else rank.working() for label, rank in self._ranks.items()}

@@ -36,7 +36,7 @@ class MemoryWatch:
     def __init__(self, context: Context, group: Group) -> None:
         self._context, self._children = context, list(group.children.values())
         self._local = [child for child in self._children if isinstance(child, LocalChild)]
-        known = context.current.host_memory  # from the supervisor before this one
+        known = context.current.host_memory  # The supervisor before this one may have set it.
         self._at_start = known.at_start if known and not known.node else 0
 
     async def check(self) -> None:
@@ -51,7 +51,7 @@ class MemoryWatch:
                 readings.append(await lifetime.call_with_timeout(self._measure))
         if tightest := min(readings, key=lambda reading: reading.available, default=None):
             self._context.update(host_memory=tightest)
-            if not self._context.record.is_node_run:  # the head warns for its nodes
+            if not self._context.record.is_node_run:  # The head warns for its nodes.
                 self._context.warn("memory", _warning(tightest))
 
     def _measure(self) -> HostMemory:

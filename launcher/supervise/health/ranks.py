@@ -12,10 +12,10 @@ _BEGINNINGS = ("ttft_count", "prompt_tokens")
 class RankHealth:
     title: str = ""
     position: int | None = None  # This is what routes a request to it, among several.
-    failures: int = 0  # probes in a row
+    failures: int = 0  # This many probes have failed in a row.
     failure: str = ""
     garbage: str = ""
-    stuck: int = 0  # checks in a row in which it had requests and did nothing
+    stuck: int = 0  # In this many checks in a row, the rank had requests and did nothing.
 
     def working(self) -> "RankHealth":
         return replace(self, failures=0, failure="", stuck=0)
@@ -43,7 +43,7 @@ class RankHealth:
 class Queues:
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._unmoved_since: dict[str, float] = {}  # for each data-parallel rank that has a queue
+        self._unmoved_since: dict[str, float] = {}  # Only data-parallel ranks that have a queue are listed.
 
     def see(self, now: float, readings: Ranks, changes: Ranks) -> None:
         self._unmoved_since = {

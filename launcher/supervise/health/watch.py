@@ -55,11 +55,11 @@ class Watch:
 
     async def _handle_exits(self) -> None:
         children, exits = self._group.children, self._group.exits
-        while not exits.empty():  # one that came as the start ended knows how it ended
+        while not exits.empty():  # An exit that came as the start ended knows how the program ended.
             failure = exits.get_nowait()
             self._lost(children[failure.program], failure)
         for child in children.values():
-            if child.state != "ready" and child not in self._revivals:  # as a dead supervisor left it
+            if child.state != "ready" and child not in self._revivals:  # A dead supervisor may have left it so.
                 self._lost(child, Failure(f"{child.name} is not running", child.name, cause=Cause.EXITED))
         while True:
             failure = await exits.get()

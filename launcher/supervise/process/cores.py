@@ -20,7 +20,7 @@ from typing import NamedTuple
 from launcher.host import processes
 from launcher.host.processes import Identity
 
-_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # from Linux 6.15 on
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux has these from 6.15 on.
 _PIDFD_INFO = struct.Struct("Q52xi")
 _OOM_WINDOW = 30.0  # A large process takes many seconds to die.
 # Each is well above what a process does that only waits, polls, or takes in our probe.
@@ -31,7 +31,7 @@ _CPU_SHARE, _BYTES_A_SECOND, _WRITES_A_SECOND = 0.1, 10_000, 1
 class Death:
     program: str
     who: str
-    status: int | None  # as wait() gives it; None where the kernel no longer tells
+    status: int | None  # This is what wait() gives, or None where the kernel no longer tells.
     is_oom: bool
 
     @property
@@ -129,7 +129,8 @@ def oom_kills() -> int:
 def _wait_status(member: Identity, descriptor: int) -> int | None:
     """Read the status from the zombie; or, if its parent has collected it already, from the pidfd."""
     with suppress(OSError, IndexError):
-        os.readlink(f"/proc/{member.pid}/ns/pid")  # fails for another user's process, whose status would read as 0
+        # This fails for another user's process, whose status would read as 0.
+        os.readlink(f"/proc/{member.pid}/ns/pid")
         fields = Path(f"/proc/{member.pid}/stat").read_bytes().rpartition(b") ")[2].split()
         if int(fields[19]) == member.started:
             return int(fields[49])
@@ -176,7 +177,7 @@ class Activity:
             with suppress(psutil.Error, ValueError):
                 process = psutil.Process(member.pid)
                 uses[member] = Use(cpu := sum(process.cpu_times()[:4]))
-                io = process.io_counters()  # refused for another user's process
+                io = process.io_counters()  # This is refused for another user's process.
                 uses[member] = Use(cpu, io.read_chars + io.write_chars + io.read_bytes, io.write_count)
         return cls(time.monotonic(), uses)
 

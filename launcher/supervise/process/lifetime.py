@@ -24,7 +24,7 @@ def spawn(
 ) -> "subprocess.Popen[bytes]":
     """Start a process in a session, and so a process group, of its own."""
     own_cpus = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus or own_cpus)  # inherited, so that it holds from the first instruction
+    os.sched_setaffinity(0, cpus or own_cpus)  # The child inherits this, so it holds from the first instruction.
     try:
         options.setdefault("stdin", subprocess.DEVNULL)
         process = subprocess.Popen(argv, env={**env, MARKER: marker}, start_new_session=True, **options)

@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher import storage, units
 from launcher.config import secrets
 
-_CHUNK = 2**20  # also the most that is read for lines at once: of a flood, only the newest count
+_CHUNK = 2**20  # No more is read for lines at once, since only the newest of a flood count.
 _LONGEST_LINE = 2**16
 _SEARCHED_FOR_LINE_START = 2**12
 
@@ -21,10 +21,10 @@ class Log:
     def __init__(self, path: Path, hidden: Iterable[str] = ()) -> None:
         self.path, self._older = path, path.with_name(f"{path.name}.1")
         self._hidden = [os.fsencode(value) for value in secrets.searchable(hidden)]
-        self.start = 0  # where the present start's lines begin
-        self._start_in_older: int | None = None  # once a cap has moved them
+        self.start = 0  # The lines of the present start begin here.
+        self._start_in_older: int | None = None  # This is set once a cap has moved those lines.
         self._read_to = self._scrubbed_to = 0
-        self._unread = b""  # half a line, or what a cap took out of the file
+        self._unread = b""  # This is half a line, or what a cap took out of the file.
         self._tending, self._truncating = threading.RLock(), threading.Lock()
 
     def size(self) -> int:
@@ -97,7 +97,7 @@ class Log:
                 self.start = self._read_to = self._scrubbed_to = 0
 
     def _keep(self, chunks: Iterable[bytes], anew: bool = False) -> None:
-        with suppress(OSError):  # on a full disk, the truncation still has to happen
+        with suppress(OSError):  # On a full disk, the truncation still has to happen.
             if anew:
                 self._older.unlink(missing_ok=True)
             with open(storage.open_append(self._older), "ab") as file:

@@ -33,7 +33,7 @@ class Admission:
     def __init__(self, context: Context) -> None:
         self._context, record = context, context.record
         self._port = record.door_port
-        self._has_passed = self._status.is_serving  # its start gates
+        self._has_passed = self._status.is_serving  # A run that serves has passed its start gates.
         self._since = time.time() - (units.age(record.started_at) if self._status.state is State.STARTING else 0)
         self._server: Server | None = None
         self._told: Server | None = None
@@ -52,7 +52,7 @@ class Admission:
             self._changed.clear()
             is_heard = True
             if self._status.state is not State.STOPPING and not self._status.has_ended:
-                with suppress(OSError):  # a node's name that cannot be looked up just now
+                with suppress(OSError):  # A node's name may be impossible to look up just now.
                     is_heard = await self._tell() is not None
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPEAT if is_heard else _POLL * 2):
@@ -80,7 +80,7 @@ class Admission:
         if self._has_passed:
             self._has_passed, self._since = False, time.time() - _NOTICED_WITHIN
         context, deadline = self._context, time.monotonic() + self._context.policy.drain_timeout
-        with suppress(OSError):  # also a time-out
+        with suppress(OSError):  # A time-out is an OSError too.
             while (left := await asyncio.wait_for(self._tell(), None if drain else _HURRIED)) and drain:
                 if time.monotonic() > deadline:
                     context.note("drain timed out", requests=left)

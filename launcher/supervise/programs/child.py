@@ -43,8 +43,8 @@ class Child(ABC):
         self.log = Log(context.run.log(program.name), context.hidden)
         self.logger = context.logger.bind(program=program.name)
         self.is_standby = exits is None
-        self.state = "stopped"  # or starting, ready, stopping
-        self.has_served = False  # since its last start; such a program is given time to finish its work
+        self.state = "stopped"  # The others are starting, ready and stopping.
+        self.has_served = False  # A program that has served since its last start gets time to finish its work.
         self.started = 0.0
         self._changed, self._exits = changed, exits
         self._watcher: asyncio.Task[None] | None = None

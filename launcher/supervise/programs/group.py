@@ -18,7 +18,7 @@ from launcher.supervise.programs.admission import Admission
 from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.local_child import BRIEF_PATIENCE, LocalChild
 
-LEASE_LINGERS = 120  # longer than the longest backoff and a reconnection
+LEASE_LINGERS = 120  # This outlasts the longest backoff and a reconnection.
 
 
 class Group:

@@ -22,8 +22,8 @@ from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Child, Failure
 
-BRIEF_PATIENCE = 2.0  # for what has no work to finish; vLLM ignores SIGTERM while it starts
-_LAST_WORDS = 0.5  # for an engine to send what it has left
+BRIEF_PATIENCE = 2.0  # This is for a program with no work to finish. vLLM ignores SIGTERM while it starts.
+_LAST_WORDS = 0.5  # An engine gets this long to send what it has left.
 _POLL, _LONGEST_ANSWER = 0.1, 5
 
 
@@ -107,7 +107,8 @@ class LocalChild(Child):
             ours = getattr(self, name)
             setattr(self, name, getattr(standby, name))
             setattr(standby, name, ours)
-        self.state = "starting" if self.leader else self.state  # also if it has ended since, so that this is reported
+        # It counts as starting even if it has ended since, so that its end is reported.
+        self.state = "starting" if self.leader else self.state
         facts = {"pid": self.leader.pid} if self.leader else {}
         self.logger.info("process started" if facts else "became the standby", **facts, slot=self.slot)
         self.context.follow_engine_to(self.slot)
@@ -140,7 +141,7 @@ class LocalChild(Child):
     async def listens_on(self, port: int) -> bool:
         if not self.container:
             return await lifetime.in_thread(self._family_listens_on, port)
-        if self.container.has_own_network:  # its runtime forwards the port; the lease and a test bind have to do
+        if self.container.has_own_network:  # The runtime forwards the port, so the lease and a test bind have to do.
             return True
         named = container_name(self.context.run.dir, self.program, self.slot)
         held = await lifetime.in_thread(self.container.sockets, named)
@@ -217,7 +218,7 @@ async def load(context: Context, timeout: float) -> float | None:
 
 async def until_idle(context: Context, engine: Child) -> bool:
     """Returns whether it is known to be."""
-    if context.plan.door:  # which has drained it by its own count
+    if context.plan.door:  # The door has drained the engine by its own count.
         return await load(context, _LONGEST_ANSWER) == 0
     if (context.current.health or {}).get("asleep"):  # Its queue cannot move.
         return False

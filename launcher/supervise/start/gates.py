@@ -47,7 +47,7 @@ async def warm_up(api: "EngineClient", policy: Policy, enter: Callable[[str], ob
         for width in policy.warmup
     ]
     if policy.warmup_prompt:
-        rounds.append(("warm-up with a long prompt", [" a" * policy.warmup_prompt]))  # a token each
+        rounds.append(("warm-up with a long prompt", [" a" * policy.warmup_prompt]))  # Each " a" is one token.
     for phase, prompts in rounds:
         enter(phase)
         try:
@@ -73,7 +73,7 @@ def warnings(context: Context) -> dict[str, str]:
 def require_sound(context: Context) -> None:
     """An engine that is open to anybody, or answers garbage twice in a row, must not take a sound one's place."""
     plan, timeout = context.plan, context.policy.health_timeout
-    is_known_to_be_open = bool(guard.warning(plan))  # `status` says so, and a crash must not end such a run
+    is_known_to_be_open = bool(guard.warning(plan))  # `status` says so, and a crash must not end such a run.
     if plan.api_key(context.secret_values) and not is_known_to_be_open and context.api.is_open(timeout):
         raise Failure(_OPEN, cause=Cause.GATE, advice=_OPEN_ADVICE)
     with suppress(ProbeFailed):

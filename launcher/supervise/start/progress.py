@@ -15,7 +15,7 @@ from launcher.supervise.programs.group import Group
 
 _COMPILING = "compiling"
 QUIET_FOR = 180.0
-_SPINNING = 3  # times as long: NCCL waits with a busy CPU, but so does a compiler work
+_SPINNING = 3  # With a busy CPU the wait is this many times as long: NCCL spins, but a compiler may be at work.
 _POLL = 2.0
 
 

@@ -56,7 +56,7 @@ async def until_service(context: Context, service: Child) -> None:
 
 
 def _passes(check: str, folder: str, started: float) -> bool:
-    if check.startswith("file:"):  # one that an earlier start left does not count
+    if check.startswith("file:"):  # A file that an earlier start left does not count.
         path = os.path.join(folder, check.removeprefix("file:"))
         return os.path.exists(path) and os.path.getmtime(path) >= started - _CLOCK_TICK
     address = urlsplit(check)

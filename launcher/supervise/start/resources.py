@@ -88,7 +88,7 @@ async def wait_for(context: Context, group: Group, patience: float) -> None:
             raise Busy(reason)
         context.update(phase=f"waiting: {reason}", blocked=True)
         context.driver.let_go()
-        await asyncio.sleep(pause * random.uniform(0.5, 1))  # two that gave way to each other must not meet again
+        await asyncio.sleep(pause * random.uniform(0.5, 1))  # Two runs that gave way to each other must not meet again.
         pause = min(_SLOWEST_POLL, pause * 1.5)
     context.update(blocked=False)
     with suppress(Busy):

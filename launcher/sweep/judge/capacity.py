@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 RESOLUTION = 0.05
-MOST_PROBES = 12  # at that resolution, for any range up to MOST_CLIENTS
+MOST_PROBES = 12  # At that resolution, this is enough for any range up to MOST_CLIENTS.
 MOST_CLIENTS = 16384
 _FIRST_STRIDES = (2.0, 2.0, 2.0)
 _LATER_STRIDES = (1.0, 1.2, 2.0)  # The last round's answer is probably near.

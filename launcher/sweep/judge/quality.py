@@ -12,8 +12,9 @@ from launcher.state.runs import Run
 from launcher.storage import Json
 
 QUALITY_MARGIN = 0.02
-_PASSAGES = Path(__file__).with_name("passages.txt")  # short ones: the engine holds a row of logits for each token
-_WORST_LOSS = 50.0  # of one token, and so of one whose probability is zero or not a number
+# They are short, since the engine holds a row of logits for each token.
+_PASSAGES = Path(__file__).with_name("passages.txt")
+_WORST_LOSS = 50.0  # This caps the loss of a token whose probability is zero or not a number.
 GREEDY_PROMPTS = (
     "The capital of France is",
     "1, 2, 3, 5, 8, 13,",
@@ -48,7 +49,7 @@ class Reading:
 @dataclass(frozen=True)
 class Quality:
     arm: str
-    verdict: str  # control, passed, failed or not measured
+    verdict: str  # It is control, passed, failed or not measured.
     perplexity: float | None = None
     change: float | None = None
     tokens: int = 0

@@ -25,8 +25,9 @@ METRICS = {
     **dict.fromkeys(("capacity", "goodput"), True),
     **dict.fromkeys((*_LATENCIES, "ms_per_round", "joules_per_token"), False),
 }
-Point = tuple[Any, ...]  # concurrency and input tokens; then output tokens and request rate, if either is an axis
-Ratios = dict[Point, dict[int, float]]  # log(arm / control), by round
+# A point has the concurrency and input tokens, and then output tokens and request rate if either is an axis.
+Point = tuple[Any, ...]
+Ratios = dict[Point, dict[int, float]]  # Each round maps to log(arm / control).
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class Comparison:
     concurrency: int | None
     input_tokens: int | None
     metric: str
-    change: float | None = None  # of the metric, as a fraction
+    change: float | None = None  # This is the metric's change, as a fraction.
     low: float | None = None
     high: float | None = None
     verdict: str = "unclear"
     rounds: int = 0
     rounds_needed: int | None = None
-    missing_cells: int = 0  # that the control has, and the arm had in no round
+    missing_cells: int = 0  # The control has these cells, and the arm had them in no round.
     output_tokens: int | None = None
     request_rate: float | None = None
     off_scale: bool = False  # A side was beyond what the sweep could measure, so the change may be larger.

@@ -15,9 +15,9 @@ from launcher.sweep.judge.statistics import METRICS, Point
 from launcher.sweep.spec import DRIFT
 from launcher.sweep.store import Sweep
 
-ENOUGH_NIGHTS = 5  # to know the spread; and a level that holds for as many is the new normal
+ENOUGH_NIGHTS = 5  # This many nights show the spread, and a level that holds for as many is the new normal.
 _REMEMBERED_NIGHTS = 10
-_FALSE_ALARM_LEVEL = 0.002  # two-sided: one night in a thousand falls this far by chance
+_FALSE_ALARM_LEVEL = 0.002  # The level is two-sided, so one night in a thousand falls this far by chance.
 _CLOCK_TOLERANCE = 0.02
 _WORKLOAD = ("output_tokens", "prompts", "bench_cmd", "bench_args", "objective")
 
@@ -25,9 +25,9 @@ _WORKLOAD = ("output_tokens", "prompts", "bench_cmd", "bench_args", "objective")
 @dataclass(frozen=True)
 class Drift:
     last_good: str  # This is a sweep's id.
-    change: float  # of the control's metric
+    change: float  # The control's metric has changed by this much.
     limit: float
-    nights: int  # whose mean it was held against
+    nights: int  # It was held against the mean of this many nights.
     has_fallen: bool
     differences: tuple[Difference, ...] = ()
 

@@ -29,9 +29,9 @@ class Report:
     cells: list[Json]
     comparisons: list[Comparison]
     against: str | None = None  # This is the earlier sweep's id.
-    movements: tuple[Comparison, ...] = ()  # of each arm's ratio to the control
-    drift: Drift | None = None  # of the control itself
-    spoiled: tuple[Comparison, ...] = ()  # arms whose perplexity has risen since
+    movements: tuple[Comparison, ...] = ()  # These compare each arm's ratio to the control.
+    drift: Drift | None = None  # This compares the control itself.
+    spoiled: tuple[Comparison, ...] = ()  # The perplexity of these arms has risen since.
     quality: tuple[Quality, ...] = ()
     explored: str = ""  # This is a metric that was chosen afterwards.
     setups: dict[str, Facts] = field(default_factory=dict)

@@ -16,7 +16,7 @@ _CLASSES = {verdict: verdict for verdict in VERDICT_COLOURS} | {
     "trades quality": "worse",
     "has no effect": "same",
 }
-_LONG_TEXT = 32  # characters, past which a cell may wrap
+_LONG_TEXT = 32  # A cell with more characters may wrap.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 72rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: break-word }

@@ -22,7 +22,7 @@ from launcher.sweep.spec import describe
 VERDICT_COLOURS = {"better": "#1a7f37", "worse": "#cf222e", "same": "#0969da", "unclear": "#6e7781"}
 _GREY, _MARKERS = "#57606a", "osD^vP"
 _MOST_ROWS, _MOST_IN_A_LEGEND, _MOST_NUMBERED = 40, 16, 4
-_LEGEND_WIDTH = 86  # characters
+_LEGEND_WIDTH = 86  # The width is in characters.
 
 
 def _rows_to_plot(report: Report) -> list[Comparison]:

@@ -28,7 +28,7 @@ _COLUMNS = {
     "joules_per_token": ("J/token", ".2f"),
 }
 _JUDGED = ["change", "95% interval", "rounds", "verdict", ""]
-_MOST_DIFFERENCES = 12  # of one kind, such as packages
+_MOST_DIFFERENCES = 12  # The limit is for each kind, such as packages.
 
 
 class Table(NamedTuple):

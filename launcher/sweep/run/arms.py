@@ -30,15 +30,16 @@ from launcher.sweep.store import Sweep
 ALONE = {"LAUNCH_DOOR": ("0", "false", "no", "off"), "LAUNCH_REPLICAS": ("1",), "LAUNCH_STANDBY": ("off",)}
 _LOG_LINES = 3
 _METHOD = "name concurrency input_tokens output_tokens prompts metric margin bench_cmd bench_args allow_same"
-_METHOD_IF_SET = "least_rounds output_lengths request_rates objective dataset"  # so that older digests stand
+# These count only if they are set, so that older digests stand.
+_METHOD_IF_SET = "least_rounds output_lengths request_rates objective dataset"
 
 
 @dataclass(frozen=True)
 class Arms:
-    requests: dict[str, Request]  # by label
+    requests: dict[str, Request]  # The keys are the arms' labels.
     composition: Composition  # This is the control's.
     findings: Findings
-    contexts: dict[str, int] = field(default_factory=dict)  # in tokens, of the arms that set one
+    contexts: dict[str, int] = field(default_factory=dict)  # Only arms that set a context length are listed.
 
     @classmethod
     def prepare(cls, spec: Spec) -> "Arms":
@@ -149,7 +150,7 @@ def identity(spec: Spec, arms: Arms) -> Json:
     method = {key: facts[key] for key in _METHOD.split()}
     method |= {key: facts[key] for key in _METHOD_IF_SET.split() if facts[key]}
     if spec.least_rounds:
-        method["rounds"] = spec.rounds  # the boundary depends on the number of looks
+        method["rounds"] = spec.rounds  # The boundary depends on the number of looks.
     return {"method": storage.digest(method), "plans": arms.digests()}
 
 

@@ -81,7 +81,7 @@ class Bench:
                 {},
             )
         self._start(argv, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._tell({"environ": self._secrets})  # `sudo docker` would drop them as variables
+        self._tell({"environ": self._secrets})  # `sudo docker` would drop them as variables.
 
     def check(self, plan: Plan) -> int:
         """Try the arguments, tokenizer and data with no engine. Returns the longest request, or 0 if unknown."""

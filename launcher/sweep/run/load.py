@@ -19,7 +19,7 @@ class Load:
     cell: Cell
     seed: int
     requests: int
-    folder: Path  # for the files that pass between us and the benchmark
+    folder: Path  # Files pass between us and the benchmark here.
 
     @property
     def result(self) -> Path:

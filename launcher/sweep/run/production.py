@@ -45,7 +45,7 @@ class ProductionPause:
         self._reconciler = Reconciler()
         self._cleanup = ExitStack()
         self._hold: holds.Hold | None = None
-        self._pinned: list[tuple[Request, Request]] = []  # so that every round of an arm has the same weights
+        self._pinned: list[tuple[Request, Request]] = []  # Every round of an arm has to have the same weights.
         self._outputs: dict[str, list[str] | None] = {}
 
     def __enter__(self) -> "ProductionPause":
@@ -55,7 +55,7 @@ class ProductionPause:
             except BlockingIOError:
                 raise Busy("Another sweep is running.") from None
             _refuse_holds()
-            self.stop_arms()  # also restores what a sweep that was killed had set aside
+            self.stop_arms()  # This also restores what a killed sweep had set aside.
             self._check(self._reconciler.run(intent.names(), starts=False) if self._displace else Snapshot())
             self._cleanup = cleanup.pop_all()
         return self
@@ -74,7 +74,8 @@ class ProductionPause:
             self._say(str(finding))
         for wanted in _in_use(snapshot):
             self._reconciler.keep_credentials(wanted)
-            for returning in snapshot.fallbacks(wanted) or [wanted]:  # raises for one that could not come back
+            # This raises for a set-up that could not come back.
+            for returning in snapshot.fallbacks(wanted) or [wanted]:
                 Request.again(returning.run, "restore", *self._reconciler.credentials_of(returning), returning.plan)
         for arm in self._arms:
             ready = start.preflight_check(arm, self._say, self._deep) if running else start.with_models(arm, self._say)

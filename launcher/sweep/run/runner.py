@@ -22,8 +22,8 @@ from launcher.sweep.run.production import ProductionPause
 from launcher.sweep.spec import Cell, Spec, describe
 from launcher.sweep.store import Sweep
 
-_FRUITLESS_STARTS = 2  # in a row, after which an arm is skipped; or the whole sweep, if nothing has been valid
-_FRUITLESS_CELLS = 3  # at the head of a start, after which the rest is skipped
+_FRUITLESS_STARTS = 2  # After this many in a row an arm is skipped, or the whole sweep if nothing has been valid.
+_FRUITLESS_CELLS = 3  # After this many at the head of a start, the rest of the start is skipped.
 _BUSY_PATIENCE = 300  # GPU memory can return minutes after the last arm's exit.
 
 
@@ -47,9 +47,10 @@ class Runner:
         self._began = time.monotonic()
         self._cells = [cell for cell in sweep.cells() if cell["ran"]]
         self._fruitless: Counter[str] = Counter()
-        self._bench_failures = 0  # starts in which the engine ran, and the benchmark gave nothing
+        self._bench_failures = 0  # In this many starts the engine ran, and the benchmark gave nothing.
         self._arm: Run | None = None
-        self._made = self._passed = 0  # starts that this process has made, and that the schedule has passed
+        # These count the starts that this process has made, and that the schedule has passed.
+        self._made = self._passed = 0
 
     @property
     def _time_left(self) -> float:
@@ -142,7 +143,7 @@ class Runner:
                 warmed_at = status.restarts
             metrics, faults = measure.measure(run, api, self._bench, self._spec, left[0], self._timeout())
             if faults:
-                self._check_deadline()  # a cell that the deadline cut short is not finished
+                self._check_deadline()  # A cell that the deadline cut short is not finished.
             has_worked |= not any(isinstance(fault, measure.BenchFault) for fault in faults)
             failures += not self._record(left[0], metrics, faults)["overloaded"]
         return has_worked

@@ -56,7 +56,7 @@ class _Benchmark:
         _send_key_by_default(serve)
         serve.add_cli_args(self._parser)
         for flag in ("--extra-body", "--ready-check-timeout-sec"):
-            with contextlib.suppress(argparse.ArgumentError):  # only the oldest lack them
+            with contextlib.suppress(argparse.ArgumentError):  # Only the oldest versions lack these options.
                 self._parser.add_argument(flag, type=json.loads)
         vars(self._parser)["error"] = _refuse
         serve.get_samples, serve.wait_for_endpoint = self._samples, _is_up

@@ -81,7 +81,7 @@ def validate(args: argparse.Namespace) -> argparse.Namespace:
 
     try:
         ServeSubcommand().validate(args)
-    except TypeError as error:  # its way to say that one flag needs another
+    except TypeError as error:  # This is vLLM's way to say that one flag needs another.
         raise ValueError(str(error)).with_traceback(error.__traceback__) from None
     return args
 
@@ -200,7 +200,7 @@ def culprit(step: Callable[[Options], Any], options: Options, text: str) -> str:
             break
         if not (rest := outcome([flag])):
             return flag
-        if rest != text and flag != "trust-remote-code":  # without that, it only fails sooner
+        if rest != text and flag != "trust-remote-code":  # Without that flag, the check only fails sooner.
             changes_it = changes_it or flag
     return changes_it
 

@@ -16,7 +16,7 @@ def do_without_gpu() -> None:
 
         if platforms.resolve_current_platform_cls_qualname().endswith("UnspecifiedPlatform"):
             platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
-            platforms._current_platform = None  # so that it looks again
+            platforms._current_platform = None  # This makes vLLM detect its platform again.
 
 
 def flexible_parser() -> argparse.ArgumentParser:
