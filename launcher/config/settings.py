@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ class Assignment:
     appends: bool = False
     removes: bool = False
     span: tuple[int, int] = (0, 0)
-    has_unset_parts: bool = False  # This is a variable without a default expanded to nothing.
+    has_unset_parts: bool = False  # A variable without a default has expanded to nothing.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,6 @@ class Settings:
         self.layers: dict[str, Layer] = {}
         self.caller_reads: dict[str, str] = {}
         self._forced: dict[str, str] = {}
-        self._secret_inputs: set[str] = set()
         self._without: tuple[str, ...] = ()
         self._secret_sets: tuple[str, ...] = ()
         self._left_out: Path | None = None
@@ -149,6 +149,12 @@ class Settings:
     def feeds_secret(self, name: str) -> bool:
         return name in self._secret_inputs
 
+    @cached_property
+    def _secret_inputs(self) -> set[str]:
+        """Values are searched only once all files are read, so that input past a limit is refused quickly."""
+        made = (entry for entry in self.history if entry.reads)
+        return {name for entry in made if secrets.is_secret(entry.key) or _holds_secret(entry) for name in entry.reads}
+
     def shown(self, entry: Assignment) -> str:
         return secrets.MASK if entry.value and self.is_hidden(entry) else entry.value
 
@@ -199,8 +205,6 @@ class Settings:
         else:
             self.history.append(entry)
             self.current[entry.key] = entry
-            if secrets.is_secret(entry.key) or (entry.reads and _holds_secret(entry)):
-                self._secret_inputs |= entry.reads
 
     def _evaluate(self, statement: envfile.Statement, file: str, where: str) -> Assignment:
         key, parts = statement.key, statement.value.parts

@@ -155,6 +155,7 @@ def test_expansion_agrees_with_bash(tmp_path, seed):
     ],
     ids=["wide", "chained"],
 )
-def test_the_expanded_total_has_a_limit(composed, lines):
+def test_the_expanded_total_has_a_limit(composed, lines, monkeypatch):
+    monkeypatch.setattr("launcher.config.secrets.embedded", pytest.fail)  # Searching 32 MiB would take many seconds.
     with pytest.raises(ConfigError, match=r"configs/a.env:\d{3,4}: .* limit of 32 MiB in all"):
         composed(*lines)
