@@ -52,7 +52,7 @@ class Checked:
 @dataclass(frozen=True)
 class Released:
     ended: tuple[Hold, ...]
-    standing: tuple[Hold, ...]  # These are those that still cover the name.
+    standing: tuple[Hold, ...]  # These holds still cover the name.
 
 
 def source_of(

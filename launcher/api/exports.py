@@ -31,7 +31,7 @@ _CALLERS_OWN = ("LAUNCH_LEASES", "LAUNCH_AUTO_PORTS", "LAUNCH_DEMO")
 @dataclass(frozen=True)
 class Export:
     plan: Plan
-    options: list[str]  # This is the name, and everything that chooses its files.
+    options: list[str]  # The options are the name, and everything that chooses its files.
     is_sweep: bool = False
     say: Say = ignore
 

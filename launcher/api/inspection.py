@@ -58,7 +58,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Explanation:
-    key: str | None  # This is the one that was asked for, as the files spell it.
+    key: str | None  # The key that was asked for is spelt as in the files.
     from_files: dict[str, list[Origin]]  # The last of each list counts.
     from_caller: dict[str, str]
     findings: Findings
@@ -147,7 +147,7 @@ class Examination:
     facts: dict[str, str]
     fit: Fit | None
     findings: Findings
-    code: int  # This is the exit code, should there be an error among the findings.
+    code: int  # The command exits with this code if a finding is an error.
 
 
 def doctor(source: Source, deep: bool, on_deep_check: Callable[[str], None]) -> Examination:

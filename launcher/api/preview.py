@@ -82,7 +82,7 @@ class DryRun:
 
 
 def dry_run(source: Source, name: str, displace: bool, say: Say) -> DryRun:
-    """Make every check of a start, and take nothing."""
+    """Run every check of a start, and take nothing."""
     composition = compose(source, name)
     plan = composition.plan
     say(f"{plan.name}: {sources.where_from(composition)}")

@@ -171,7 +171,7 @@ def of_hosts(answers: list["Answer"]) -> str:
 
 
 def _cells(row: Json) -> list[object]:
-    """Make a row. It shows, of several replicas, the worst latency and the whole queue."""
+    """Return a row's cells. Of several replicas, they show the worst latency and the whole queue."""
     engines = [rows.health(engine) for engine in rows.replicas(row) or [row]]
 
     def known(key: str) -> list[float]:

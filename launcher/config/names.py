@@ -17,7 +17,7 @@ class Source:
 
     name: str
     root: str
-    site: str = ""  # This is the site's file; empty where there is none.
+    site: str = ""  # This is the site's file, if there is one.
     sets: tuple[str, ...] = ()
     without: tuple[str, ...] = ()  # Profiles to leave out, also where LAUNCH_USE brings them in.
     secret_sets: tuple[str, ...] = ()  # The values of these keys in `sets` were made from a secret.

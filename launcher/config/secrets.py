@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from launcher.storage import digest
 
 MASK = "<secret>"
-NOTIFY = "LAUNCH_NOTIFY"  # This is its URLs carry their tokens anywhere, not only as passwords.
+NOTIFY = "LAUNCH_NOTIFY"  # Its URLs carry their tokens anywhere, not only as passwords.
 ON_EVENT = "LAUNCH_ON_EVENT"
 CONTROL_KEY = "LAUNCH_CONTROL_KEY"  # The launcher makes this one up, and nobody else knows it.
 _ENDING = (

@@ -37,7 +37,7 @@ class Setup:
 
     door: Door
     host: str
-    pem: str = ""  # This is the certificate and its key.
+    pem: str = ""  # One PEM text holds the certificate and its key.
     key_digest: str = ""
 
     @property

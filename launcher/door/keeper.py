@@ -37,7 +37,7 @@ class Saved:
     requests: Requests = field(default_factory=Requests)
     boot: str = field(default_factory=boot_id)
     died_at: float = 0  # HAProxy's last death.
-    cut: int | None = None  # This is the requests that it had at the last look.
+    cut: int | None = None  # HAProxy had this many requests at the last sample.
 
 
 def say(message: str) -> None:
@@ -216,7 +216,7 @@ class Keeper:
         history.cap(self.port)
 
     def close(self) -> None:
-        """Return those who wait are told, and the last bytes of replies get out."""
+        """Tell those who wait, and let the last bytes of replies get out."""
         self._on_each(lambda haproxy: haproxy.refuse(True))
         _wait_until(lambda: not self._on_each(Haproxy.requests))
         self.sample()

@@ -22,7 +22,7 @@ from launcher.storage import Json
 
 _TICK = 1.0
 _QUICK_TICK = 0.2  # This applies while nothing serves, and between the starts of an HAProxy that keeps dying.
-_UNUSED_SECONDS = 30  # This is its starter died before it said what to run.
+_UNUSED_SECONDS = 30  # After this long, a keeper's starter has died without saying what to run.
 
 
 def answer(keeper: Keeper, request: Json) -> Json:

@@ -25,7 +25,7 @@ class View:
     waited_seconds: float = 0
     failed: int = 0
     died_at: float = 0  # The last time that HAProxy died.
-    cut: int | None = None  # This is the requests that it had then, if that is known.
+    cut: int | None = None  # HAProxy had this many requests then, if that is known.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Server:
     port: int
     tls: bool = False
     is_admitted: bool = False
-    process: processes.Identity | None = None  # This is where it is on this machine.
+    process: processes.Identity | None = None  # Only an engine on this machine has a process.
 
     @property
     def name(self) -> str:

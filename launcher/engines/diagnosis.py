@@ -16,7 +16,7 @@ _ECHO = re.compile(r"Engine core initialization failed|See root cause|See stack 
 class Diagnosis:
     cause: str
     advice: str = ""
-    keys: tuple[str, ...] = ()  # This is the settings that bear on it.
+    keys: tuple[str, ...] = ()  # These settings bear on the cause.
     may_pass: bool = False
     is_error: bool = True  # Otherwise the cause is merely the log's last line.
 

@@ -20,7 +20,7 @@ class Option:
     name: str  # This is the catalogue's name, however the flag was spelt.
     words: tuple[str, ...]
     values: tuple[str, ...] = ()
-    member: str = ""  # This is `b` in `--a.b`.
+    member: str = ""  # The member of `--a.b` is `b`.
     is_negated: bool = False
 
     @classmethod

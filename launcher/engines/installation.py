@@ -13,7 +13,7 @@ from launcher.storage import Json
 class Installation:
     engine: str
     version: str = ""
-    base: str = ""  # This is the folder that holds its package.
+    base: str = ""  # This folder holds the engine's package.
     fingerprint: str = ""
     image_id: str = ""
     catalogue: Json | None = None

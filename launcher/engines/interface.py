@@ -80,7 +80,7 @@ class Engine(ABC):
     server_modules: tuple[str, ...] = ()
     command_modules: tuple[str, ...] = ()  # These take `serve`.
     listens_everywhere: bool = False  # Without --host it does so.
-    own_keys: Mapping[str, str] = {}  # These are its keys for those of the default engine.
+    own_keys: Mapping[str, str] = {}  # A key of the default engine maps to this engine's own.
 
     # Its flags.
     default_port: int
@@ -102,7 +102,7 @@ class Engine(ABC):
 
     # Its variables.
     api_key_variable: str = ""
-    address_variable: str = ""  # This is the address that other nodes reach it on.
+    address_variable: str = ""  # This variable holds the address that other nodes connect to.
     socket_variable: str = ""
     compatibility_variable: str = ""
     cache_variables: tuple[str, ...] = ()

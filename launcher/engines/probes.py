@@ -14,7 +14,7 @@ _VARIED = 4  # No near tie turns a sample with this many distinct tokens into on
 @dataclass(frozen=True)
 class Probe:
     path: str
-    result: str  # This is the answer's key that holds what the model computed.
+    result: str  # This key of the answer holds what the model computed.
     body: dict[str, Any] = field(default_factory=dict)
     files: dict[str, tuple[str, bytes]] = field(default_factory=dict)
 
@@ -23,7 +23,7 @@ class Probe:
 class Answer:
     text: str = ""
     tokens: int = 0
-    ids: tuple[int, ...] = ()  # This is where the engine tells them.
+    ids: tuple[int, ...] = ()  # Not every engine tells the ids.
     has_nan: bool = False
 
     @property

@@ -23,7 +23,7 @@ _NO_IMAGE = re.compile(r"no such (image|object)|image not known|failed to find i
 class Container:
     command: tuple[str, ...]
     image: str
-    image_id: str = ""  # This is what runs, so that a moved tag changes no restart.
+    image_id: str = ""  # The id is what runs, so that a moved tag changes no restart.
     args: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()  # Each is a value for `-v`.
 

@@ -23,7 +23,7 @@ class Gpu:
     cpus: tuple[int, ...] = ()
     unified: bool = False
     unusable: str = ""
-    pid_bytes: tuple[int | None, ...] = ()  # This is the memory of each of `pids`.
+    pid_bytes: tuple[int | None, ...] = ()  # Each of `pids` holds this much memory.
 
     @property
     def used(self) -> int | None:

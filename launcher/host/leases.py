@@ -19,7 +19,7 @@ _LARGEST_FILE = 2**20
 class Lease:
     id: str
     name: str
-    group: str  # This is the run that it serves; a node run has an id of its own.
+    group: str  # The group is the head's run, since a node run has an id of its own.
     gpus: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
     share: float | None = None  # This is the memory fraction of a run that shares its GPUs.
@@ -31,7 +31,7 @@ class Lease:
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
     boot: str = field(default_factory=boot_id)
-    state_dir: str = ""  # This is where its run's records are.
+    state_dir: str = ""  # The run's records are in this folder.
 
     @property
     def live(self) -> bool:

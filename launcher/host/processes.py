@@ -198,7 +198,7 @@ def describe(pid: int) -> str:
 
 
 def kill(members: list[Identity], began: float) -> None:
-    """Make one round of killing a family. Raises Busy once the rounds since `began` have taken too long."""
+    """Send a family one round of SIGKILL. Raises Busy once the rounds since `began` have taken too long."""
     if time.monotonic() > began + _KILL_PATIENCE:
         raise Busy(f"{describe(members[0].pid)} survives SIGKILL; the machine may need a reboot")
     for member in members:

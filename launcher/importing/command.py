@@ -34,7 +34,7 @@ class Command:
     variables: Mapping[str, str] = field(default_factory=dict)
     removed: tuple[str, ...] = ()  # The command must not inherit these variables.
     folder: str = "/"
-    name: str = ""  # This is what --service calls it.
+    name: str = ""  # --service chooses by this name.
     environment: str = ""  # This is the folder of the virtual or conda environment that is active.
     prefix: tuple[str, ...] = ()  # This is a wrapper that has to stay in front, such as `numactl …`.
     image: Image | None = None
@@ -45,7 +45,7 @@ class Command:
     assigned: Mapping[str, str] = field(default_factory=dict)
     stdin: str = ""
     written: Mapping[str, str] = field(default_factory=dict)  # A script would have written these files by now.
-    scripts: tuple[str, ...] = ()  # These are those that led here.
+    scripts: tuple[str, ...] = ()  # These scripts led to the command.
 
     @property
     def program(self) -> str:
@@ -73,7 +73,7 @@ class Command:
 @dataclass(frozen=True)
 class Server:
     engine: str
-    program: tuple[str, ...]  # This is what stands before `serve`.
+    program: tuple[str, ...]  # These words stand before `serve`.
     arguments: tuple[str, ...] | None  # They are None where an image makes its own out of variables.
     command: Command
 

@@ -11,7 +11,7 @@ from launcher.engines.catalogue import key_of
 from launcher.errors import ConfigError
 from launcher.importing.imported import Imported
 
-_MOST_VALUES = 100_000  # This is a few anchors that repeat each other stand for billions.
+_MOST_VALUES = 100_000  # A few anchors that repeat each other can stand for billions.
 
 
 class _Loader(yaml.SafeLoader):

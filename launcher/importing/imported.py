@@ -49,7 +49,7 @@ class Imported:
     builds_on: str = ""
     left_out: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # Remarks are on what was carried over, but not as it stood.
-    hidden: list[str] = field(default_factory=list)  # This is the secrets' values.
+    hidden: list[str] = field(default_factory=list)  # These are the secrets' values.
 
     def is_secret(self, key: str, value: str) -> bool:
         flag = self.catalogue.keys.get(key, (None,))[0]

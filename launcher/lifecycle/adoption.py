@@ -19,7 +19,7 @@ from launcher.state.runs import Journal, Run
 from launcher.state.status import Cause, State, Status
 from launcher.supervise import control
 
-Credentials = tuple[dict[str, str], dict[str, str]]  # This is the secrets and the environment.
+Credentials = tuple[dict[str, str], dict[str, str]]  # The pair holds the secrets and the environment.
 _LOCK_PATIENCE = 60  # Another adoption may be waiting for a supervisor's answer, and then for its end.
 
 

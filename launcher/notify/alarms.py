@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-MOMENT = 30.0  # This is a degradation that passes sooner wakes nobody, and a recovery has to last as long.
+MOMENT = 30.0  # A degradation that passes sooner wakes nobody, and a recovery has to last as long.
 TOGETHER = 60.0  # Replicas with one cause of death are found dead within this time of each other.
 
 

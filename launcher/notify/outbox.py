@@ -15,7 +15,7 @@ _FILE = "outbox.json"
 
 @dataclass(frozen=True)
 class Entry:
-    courier: Identity  # This is the process that delivers the page.
+    courier: Identity  # This process delivers the page.
     keys: tuple[str, ...]
     replicas: tuple[int, ...]
     finished: tuple[int, ...] = ()  # The courier sends nothing more to the URLs with these numbers.

@@ -57,7 +57,7 @@ def _span(text: object) -> str:
 
 
 def _block(lines: list[str]) -> str:
-    """Make a code block. It keeps, of too many lines, the first and the last."""
+    """Make a code block. Of too many lines, it keeps the first and the last."""
     if len(lines) > _MOST_LINES:
         half = _MOST_LINES // 2
         lines = [*lines[:half], f"… {len(lines) - _MOST_LINES} more lines …", *lines[-half:]]

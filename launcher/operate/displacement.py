@@ -25,9 +25,9 @@ class Options:
     displace: bool = False
     anywhere: bool = False  # It may displace a run of another root or site.
     deep: bool = True
-    now: bool = False  # This is what it displaces is not drained.
+    now: bool = False  # The displaced runs are then not drained.
     anew: bool = False  # A start is made even if the same Plan runs.
-    instead_of: str = ""  # This is a name that it displaces, whether or not that is in its way.
+    instead_of: str = ""  # This name is displaced, whether or not it is in the way.
     restores: tuple[Intent, ...] = ()
 
 

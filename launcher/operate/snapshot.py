@@ -39,11 +39,12 @@ class ObservedRun:
 @dataclass(frozen=True)
 class Snapshot:
     intents: Mapping[str, Intent] = field(default_factory=dict)
-    runs: Mapping[str, ObservedRun] = field(default_factory=dict)  # This is the live ones, and those that intents list.
+    # The live runs are here, and those that intents list.
+    runs: Mapping[str, ObservedRun] = field(default_factory=dict)
     damaged: frozenset[str] = frozenset()  # The intents of these names cannot be read.
     held: frozenset[str] = frozenset()
-    set_aside: frozenset[str] = frozenset()  # This is the `run_id` of each intent that a sweep has displaced.
-    sweep: str = ""  # This is what holds them aside; empty once that has gone.
+    set_aside: frozenset[str] = frozenset()  # A sweep has displaced the intents with these run ids.
+    sweep: str = ""  # This sweep holds them aside. It is empty once the sweep has gone.
 
     def with_intent(self, intent: Intent) -> "Snapshot":
         return replace(self, intents={**self.intents, intent.name: intent}, damaged=self.damaged - {intent.name})

@@ -15,7 +15,7 @@ from launcher.overlay.tree import drifted
 class Overlay:
     files: dict[str, str]  # A target maps to its SHA-256.
     bases: dict[str, str | None] = field(default_factory=dict)
-    base: str = ""  # This is the folder that holds the engine's package.
+    base: str = ""  # This folder holds the engine's package.
 
     @property
     def tree(self) -> str:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from launcher.engines.client import EngineClient
 
 Seconds = int | float  # A whole number stays whole when it is read back, so that a Plan's digest does not change.
-ENGINE = "engine"  # This is the program that serves the API; with several nodes, rank 0.
+ENGINE = "engine"  # This program serves the API. With several nodes it is rank 0.
 SUPERVISOR = "supervisor"  # A secret for this program is used by the launcher, and no program gets it.
 CALLER = "environment"
 LAUNCHER = "launcher"  # A secret of this origin is made up by the launcher.
@@ -39,10 +39,10 @@ _LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby")
 class Pin:
     """A model from the hub, as the Plan's first start found it."""
 
-    flag: str  # This is the one that names it; empty for the model that is served.
+    flag: str  # This flag names the model. The served model has none.
     name: str
     commit: str
-    path: str = ""  # This is its snapshot, as the rank sees it.
+    path: str = ""  # The rank finds the snapshot here.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Program:
     name: str
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
-    is_rank: bool = False  # This is the engine itself, as opposed to a service.
+    is_rank: bool = False  # A rank is the engine itself, as opposed to a service.
     node: str = ""
     gpus: GpuRequest = field(default_factory=GpuRequest)
     cpus: str = "auto"
@@ -112,7 +112,7 @@ class Secret:
 
     key: str
     variable: str
-    origin: str  # This is a file, `--set` or `environment`.
+    origin: str  # The origin is a file, `--set` or `environment`.
     program: str = ""  # Empty means all.
 
 
@@ -141,20 +141,20 @@ class Plan:
     host: str = "127.0.0.1"
     port: int = 0  # 0 means any free one.
     tls: bool = False
-    router_url: str = ""  # This is where requests go, if not straight to the engine.
+    router_url: str = ""  # Requests go here, if not straight to the engine.
     memory_fraction: float = 0.9
-    speculation: str = ""  # This is the method.
-    shutdown_timeout: Seconds = 0  # This is the engine's own.
+    speculation: str = ""  # This names the method of speculation.
+    shutdown_timeout: Seconds = 0  # The engine itself waits this long for its requests.
     policy: Policy = field(default_factory=Policy)
     container: Container | None = None
     overlay: Overlay | None = None
     link: Link = field(default_factory=Link)
     secrets: tuple[Secret, ...] = ()
-    inherited: dict[str, str] = field(default_factory=dict)  # This is what the caller's environment contributed.
+    inherited: dict[str, str] = field(default_factory=dict)  # The caller's environment contributed these.
     unset: tuple[str, ...] = ()
     door: Door | None = None
     replicas: int = 1
-    world_size: int = 1  # This is the workers of one replica, on all its nodes.
+    world_size: int = 1  # One replica has this many workers, on all its nodes.
     hurries_stop: bool = False  # An engine with no work left is not given the time to free its memory piece by piece.
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ _READY_PORT = re.compile(r"(?:https?|tcp)://[^/]+:(\d+)(?:/|$)")
 
 @dataclass(frozen=True)
 class Claim:
-    key: str  # This is the setting that makes it.
+    key: str  # This setting makes the claim.
     port: str = ""
     node: str = ""
     drafter: str = ""

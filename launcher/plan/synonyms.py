@@ -49,7 +49,8 @@ OLD_RENAMED = {
     "WORKER": "LAUNCH_NODES",
 }
 OLD = (*OLD_VARIABLE_LISTS, *OLD_RENAMED, "LABEL", "MODEL_DIR", "SERVED", "IMAGE")
-FABRIC_INTERFACES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")  # This is their FAB_IF.
+# The old key FAB_IF sets all three.
+FABRIC_INTERFACES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
 def _table(text: str) -> dict[str, tuple[str, ...]]:

@@ -30,8 +30,8 @@ class Report:
     weights: int = 0  # All models together have this many bytes.
     context: int = 0
     token_bytes: int = 0  # A token takes this much KV cache on one GPU.
-    gpu: gpus.Gpu | None = None  # This is the smallest that it is given, or else the largest that it may take.
-    memory: int = 0  # This is the host's.
+    gpu: gpus.Gpu | None = None  # This is the smallest GPU that is given, or else the largest that may be taken.
+    memory: int = 0  # This is the host's memory.
 
 
 def check(plan: Plan, secrets: dict[str, str], where: Callable[[str], str]) -> Findings:
@@ -126,7 +126,7 @@ def _readable_model(plan: Plan, located: list[models.Found]) -> str:
 
 
 def _built(sandbox: Sandbox, config_check: ConfigCheck, stamps: list[object], model: str, is_cpu: bool) -> Json:
-    """Return the engine's answer. It is kept for as long as the Plan and the `stamps` of its files are the same."""
+    """Return the engine's answer, which is kept for as long as the Plan and the `stamps` of its files are the same."""
     plan, rank = sandbox.plan, sandbox.plan.ranks[0]
     inputs = [__version__, stamps, model, is_cpu, rank.argv, rank.env, plan.inherited, plan.unset, plan.folder]
     inputs += [plan.overlay and plan.overlay.tree, plan.container and plan.container.args]

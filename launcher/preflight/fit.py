@@ -23,13 +23,13 @@ class Fit:
     """Bytes, on each GPU."""
 
     total: int
-    allowed: int  # This is what the engine may take of it.
+    allowed: int  # The engine may take this much of the total.
     weights: int
     working: int
     fixed_cache: int  # 0 means the KV cache gets what is left.
     token_bytes: int  # 0 means not known.
     context: int
-    learnt_from: str = ""  # This is a run.
+    learnt_from: str = ""  # This run has corrected the estimate.
 
     @property
     def cache(self) -> int:

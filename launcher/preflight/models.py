@@ -36,7 +36,7 @@ class Found:
     weights: int = 0
     needed: int = 0
     free: int = 0
-    files: tuple[str, ...] = ()  # These are those that are still to be downloaded.
+    files: tuple[str, ...] = ()  # These files are still to be downloaded.
     commit: str = ""  # Only a model from the hub has a commit.
     is_mounted: bool = True  # Its cache is not on the root file system, which a container loses.
 

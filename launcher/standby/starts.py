@@ -17,7 +17,7 @@ from launcher.supervise.programs.local_child import LocalChild
 from launcher.supervise.start import resources
 from launcher.supervise.start.startup import Starter, Startup
 
-_LONGEST_AHEAD = 300  # This is a successor imports at low priority, so a busy machine could keep it waiting for ever.
+_LONGEST_AHEAD = 300  # A successor imports at low priority, so a busy machine could keep it waiting for ever.
 _POLL = 0.1
 
 

@@ -20,7 +20,7 @@ class Hold:
     reason: str = ""
     until: float | None = None
     sweep: Identity | None = None  # A sweep's hold lapses with its process.
-    restore: tuple[str, ...] = ()  # This is the `run_id` of each intent that a sweep has set aside.
+    restore: tuple[str, ...] = ()  # A sweep has set aside the intents with these run ids.
     user: str = field(default_factory=user_name)
     since: str = field(default_factory=units.timestamp)
 

@@ -40,7 +40,7 @@ class Intent:
     fallback: "tuple[Intent, ...]" = ()
     restores: "tuple[Intent, ...]" = ()  # These are to be written under their own names, and count in the same way.
     replaced_by: str = ""
-    stop_reason: str = ""  # This is what the runs of this name that have to stop are told.
+    stop_reason: str = ""  # The runs of this name that have to stop are given this reason.
     stop_now: bool = False
     failure: str = ""  # This is why the operation before this one was rolled back.
     failed_run: str = ""

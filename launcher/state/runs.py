@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 ENDED = ("stopped", "failed")
 SERVING = ("ready", "degraded")
-DOOR_DIED = "door died"  # This is an event.
+DOOR_DIED = "door died"  # This names an event.
 _RESERVE_BYTES = 2**15  # Given back at the end, so that even a full disk has room for how a run ended.
 _MOST_EVENTS_READ = 50 * 2**20
 _EVENT_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
@@ -193,17 +193,17 @@ class Record:
     placement: Json
     verb: str = "up"
     launcher_version: str = ""
-    group: str = ""  # This is the run that it serves; a node run has an id of its own.
-    origin: str = ""  # This is the host and state folder of that run.
+    group: str = ""  # The group is the head's run, since a node run has an id of its own.
+    origin: str = ""  # The origin is the head's host and state folder.
 
     replaces: tuple[str, ...] = ()  # These are ids of leases.
-    overlaps: tuple[str, ...] = ()  # These are those of them that it starts beside, and does not wait for.
+    overlaps: tuple[str, ...] = ()  # The run starts beside these of them, and does not wait.
     previous: tuple[str, ...] = ()  # A rollback returns to the Plans of these runs.
-    plan_of: str = ""  # This is the run whose Plan this repeats.
+    plan_of: str = ""  # A repeat names the run whose Plan it has.
     managed: bool = False  # An intent or a sweep manages the run.
     follow_up: bool = False  # Its first `ready` and its end may make another step due.
     foreground: bool = False
-    owner: Identity | None = None  # This is a sweep, with which it ends.
+    owner: Identity | None = None  # An arm's owner is its sweep, with which it ends.
     measured: bool = False
     lingers: bool = False  # A node keeps its lease through a restart.
 

@@ -36,9 +36,9 @@ class Cause(StrEnum):
     KILLED = auto()  # The signal was not ours.
     NO_TOKEN = auto()
     TIMED_OUT = auto()
-    GATE = auto()  # This is a hook, an expected or rejected log line, the warm-up.
+    GATE = auto()  # A hook, a log gate or the warm-up has failed.
     BUSY = auto()  # The cause may pass by itself.
-    LOST = auto()  # This is its processes went with their supervisor, as in a reboot.
+    LOST = auto()  # The processes went with their supervisor, as in a reboot.
     ABANDONED = auto()
     OTHER = auto()
 
@@ -98,7 +98,7 @@ class HostMemory:
     used: int  # The run's processes hold this much, without the files that they have mapped.
     at_start: int
     available: int
-    limit: int  # This is the machine's, or a control group's.
+    limit: int  # The limit is the machine's, or a control group's.
     node: str = ""
 
     def in_words(self) -> str:
@@ -119,7 +119,7 @@ class Status:
     processes: tuple[Process, ...] = ()
     url: str = ""
     gpus: tuple[int, ...] = ()
-    ready_at: str | None = None  # This is the first time.
+    ready_at: str | None = None  # Only the first time is kept.
     ended_at: str | None = None
     # There is one warning for each kind, and none changes the state.
     warnings: dict[str, str] = field(default_factory=dict)
@@ -134,7 +134,7 @@ class Status:
     restart_reason: str = ""  # This is why a node would have its run restarted.
     is_lost: bool = False
     is_unchecked: bool = False  # It was adopted as serving, and no check has shown that yet.
-    crashes: int = 0  # This is the restarts that nobody asked for.
+    crashes: int = 0  # Nobody asked for these restarts.
 
     standby: StandbyStatus | None = None
     standby_processes: tuple[Process, ...] = ()
@@ -148,11 +148,11 @@ class Status:
     kv_cache_tokens: int | None = None
     model_revision: str | None = None
     last_probe: str = ""
-    engine: Json | None = None  # This is where it has changed since the record was written.
+    engine: Json | None = None  # This is set if the engine has changed since the record was written.
 
     health: Json | None = None
     host_memory: HostMemory | None = None
-    adapters: tuple[str, ...] = ()  # This is the LoRA adapters that it has, or had before its last start.
+    adapters: tuple[str, ...] = ()  # The engine has these LoRA adapters, or had them before its last start.
     lost_adapters: tuple[str, ...] = ()
     door_died_at: float = 0  # The last time that HAProxy died in front of this run.
     requests: Json | None = None  # These are the door's counts for the latest start or restart.

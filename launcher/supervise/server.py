@@ -15,7 +15,7 @@ from launcher.supervise.states import Event
 from launcher.supervise.supervisor import Message, Supervisor
 
 _VERBS = ("status", "follow", "check", "compare", "scrub", "go", "learn", "restart", "stop", "abandon")
-_MOST_UNREAD = 2**20  # This is a follower that has stopped reading gets no more.
+_MOST_UNREAD = 2**20  # A follower that has stopped reading gets no more.
 
 
 async def serve(supervisor: Supervisor, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -9,8 +9,8 @@ FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 30.0  # They are quick enough for a blip, 
 
 
 class Event(StrEnum):
-    UP = auto()  # This is a real token came back, and every service is ready.
-    DIED = auto()  # This is an exit nobody asked for, a frozen engine, or a start that failed.
+    UP = auto()  # A real token came back, and every service is ready.
+    DIED = auto()  # A program exited unasked, the engine froze, or a start failed.
     IMPAIRED = auto()
     RECOVERED = auto()
     STABLE = auto()

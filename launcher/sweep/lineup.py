@@ -16,7 +16,7 @@ _PRIVATE_ADDRESS = ("HOST=127.0.0.1", "PORT=auto")
 class Arm:
     label: str
     source: Source
-    without: str = ""  # This is the profile that it lacks, beside the control.
+    without: str = ""  # The arm is the control without this profile.
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Cell:
     round: int
     concurrency: int
     input_tokens: int  # 0 means the data set's own.
-    output_tokens: int | None = None  # This is where that is an axis.
+    output_tokens: int | None = None  # These are set only where they are an axis.
     request_rate: float | None = None
 
 
@@ -51,9 +51,9 @@ class Spec:
     arms: tuple[Arm, ...]  # The first is the control.
     concurrency: tuple[int, ...]  # For capacity, these are the ends of the range.
     input_tokens: tuple[int, ...]
-    output_tokens: int  # This is the longest.
+    output_tokens: int  # This is the longest of the output lengths.
     prompts: int  # Each concurrent client sends this many.
-    rounds: int  # This is the most.
+    rounds: int  # No more rounds are made.
     metric: str
     margin: float
     bench_cmd: tuple[str, ...]
@@ -62,7 +62,7 @@ class Spec:
     deadline: float | None
     allow_same: bool
     least_rounds: int = 0  # 0 means the number is fixed.
-    output_lengths: tuple[int, ...] = ()  # This is where there are several.
+    output_lengths: tuple[int, ...] = ()  # This is empty unless there are several.
     request_rates: tuple[float, ...] = ()
     objective: tuple[Bound, ...] = ()
     dataset: Dataset | None = None

@@ -23,7 +23,7 @@ _MOST_TRIES = 8  # This ends a loop that starts programs again and again.
 class Shell:
     """Redirections make a new one around the same Scope."""
 
-    origin: Command  # This is what started it.
+    origin: Command  # This command started the server.
     scope: Scope
     stdin: io.StringIO = field(default_factory=io.StringIO)
     stdout: io.StringIO = field(default_factory=io.StringIO)

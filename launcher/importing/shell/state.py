@@ -36,13 +36,13 @@ class Trace:
     reversed_tests: frozenset[Node] = frozenset()  # These tests are taken the other way, to get past a guard.
     is_env_file: bool = False
     started: list[Command] = field(default_factory=list)
-    asked: list[Command] = field(default_factory=list)  # These are those within `$(…)`.
+    asked: list[Command] = field(default_factory=list)  # These commands stand within `$(…)`.
     written: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     assigned: dict[str, str] = field(default_factory=dict)  # Every variable that was set is here, in order.
     read: set[str] = field(default_factory=set)
     tests: list[Node] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # This is what the tests so far depended on, beyond the script.
+    doubts: list[str] = field(default_factory=list)  # The tests so far depended on these facts outside the script.
     failures: list[str] = field(default_factory=list)  # These programs were asked for output, and gave none.
     deadline: float = field(default_factory=lambda: time.monotonic() + TIME_LIMIT)
     steps: int = 0

@@ -20,7 +20,7 @@ from .parking import Parking
 from .recorder import Recorder
 
 ROOT, TRACE = "0", "lesson.json"
-ON_PATH, BY_PATH = "command", "script"  # This is the server's LINK: how PROGRAM is found.
+ON_PATH, BY_PATH = "command", "script"  # A server's LINK is one of these, and says how PROGRAM is found.
 
 
 def _ours(command: str) -> str:

@@ -12,8 +12,8 @@ from launcher.supervise.process import lifetime
 from launcher.supervise.programs.group import Group
 
 POLL, _QUICK_POLL = 1.0, 0.05
-STOPPED_FOR = 8.0  # This is a profiler or a checkpoint stops a process only for a moment.
-_OUTLIVED_AFTER = 15.0  # This is an engine that scales down, or tolerates a lost rank, goes on without a core.
+STOPPED_FOR = 8.0  # A profiler or a checkpoint stops a process only for a moment.
+_OUTLIVED_AFTER = 15.0  # An engine that scales down, or tolerates a lost rank, goes on without a core.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _BEGINNINGS = ("ttft_count", "prompt_tokens")
 @dataclass(frozen=True)
 class RankHealth:
     title: str = ""
-    position: int | None = None  # This is what routes a request to it, among several.
+    position: int | None = None  # Among several ranks, this routes a request to the rank.
     failures: int = 0  # This many probes have failed in a row.
     failure: str = ""
     garbage: str = ""

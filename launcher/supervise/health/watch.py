@@ -22,7 +22,7 @@ from launcher.supervise.start import adapters, readiness
 from launcher.supervise.states import Event
 
 _CHECKS_BETWEEN_CENSUSES = 6  # Reading all of /proc is the dearest part of a check.
-_APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)  # This is a program's fault, not the card's; the probe decides on these.
+_APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)  # These are a program's faults, not the card's, so the probe decides.
 
 
 class Watch:

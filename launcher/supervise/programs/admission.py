@@ -18,9 +18,9 @@ from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Failure
 
-_REPEAT = 0.5  # This is a keeper that has died is found, and a new one is told, by saying the same again.
+_REPEAT = 0.5  # Saying the same again finds a keeper that has died, and tells a new one.
 _POLL = 0.02
-_HURRIED = 2.0  # This is a keeper that is stuck must not hold up a restart.
+_HURRIED = 2.0  # A keeper that is stuck must not hold up a restart.
 _NOTICED_WITHIN = 0.5  # The door sees an engine die before its supervisor does.
 
 

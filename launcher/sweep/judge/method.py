@@ -10,7 +10,7 @@ from launcher.sweep.judge.objective import Bound
 from launcher.sweep.judge.statistics import Comparison, Point, point_fields, point_of
 
 _FINEST_STEP = 0.01
-SearchKey = tuple[str, Point, int]  # This is the arm, the point with a concurrency of 0, and the round.
+SearchKey = tuple[str, Point, int]  # A key holds the arm, the point with a concurrency of 0, and the round.
 
 
 def looks_of(least_rounds: int, rounds: int) -> tuple[int, ...]:

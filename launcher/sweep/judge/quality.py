@@ -29,7 +29,7 @@ GREEDY_PROMPTS = (
 class Reading:
     tokens: int = 0
     loss: float = 0  # This is the sum of their negative log-probabilities.
-    text: str = ""  # This is its digest.
+    text: str = ""  # Only the text's digest is kept.
     problem: str = ""  # This is why there are no tokens.
 
     @property

@@ -60,7 +60,7 @@ def point_fields(point: Point) -> Json:
 
 @functools.cache
 def critical(freedom: float, level: float) -> float:
-    """Return student's t for a two-sided interval."""
+    """Return Student's t for a two-sided interval."""
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 1 - level / 2))

@@ -33,7 +33,7 @@ class Report:
     drift: Drift | None = None  # This compares the control itself.
     spoiled: tuple[Comparison, ...] = ()  # The perplexity of these arms has risen since.
     quality: tuple[Quality, ...] = ()
-    explored: str = ""  # This is a metric that was chosen afterwards.
+    explored: str = ""  # This metric was chosen afterwards.
     setups: dict[str, Facts] = field(default_factory=dict)
 
     @classmethod

@@ -37,7 +37,7 @@ _METHOD_IF_SET = "least_rounds output_lengths request_rates objective dataset"
 @dataclass(frozen=True)
 class Arms:
     requests: dict[str, Request]  # The keys are the arms' labels.
-    composition: Composition  # This is the control's.
+    composition: Composition  # The composition is the control's.
     findings: Findings
     contexts: dict[str, int] = field(default_factory=dict)  # Only arms that set a context length are listed.
 
