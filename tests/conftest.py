@@ -9,15 +9,8 @@ from launcher.plan.compose import compose
 
 @pytest.fixture
 def machine(tmp_path, request):
-    """Whatever a test leaves running has to stop cleanly."""
-    machine = Machine(tmp_path, forks=not {"private_network", "installed"} & set(request.fixturenames))
-    yield machine
-    try:
-        if (machine.state / "runs").exists():
-            machine.launch("stop", "--all", "--now")
-            machine.assert_clean()
-    finally:
-        machine.power_cut()
+    with Machine(tmp_path, forks="private_network" not in request.fixturenames) as machine:
+        yield machine
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ pytestmark = [needs_haproxy, pytest.mark.timeout(600)]
         (4, ("scale", "lose_core", "replace", "lose_supervisor", "freeze", "bad_reload", "reboot")),
     ],
 )
+@pytest.mark.slow
 def test_changes_and_faults_under_load(machine, seed, steps):
     assert play(machine, seed, steps) > 8 * len(steps)
 
@@ -79,6 +80,7 @@ def test_a_hold_turns_waiting_into_a_quick_503_and_a_dead_door_comes_back(machin
     assert machine.word() == "token"
 
 
+@pytest.mark.slow
 def test_replicas_on_nodes(machine):
     FakeNodes(machine)
     port = free_port()

@@ -44,6 +44,7 @@ def test_a_broken_link_spares_the_engine_and_a_cut_check_may_pass(machine, nodes
 
 
 @pytest.mark.parametrize("nodes_forget", [False, True])
+@pytest.mark.slow
 def test_one_ensure_is_enough_after_all_nodes_went_down_in_a_first_start(machine, nodes, nodes_forget):
     machine.config("a", f"PORT={free_port()}")
     machine.knobs(delay=99)

@@ -4,10 +4,15 @@ from collections import Counter
 
 import faults
 import pytest
+from forked import Command
 from harness import Machine, free_port, until
 from scene import staged
 
 from launcher.host import ssh
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -18,17 +23,16 @@ def bare(tmp_path):
 
 @pytest.mark.parametrize("number", faults.SIGNALS, ids=lambda number: number.name)
 @pytest.mark.parametrize("victim", faults.VICTIMS)
-@pytest.mark.parametrize("state", faults.STATES)
+@pytest.mark.parametrize("state", [state if state == "ready" else slow(state) for state in faults.STATES])
 def test_each_signal_in_each_state(bare, state, victim, number):
     with staged(bare) as scene:
         faults.signalled(scene, state, {victim: number})
 
 
-@pytest.mark.real
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", faults.OPERATIONS)
 def test_a_command_killed_before_each_of_its_side_effects(tmp_path, kind):
-    """It needs nothing real, but takes too long for the quick suite."""
     for fatal in itertools.count(1):
         with staged(Machine(tmp_path / str(fatal), forks=True)) as scene:
             command = faults.killed(scene, kind, fatal)
@@ -37,7 +41,7 @@ def test_a_command_killed_before_each_of_its_side_effects(tmp_path, kind):
     assert fatal > 3
 
 
-@pytest.mark.parametrize(("first", "second"), list(zip(itertools.cycle(faults.NEWCOMERS), faults.CROSSINGS)))
+@pytest.mark.parametrize(("first", "second"), list(zip(itertools.cycle(faults.CANDIDATES), faults.CROSSINGS)))
 def test_crossed_operations(bare, first, second):
     with staged(bare) as scene:
         faults.crossed(scene, first, second, kills_first=first.startswith("bad"))
@@ -59,7 +63,7 @@ def test_the_scene_notices_an_engine_too_many(bare, word, complaint):
         until(lambda: scene.loading(word))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
 def test_random_fault_cycles(bare, seed):
     assert "is served" in faults.random_cycle(bare, seed)
 
@@ -67,8 +71,8 @@ def test_random_fault_cycles(bare, seed):
 @pytest.mark.parametrize("names", [1, 20])
 def test_twenty_launches_at_once_for_one_port(machine, names):
     machine.config("a", f"PORT={free_port()}", "LAUNCH_HEALTH_TIMEOUT=60")
-    launches = [machine.begin("a", "--name", f"n{number % names}") for number in range(20)]
-    codes = Counter(launch.communicate() and launch.returncode for launch in launches)
+    launches = [Command(machine, "a", "--name", f"n{number % names}") for number in range(20)]
+    codes = Counter(launch.wait().code for launch in launches)
     assert codes == ({0: 20} if names == 1 else {0: 1, 75: 19})
     assert len(machine.json("runs")) == 1
 

@@ -89,21 +89,21 @@ def test_replace_and_rollback(machine):
     assert [(row["name"], row["state"]) for row in machine.json("status")] == [("a", "ready")]
 
 
-@pytest.mark.parametrize(("newcomer", "options"), [("a", ()), ("b", ()), ("b", ("--no-wait",))])
-def test_a_failed_newcomer_brings_the_last_good_plan_back(machine, newcomer, options):
+@pytest.mark.parametrize(("candidate", "options"), [("a", ()), ("b", ()), ("b", ("--no-wait",))])
+def test_a_failed_candidate_brings_the_last_good_plan_back(machine, candidate, options):
     port = f"PORT={free_port()}"
     machine.config("a", port, "SEED=1")
     machine.launch("a", env={"HF_TOKEN": "hunter2-hub"})
     first = machine.status()["run_id"]
-    machine.config(newcomer, port, "FAKE_FAILS=no")
-    machine.launch(newcomer, "--replace", *options, code=0 if options else 1)
+    machine.config(candidate, port, "FAKE_FAILS=no")
+    machine.launch(candidate, "--replace", *options, code=0 if options else 1)
     until(lambda: machine.status()["run_id"] != first and machine.status()["state"] == "ready")
     assert "--seed" in machine.facts()["argv"]
     assert machine.facts()["env"]["HF_TOKEN"] == "hunter2-hub"
     assert [row["name"] for row in machine.json("status")] == ["a"]
 
 
-def test_a_slow_newcomer_can_be_rolled_back_from_another_terminal(machine):
+def test_a_slow_candidate_can_be_rolled_back_from_another_terminal(machine):
     port = f"PORT={free_port()}"
     machine.config("a", port)
     machine.config("b", port, "FAKE_DELAY=99")

@@ -28,7 +28,7 @@ def loading(machine, *command, name="slow"):
     return process
 
 
-def test_a_newcomer_that_is_replaced_hands_on_its_way_back(prod):
+def test_a_candidate_that_is_replaced_hands_on_its_way_back(prod):
     first = loading(prod, "slow", "--replace")
     failed = prod.launch("bad", "--replace", code=1)
     assert ("This stops slow" in failed.stderr, "prod is ready" in failed.stdout) == (True, True)
@@ -58,7 +58,7 @@ def test_a_stop_of_the_displaced_name_stays(prod):
     assert (command.wait(), serving(prod)) == (1, [("slow", "failed")])
 
 
-def test_a_newcomer_that_takes_the_machine_down_twice_is_given_up(prod):
+def test_a_candidate_that_takes_the_machine_down_twice_is_given_up(prod):
     prod.env["HF_TOKEN"] = "hunter2-hub"
     loading(prod, "slow", "--replace")
     prod.power_cut()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import REPO, free_port, until
+from harness import REPO, Machine, free_port, until
 
 from launcher.host import ports
 from launcher.plan.machine import demo_dir
@@ -24,27 +24,38 @@ def pytest_collection_modifyitems(items):
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.real)
             item.add_marker(pytest.mark.timeout(1800))
-            if "demo" in item.fixturenames or item.path.stem in ("test_installs", "test_slurm", "test_vllm"):
+            if "make_demo" in item.fixturenames:
                 item.add_marker(pytest.mark.engine)
 
 
 @pytest.fixture(scope="session")
-def engine_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("engine-cache")
+def make_demo(tmp_path_factory):
+    """Gives a machine the shipped configs on real vLLM, which is asked for its flags only once."""
+    caches = {name: tmp_path_factory.mktemp(name) for name in ("engines", "fingerprints")}
+
+    def make(machine):
+        machine.launch("init", machine.root)
+        with (machine.root / "configs/site.env").open("a") as site:
+            site.write(f"LAUNCH_USE=sites/demo\nPORT={free_port()}\nLAUNCH_HEALTH_INTERVAL=1\n")
+        machine.state.mkdir(0o700)
+        for name, cache in caches.items():
+            (machine.state / name).symlink_to(cache)
+        machine.write("profiles/small.env", "KV_CACHE_MEMORY_BYTES=512M\n")
+        return machine
+
+    return make
 
 
 @pytest.fixture
-def demo(machine, engine_cache):
-    """The shipped configs on real vLLM, which is asked for its flags only once."""
-    machine.launch("init", machine.root)
-    with (machine.root / "configs/site.env").open("a") as site:
-        site.write(f"LAUNCH_USE=sites/demo\nPORT={free_port()}\nLAUNCH_HEALTH_INTERVAL=1\n")
-    machine.state.mkdir(0o700)
-    for name in ("engines", "fingerprints"):
-        (engine_cache / name).mkdir(exist_ok=True)
-        (machine.state / name).symlink_to(engine_cache / name)
-    machine.write("profiles/small.env", "KV_CACHE_MEMORY_BYTES=512M\n")
-    return machine
+def demo(machine, make_demo):
+    return make_demo(machine)
+
+
+@pytest.fixture(scope="module")
+def shared_demo(tmp_path_factory, make_demo):
+    """One machine for all tests of a file, since each start of vLLM takes most of a minute."""
+    with Machine(tmp_path_factory.mktemp("shared"), forks=True) as machine:
+        yield make_demo(machine)
 
 
 @pytest.fixture
@@ -72,16 +83,20 @@ def private_network():
 
 class Sshd:
     def __init__(self, folder, name):
-        self.port, self.config = free_port(), folder / f"{name}.conf"
-        self.config.write_text(
-            f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/key\nAuthorizedKeysFile {folder}/key.pub\n"
-            "StrictModes no\nPidFile none\nUsePAM yes\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
-        )
+        self.port, self._folder, self._config = free_port(), folder, folder / f"{name}.conf"
         self.start()
 
-    def start(self):
+    def start(self, **variables):
+        # A login is made for each request, so it has a cheap key exchange, and a home without a slow .bashrc.
+        env = " ".join(f"{name}={value}" for name, value in {"HOME": self._folder, **variables}.items())
+        self._config.write_text(
+            f"ListenAddress 127.0.0.1:{self.port}\nHostKey {self._folder}/key\n"
+            f"AuthorizedKeysFile {self._folder}/key.pub\n"
+            "StrictModes no\nPidFile none\nUsePAM yes\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+            f"KexAlgorithms curve25519-sha256\nSetEnv {env}\n"
+        )
         os.makedirs("/run/sshd", exist_ok=True)
-        self.process = subprocess.Popen(["/usr/sbin/sshd", "-D", "-f", self.config])
+        self.process = subprocess.Popen(["/usr/sbin/sshd", "-D", "-f", self._config])
         until(lambda: ports.accepts("127.0.0.1", self.port))
 
     def drop_connections(self):
@@ -130,11 +145,22 @@ def uv():
 
 
 @pytest.fixture(scope="session")
-def installed(uv):
-    """The `launch` command from a built wheel, outside the checkout, where any user can run it."""
+def install_wheel(uv):
+    """Returns the `launch` command from a built wheel, outside the checkout, where any user can run it."""
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         uv("build", "--wheel", "--out-dir", folder, REPO)
-        uv("venv", "--python", "/usr/bin/python3", f"{folder}/venv")
-        uv("pip", "install", "--compile-bytecode", "--python", f"{folder}/venv/bin/python", *Path(folder).glob("*.whl"))
-        yield Path(folder, "venv/bin/launch")
+        (wheel,) = Path(folder).glob("*.whl")
+
+        def install(extra=""):
+            uv("venv", "--python", "/usr/bin/python3", environment := f"{folder}/venv{extra}")
+            wanted = f"{wheel}[{extra}]" if extra else wheel
+            uv("pip", "install", "--compile-bytecode", "--python", environment, wanted)
+            return Path(environment, "bin/launch")
+
+        yield install
+
+
+@pytest.fixture(scope="session")
+def installed(install_wheel):
+    return install_wheel()

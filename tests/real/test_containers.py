@@ -26,7 +26,7 @@ def podman(machine, tmp_path_factory):
     for name in ("bin", "lib", "lib64", "sbin"):
         (tree / name).symlink_to(f"usr/{name}")
     (tree / "tmp").mkdir()
-    for name in ("engine.py", "middleware.py"):
+    for name in ("engine.py", "core.py", "middleware.py"):
         shutil.copy(STANDIN / name, tree / "opt")
 
     def run(*arguments):
@@ -38,7 +38,7 @@ def podman(machine, tmp_path_factory):
             archive.add(tree, ".")
         run("import", "--change", f"ENV {env}", str(store / "image.tar"), "localhost/engine")
 
-    run.make_image = make_image
+    run.make_image, run.command = make_image, command
     settings = f"LAUNCH_IMAGE=localhost/engine\nLAUNCH_CONTAINER_CMD={command}\nLAUNCH_CONTAINER_ARGS={LIMITS}\n"
     machine.write("profiles/box.env", settings)
     yield run
@@ -161,13 +161,6 @@ def boxed_vllm(demo, podman, patched_core):
         f"LAUNCH_USE=box\nLAUNCH_CONTAINER_ARGS+='{mounts} --shm-size 1g'\nLAUNCH_ENGINE_CMD=vllm\nHF_HUB_OFFLINE=1\n"
     )
     demo.write("profiles/real.env", settings + f"LAUNCH_OVERLAYS=core.py={patched_core}\n")
-
-
-def test_real_vllm_in_a_container_with_an_overlay_and_the_benchmark_inside(demo, boxed_vllm):
-    assert "not a vLLM 0.33.0 flag" in demo.launch("check", "vllm-real", "--set", "MAX_NUM_SEQ=1", code=2).stderr
-    report = demo.json("sweep", "demo", "--set", "SWEEP_ARMS=vllm-real", "--set", "SWEEP_ROUNDS=1", code=0)
-    assert [cell["ok"] for cell in report["cells"]] == [True, True]
-    assert "Initializing a patched engine" in demo.launch("logs", report["cells"][0]["run_id"], "-n", "0").stdout
 
 
 def test_a_standby_waits_in_a_container_of_its_own(machine, podman):

@@ -1,6 +1,5 @@
 """The deep check and fetching on real vLLM. Each check imports it once, so mistakes come several at a time."""
 
-import pytest
 from harness import STANDIN
 from test_containers import podman  # noqa: F401
 
@@ -48,21 +47,6 @@ def test_a_model_is_fetched_once_and_a_misspelt_one_is_refused(demo):
     names = {path.name for path in cache.glob("*/snapshots/*/*")}
     assert {"model.safetensors", "config.json", "tokenizer.json"} <= names and "onnx" not in names
     assert demo.launch("fetch", "vllm-p", "--set", "HF_HUB_OFFLINE=1").stderr == ""
-
-
-def test_a_reload_with_too_long_a_context_leaves_the_engine_serving(demo):
-    demo.write("profiles/p.env", "MAX_MODEL_LEN=1024\n")
-    demo.launch("vllm-p")
-    before = demo.pid(name="vllm-p")
-    report = demo.json("doctor", "vllm-p", code=0)
-    tokens = demo.json("runs", "vllm-p")["kv_cache_tokens"]
-    assert report["estimate"]["tokens"] == pytest.approx(tokens, rel=0.01)
-    assert report["estimate"]["token_bytes"] == pytest.approx(30 * 3 * 64 * 2 * 2, rel=0.01)
-
-    demo.write("profiles/p.env", "MAX_MODEL_LEN=99999\n")
-    assert "profiles/p.env:1: MAX_MODEL_LEN=99999" in demo.launch("restart", "vllm-p", "--reload", code=2).stderr
-    assert (demo.pid(name="vllm-p"), demo.story("vllm-p")) == (before, ["starting", "ready"])
-    assert demo.post(name="vllm-p", prompt="Hello", max_tokens=2).status_code == 200
 
 
 def test_in_an_image_it_sees_the_images_files_and_fetches_into_the_hosts_cache(machine, podman):  # noqa: F811

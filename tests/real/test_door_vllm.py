@@ -1,80 +1,114 @@
-"""Real vLLM behind the door, and the `openai` client with its retries off."""
+"""Real vLLM with two keys behind the door. The tests share that engine, and each leaves one ready."""
 
 import os
+import re
 import signal
-import threading
-from collections import Counter
 
-import openai
-from harness import until
+import httpx
+import psutil
+import pytest
+from real_vllm import START, Clients, core, with_nan_weights
+from standbys import crash_into_the_standby
 
-RUN, OTHER = "D-kv6-async-pack-door-tiny", "vllm-door-tiny"
-START = 900
-QUESTION = [{"role": "user", "content": "Count from one to fifty."}]
-
-
-class Clients:
-    def __init__(self, url):
-        self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=START)
-        self._model = self._client.models.list().data[0].id
-        self.served, self.failures, self.done = Counter(), [], threading.Event()
-        self.is_streaming = threading.Event()
-        self.threads = [threading.Thread(target=self._ask_forever, args=[s], daemon=True) for s in (False, True)]
-        for thread in self.threads:
-            thread.start()
-
-    def _ask_forever(self, stream):
-        while not self.done.wait(1):  # the pause leaves CPU for a successor's start
-            has_begun = False
-            try:
-                reply = self._client.chat.completions.create(
-                    model=self._model, messages=QUESTION, max_tokens=12, stream=stream
-                )
-                has_begun, chunks = True, []
-                for chunk in reply if stream else [reply]:
-                    chunks.append(chunk)
-                    if stream:
-                        self.is_streaming.set()
-                assert chunks[-1].choices[0].finish_reason
-                self.served[stream] += 1
-            except Exception as error:
-                self.failures.append((has_begun, repr(error)))
-
-    def failures_so_far(self):
-        before = self.served.copy()
-        until(lambda: all(self.served[stream] > before[stream] for stream in (False, True)), START)
-        return self.failures
+RUN = "vllm-door-mine"
+KEY = {"Authorization": "Bearer first-key"}
+OPEN = {"/health", "/ping", "/metrics", "/version"}
+SETTINGS = """\
+API_KEY='first-key second-key'
+VLLM_SERVER_DEV_MODE=1
+VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
+ENABLE_TOKENIZER_INFO_ENDPOINT=1
+ADDITIONAL_CONFIG={"store":{"password":"open-sesame"}}
+MAX_MODEL_LEN=1024
+LAUNCH_GPUS=none
+LAUNCH_HEALTH_INTERVAL=5
+"""
 
 
-def test_no_operation_fails_a_request(demo):
-    tiny = "KV_CACHE_MEMORY_BYTES=64M\nMAX_MODEL_LEN=512\n"
-    demo.write("profiles/tiny.env", tiny)
-    demo.launch(RUN, "--gpus", "none")
-    clients, pids = Clients(demo.status(RUN)["url"]), {demo.pid(name=RUN)}
+def configure(demo, *lines):
+    demo.write("profiles/mine.env", SETTINGS + "\n".join(lines))
 
-    def fails_none(*command, serving=RUN, code=0):
-        demo.launch(*command, code=code)
-        assert clients.failures_so_far() == [], command
-        pids.add(demo.pid(name=serving))
 
-    try:
-        fails_none("restart")
-        demo.write("profiles/tiny.env", f"{tiny}MAX_NUM_SEQS=3\n")
-        fails_none("restart", "--reload", "--no-deep")
-        demo.write("profiles/tiny.env", f"{tiny}MAX_MODEL_LEN=1000000\n")
-        fails_none("restart", "--reload", "--no-deep", code=1)
-        demo.write("profiles/tiny.env", tiny)
-        fails_none(OTHER, "--gpus", "none", "--replace", "--no-deep", serving=OTHER)
-        fails_none("rollback", "--no-deep")
-        assert len(pids) == 5  # the bad reload never touched the engine that served
-        engine = demo.pid(name=RUN)
+@pytest.fixture(scope="module")
+def door(shared_demo):
+    configure(shared_demo)
+    shared_demo.launch(RUN)
+    return shared_demo
+
+
+@pytest.fixture
+def clients(door):
+    with Clients(door.status(RUN)["url"], "first-key") as clients:
+        yield clients
+
+
+def test_no_route_outside_the_open_list_answers_without_a_key(door):
+    status, log = door.status(RUN), next(door.state.glob("runs/*/engine.log")).read_text()
+    urls = status["replicas"][0]["url"], status["url"]
+    routes = [
+        (method, re.sub(r"\{.*?\}", "x", path))
+        for path, methods in re.findall(r"Route: (\S+), Methods: (.*)", log)
+        for method in methods.split(", ")
+    ]
+    assert {("POST", "/tokenize"), ("POST", "/invocations"), ("POST", "/sleep"), ("GET", "/docs")} <= set(routes)
+    with httpx.Client(trust_env=False, timeout=120) as client:
+        for url in urls:
+            for headers in ({}, {"Authorization": "Bearer wrong-key"}):
+                codes = {
+                    route: client.request(route[0], url + route[1], headers=headers).status_code for route in routes
+                }
+                assert {path for (_, path), code in codes.items() if code not in (401, 403)} == OPEN
+            assert client.get(f"{url}/metrics").status_code == 200
+            for key in ("first-key", "second-key"):
+                ask = {"json": {"prompt": "Paris is"}, "headers": {"Authorization": f"Bearer {key}"}}
+                for path in ("/tokenize", "/v1/completions"):
+                    assert client.post(url + path, **ask).status_code == 200
+            preflight = {"Origin": "https://example.com", "Access-Control-Request-Method": "POST"}
+            assert client.options(f"{url}/v1/completions", headers=preflight).text == "Disallowed CORS origin"
+    print(f"{len(routes)} routes")
+
+    arguments = " ".join(psutil.Process(door.pid(name=RUN)).cmdline())
+    assert "'additional_config': {'store': {'password': '***********'}}" in log
+    assert [secret for secret in ("open-sesame", "first-key", "second-key") if secret in arguments + log] == []
+
+
+def test_the_estimate_of_the_kv_cache_is_the_engines_own_figure(door):
+    estimate = door.json("doctor", RUN, code=0)["estimate"]
+    assert estimate["tokens"] == pytest.approx(door.json("runs", RUN)["kv_cache_tokens"], rel=0.01)
+    assert estimate["token_bytes"] == pytest.approx(30 * 3 * 64 * 2 * 2, rel=0.01)
+
+
+def test_a_reload_with_too_long_a_context_leaves_the_engine_serving(door):
+    before = door.pid(name=RUN)
+    configure(door, "MAX_MODEL_LEN=99999")
+    assert "profiles/mine.env:9: MAX_MODEL_LEN=99999" in door.launch("restart", "--reload", code=2).stderr
+    assert (door.pid(name=RUN), door.story(RUN)) == (before, ["starting", "ready"])
+    assert door.post(name=RUN, headers=KEY, prompt="Hello", max_tokens=2).status_code == 200
+
+
+def test_weights_that_are_nan_fail_the_start_and_no_request(door, clients):
+    before = door.pid(name=RUN)
+    configure(door, f"MODEL={with_nan_weights(door.folder / 'spoilt')}")
+    assert "as it does when its logits are NaN" in door.launch("restart", "--reload", "--no-deep", code=1).stderr
+    assert (clients.failures_so_far(), door.pid(name=RUN)) == ([], before)
+
+
+def test_a_change_fails_no_request_and_a_crash_only_a_reply_that_had_begun(door, clients):
+    """The change adds a standby, from which the engine then comes back with the same tokens."""
+    before = door.pid(name=RUN)
+    configure(door, "LAUNCH_STANDBY=imported", "DTYPE=float32")
+    door.launch("restart", "--reload", "--no-deep")
+    engine = door.pid(name=RUN)
+    assert (clients.failures_so_far(), engine != before) == ([], True)
+
+    def kill_in_a_stream():
         clients.is_streaming.clear()
         assert clients.is_streaming.wait(START)
         os.kill(engine, signal.SIGKILL)
-        demo.reaches("ready", RUN, START, restarts=1)
-        assert [has_begun for has_begun, _ in clients.failures_so_far()] in ([], [True])
-        requests = demo.json("runs", RUN)["requests"]
-        assert (requests["waited"], requests["failed"]) == (2, len(clients.failures))
-        print(f"served {dict(clients.served)}; in the crash: {requests}")
-    finally:
-        clients.done.set()
+
+    parked = crash_into_the_standby(door, RUN, kill_in_a_stream, KEY)
+    assert core(door, RUN) in parked
+    assert [has_begun for has_begun, _ in clients.failures_so_far()] in ([], [True])
+    requests = door.json("runs", RUN)["requests"]
+    assert (requests["waited"], requests["failed"]) == (2, len(clients.failures))
+    assert re.search(r"restarting: engine was killed.*ready", door.launch("runs", RUN).stdout, re.S)

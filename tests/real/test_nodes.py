@@ -109,7 +109,7 @@ def test_an_abandoned_part_never_blocks_the_next_start(machine, nodes):
     assert not is_alive(old)
 
 
-def test_a_failed_newcomer_on_nodes_is_rolled_back(machine, nodes):
+def test_a_failed_candidate_on_nodes_is_rolled_back(machine, nodes):
     machine.config("a", f"PORT={free_port()}")
     machine.launch(RUN)
     error = machine.launch(RUN, "--replace", "--set", "LAUNCH_NODE_1_ENV_FAKE_FAILS=ValueError: no link", code=1).stderr

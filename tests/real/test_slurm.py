@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import LAUNCH, until
+from harness import LAUNCH, PROXY, until
 
 CONFIG = """\
 ClusterName=test
@@ -64,16 +64,26 @@ def submit(machine, slurm, *name):
     return int(slurm("sbatch", "--parsable", script))
 
 
-def test_real_vllm_as_a_job_that_scancel_ends_cleanly(demo, slurm):
-    job = submit(demo, slurm, "D-small", "--set", "HF_HUB_OFFLINE=1")
-    demo.reaches("ready", "D-small", 400)
-    assert "SLURM_STEP_ID" in psutil.Process(demo.pid(name="D-small")).environ()
-    answer = demo.post(name="D-small", prompt="Hello", max_tokens=4, ignore_eos=True).json()
+def serves_until_scancel(machine, slurm, name, *options):
+    job = submit(machine, slurm, name, *options)
+    machine.reaches("ready", name, 400)
+    assert "SLURM_STEP_ID" in psutil.Process(machine.pid(name=name)).environ()
+    answer = machine.post(name=name, prompt="Hello", max_tokens=4, ignore_eos=True).json()
     assert answer["usage"]["completion_tokens"] == 4
     slurm("scancel", job)
-    until(lambda: not slurm("squeue", "--noheader") and not demo.processes(), 90)
-    assert demo.json("runs")[0]["state"] == "stopped"
-    demo.assert_clean()
+    until(lambda: not slurm("squeue", "--noheader") and not machine.processes(), 90)
+    assert machine.json("runs")[0]["state"] == "stopped"
+    machine.assert_clean()
+
+
+def test_scancel_ends_a_job_cleanly(machine, slurm):
+    machine.config("a", PROXY)
+    serves_until_scancel(machine, slurm, "a")
+
+
+@pytest.mark.long
+def test_scancel_ends_real_vllm_cleanly(demo, slurm):
+    serves_until_scancel(demo, slurm, "D-small", "--set", "HF_HUB_OFFLINE=1")
 
 
 def test_a_killed_rank_restarts_within_the_allocation(machine, slurm):

@@ -4,11 +4,10 @@ import os
 import re
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
-from harness import REPO, until
+from harness import REPO
+from real_vllm import PYTHON, START, core
 from standbys import crash_into_the_standby
 
 from launcher.config import names
@@ -18,82 +17,7 @@ from launcher.engines.registry import QUIET
 from launcher.plan.compose import compose
 from launcher.plan.machine import demo_dir
 
-MAIN = "D-kv6-async-pack"
-START = 400
-PYTHON = demo_dir() / "bin/python"
 PACKAGES = next(demo_dir().glob("lib/*/site-packages"), demo_dir())
-# With a trailing space, the next token would be a near tie that the CPU's rounding decides.
-REPEATING = {"prompt": " ".join(["red green blue"] * 6), "max_tokens": 48, "temperature": 0, "ignore_eos": True}
-
-
-def metric(machine, name, run):
-    return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)", machine.get("/metrics", run).text, re.MULTILINE)))
-
-
-def core(machine, run):
-    return next(child.pid for child in psutil.Process(machine.pid(name=run)).children() if "Core" in child.name())
-
-
-def test_the_main_job(demo):
-    demo.launch(MAIN)
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = demo.post("/v1/chat/completions", MAIN, messages=question, max_tokens=20, temperature=0).json()
-    assert "Paris" in answer["choices"][0]["message"]["content"]
-    sockets = (link for process in demo.processes() for link in process.net_connections())
-    assert {link.laddr.ip for link in sockets if link.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    engine, proxy = demo.pid(name=MAIN), demo.pid("proxy", MAIN)
-    os.kill(proxy, signal.SIGKILL)
-    until(lambda: demo.story(MAIN)[2:4] == ["degraded", "ready"])
-    assert (demo.pid(name=MAIN), demo.pid("proxy", MAIN) != proxy) == (engine, True)
-    before = metric(demo, "spec_decode_num_accepted_tokens_total", MAIN)
-    demo.post(name=MAIN, **REPEATING)
-    assert metric(demo, "spec_decode_num_accepted_tokens_total", MAIN) > before + 20
-    os.kill(engine, signal.SIGKILL)
-    demo.reaches("ready", MAIN, START, restarts=1)
-    assert demo.post(name=MAIN, **REPEATING).status_code == 200
-    demo.launch("stop")
-    demo.assert_clean()
-    story = demo.launch("runs", MAIN).stdout
-    assert re.search(r"degraded: proxy was killed.*ready.*restarting: engine was killed.*ready.*stopped", story, re.S)
-    record = demo.json("runs", MAIN)
-    assert (record["engine"]["version"], record["kv_cache_tokens"] > 200_000, len(record["model_revision"])) == (
-        "0.33.0",
-        True,
-        40,
-    )
-
-
-def test_faults_that_health_hides(demo):
-    run = "D-small"
-    demo.launch(run, "--gpus", "none", "--set", "LAUNCH_HEALTH_TIMEOUT=8", "--set", "LAUNCH_DRAIN_TIMEOUT=0")
-    demo.launch("hold")
-    os.kill(demo.pid("proxy", run), signal.SIGSTOP)
-    assert demo.post(name=run, **REPEATING).status_code == 200
-    until(lambda: "circuit breaker open" in demo.status(run)["reason"])
-    demo.launch("release")
-    demo.reaches("ready", run, 90, restarts=0)
-
-    with ThreadPoolExecutor() as pool:
-        request = pool.submit(demo.post, name=run, prompt="Tell a story.", max_tokens=150, ignore_eos=True)
-        until(lambda: metric(demo, "generation_tokens_total", run) and metric(demo, "kv_cache_usage_perc", run) > 0.003)
-        demo.launch("restart")
-        assert request.result().json()["usage"]["completion_tokens"] == 150
-
-    os.kill(core(demo, run), signal.SIGSTOP)
-    assert demo.get("/health", run).status_code == 200
-    demo.reaches("ready", run, START, restarts=2)
-    os.kill(core(demo, run), signal.SIGKILL)
-    demo.reaches("ready", run, START, restarts=3)
-    engine = demo.pid(name=run)
-    os.kill(demo.pid("supervisor", run), signal.SIGKILL)
-    demo.launch("ensure", run)
-    assert demo.pid(name=run) == engine
-
-
-def test_an_engine_from_a_standby_gives_the_same_tokens(demo):
-    demo.launch(run := "D-small-standby", "--set", "DTYPE=float32")
-    parked = crash_into_the_standby(demo, run, lambda: os.kill(core(demo, run), signal.SIGKILL))
-    assert core(demo, run) in parked
 
 
 @pytest.mark.long

@@ -278,6 +278,7 @@ def ranks(machine, name="a"):
     return {machine.pid(rank, name) for rank in ("engine", "rank1")}
 
 
+@pytest.mark.slow
 def test_each_rank_on_a_node_has_its_own(machine):
     on_nodes(machine)
     machine.launch("a")
@@ -292,6 +293,7 @@ def test_each_rank_on_a_node_has_its_own(machine):
     assert parked < ranks(machine) and not is_alive(lost)
 
 
+@pytest.mark.slow
 def test_a_rank_without_a_port_takes_notes_until_all_ranks_serve(machine):
     on_nodes(machine, "FAKE_FOLLOWER_TAKES=1.5")
     machine.launch("a")
@@ -302,6 +304,7 @@ def test_a_rank_without_a_port_takes_notes_until_all_ranks_serve(machine):
         assert head_starts(machine, killed_at, "follower-") == head_starts(machine, killed_at) == {"server", "helper"}
 
 
+@pytest.mark.slow
 def test_a_successor_on_nodes_imports_ahead(machine):
     on_nodes(machine, port := f"PORT={free_port()}")
     on_nodes(machine, port, "FAKE_WORD=new", name="b")
@@ -313,6 +316,7 @@ def test_a_successor_on_nodes_imports_ahead(machine):
     assert all(psutil.Process(pid).create_time() < last_token + 1 for pid in ranks(machine, "b"))
 
 
+@pytest.mark.slow
 def test_none_stays_on_a_node_when_the_head_has_gone(machine):
     on_nodes(machine)
     machine.launch("a")

@@ -16,9 +16,11 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.request
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import core
+from core import knob
 
 NOT_FOUND = {"detail": "Not Found"}
 TASKS = {
@@ -38,12 +40,6 @@ RESULTS = {
 }
 
 
-def knob(name, default=None):
-    with contextlib.suppress(OSError, KeyError, ValueError), open(os.environ["FAKE_KNOBS"]) as file:
-        return json.load(file)[name]
-    return os.environ.get(f"FAKE_{name.upper()}", default)
-
-
 def option(name, default=None):
     return sys.argv[sys.argv.index(name) + 1] if name in sys.argv else default
 
@@ -53,18 +49,6 @@ def take_gpu_memory(is_asleep=False):
         importlib.import_module("pynvml").hold(
             1.3 if is_asleep else 80 * float(option("--gpu-memory-utilization", 0.9))
         )
-
-
-def core():
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as title:
-        title.write(knob("core_title", "VLLM::EngineCore"))
-    try:
-        word = importlib.import_module("vllm.words").WORD
-    except ImportError:
-        word = knob("word", "token")
-    for _ in sys.stdin:
-        print(word, flush=True)
-    time.sleep(600)
 
 
 def proxy_answers():
@@ -115,8 +99,9 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(404, NOT_FOUND)
             return self.reply(200, {self.path[1:]: not server.awake.is_set()})
         if self.path == "/v1/models":
-            adapters = [{"id": name, "parent": sys.argv[2]} for name in server.adapters]
-            return self.reply(200, {"data": [{"id": sys.argv[2], "parent": None}, *adapters]})
+            served = option("--served-model-name", sys.argv[2])
+            adapters = [{"id": name, "parent": served} for name in server.adapters]
+            return self.reply(200, {"data": [{"id": served, "parent": None}, *adapters]})
         if self.path == "/health" and server.core.returncode is not None:
             return self.reply(503, "")
         if knob("drips"):
@@ -248,7 +233,7 @@ class Server(ThreadingHTTPServer):
         self.ranks = [Counter(dict.fromkeys(names, 0)) for _ in range(int(knob("ranks", 1)))]
         self.counters, self.requests, self.awake = self.ranks[0], Counter(), threading.Event()
         self.awake.set()
-        self.adapters = []
+        self.adapters = [module.partition("=")[0] for module in option("--lora-modules", "").split()]
 
     def count(self, rank=0, **changes):
         with self.counter_lock:
@@ -274,7 +259,8 @@ def serve():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as vLLM does while it starts
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     env = {} if knob("bare_core") else None
-    worker = subprocess.Popen([sys.executable, knob("core", __file__), "core"], env=env, **pipes)
+    options = ["--stubborn"] if knob("stubborn_core") else []
+    worker = subprocess.Popen([sys.executable, knob("core", core.__file__), *options, "core"], env=env, **pipes)
     script = knob("script")  # a real start's log, in the place of ours
     print(script or f"core {worker.pid}\nResolved architecture: StandIn\n{knob('says', '')}", flush=True)
     if ends(worker, float(knob("delay", 0))):
@@ -312,6 +298,8 @@ def serve():
 
 def bench():
     """For SWEEP_BENCH_CMD. The engine's FAKE_SPEED is the throughput that it reports."""
+    import urllib.request
+
     url, requests = os.environ["LAUNCH_URL"], int(os.environ["SWEEP_CONCURRENCY"])
     send = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
     engine = json.load(send(f"{url}/facts"))["env"]
@@ -329,4 +317,4 @@ def bench():
 
 
 if __name__ == "__main__":
-    {"serve": serve, "core": core, "bench": bench}[sys.argv[1]]()
+    {"serve": serve, "bench": bench}[sys.argv[1]]()

@@ -55,7 +55,7 @@ def test_a_replacement_counts_from_the_last_token_of_the_run_before(machine):
     assert machine.status("b")["downtime"]["phases"]["stopping"] > 1
 
 
-def test_a_rollback_counts_the_newcomer_that_failed(machine):
+def test_a_rollback_counts_the_candidate_that_failed(machine):
     machine.config("a", port := f"PORT={free_port()}")
     machine.config("b", port, "FAKE_DELAY=2", "LAUNCH_EXPECT_LOG=never logged")
     machine.launch("a")

@@ -41,7 +41,7 @@ def test_start_serve_stop_and_the_record(machine):
 
 @pytest.mark.parametrize("victim", ["engine", "core"])
 def test_an_exit_after_ready_clears_the_tree_and_restarts(machine, victim):
-    machine.config("a", "FAKE_BARE_CORE=1")
+    machine.config("a", "FAKE_BARE_CORE=1", "FAKE_STUBBORN_CORE=1")
     machine.launch("a")
     old = machine.pid(), machine.pid("core")
     os.kill(machine.pid(victim), signal.SIGKILL)
@@ -125,7 +125,7 @@ def test_the_engine_waits_for_a_service(machine, check):
 
 @pytest.mark.parametrize("how", ["stop", signal.SIGINT, signal.SIGTERM])
 def test_stopping_a_start_leaves_nothing(machine, how):
-    machine.config("a", PROXY, "FAKE_DELAY=99", "FAKE_BARE_CORE=1")
+    machine.config("a", PROXY, "FAKE_DELAY=99", "FAKE_BARE_CORE=1", "FAKE_STUBBORN_CORE=1")
     launching = machine.begin("a")
     until(lambda: machine.status().get("phase") == "configuring")
     machine.launch("stop") if how == "stop" else launching.send_signal(how)

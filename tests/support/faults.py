@@ -61,7 +61,7 @@ def _reload(word):
     return Operation(("restart", "a", "--reload"), "a", word)
 
 
-NEWCOMERS = {
+CANDIDATES = {
     "replace": _replace("b", "new"),
     "bad replace": _replace("b", "bad"),
     "reload": _reload("new"),
@@ -69,7 +69,7 @@ NEWCOMERS = {
 }
 OPERATIONS = {
     "up": Operation(("a",), "a", "prod"),
-    **NEWCOMERS,
+    **CANDIDATES,
     "rollback": Operation(("rollback", "b")),
     "stop": Operation(("stop", "a")),
 }
@@ -144,7 +144,7 @@ def killed(scene, kind, fatal):
     if kind != "up":
         _start_production(scene)
     if kind == "rollback":
-        assert NEWCOMERS["replace"].begin(scene).wait().code == 0
+        assert CANDIDATES["replace"].begin(scene).wait().code == 0
         before = "new"
     command = operation.begin(scene, fatal).wait()
     assert command.was_killed == (0 < fatal <= len(command.effects))
@@ -156,20 +156,20 @@ def killed(scene, kind, fatal):
 
 
 def crossed(scene, first_kind, second_kind, kills_first=False, fatal=0):
-    """A second operation, while the newcomer of the first is loading."""
-    first = NEWCOMERS[first_kind]
+    """A second operation, while the candidate of the first is loading."""
+    first = CANDIDATES[first_kind]
     _start_production(scene)
     scene.gate(first.word).touch()
     command = first.begin(scene)
-    newcomer = until(lambda: scene.loading(first.word))
+    candidate = until(lambda: scene.loading(first.word))
     if kills_first:
         assert command.kill().was_killed
     second, words = _crossing(scene, first, second_kind)
-    assert newcomer.alive and scene.word() is None, "the newcomer is not loading"
+    assert candidate.alive and scene.word() is None, "the candidate is not loading"
     crossing = second.begin(scene, fatal)
-    if second_kind == "sweep":  # which may wait for the newcomer
+    if second_kind == "sweep":  # which may wait for the candidate
         deadline = time.monotonic() + 2
-        until(lambda: crossing.is_done or not newcomer.alive or time.monotonic() > deadline)
+        until(lambda: crossing.is_done or not candidate.alive or time.monotonic() > deadline)
         scene.gate(first.word).unlink()
     crossing.wait()
     scene.gate(first.word).unlink(missing_ok=True)
@@ -254,7 +254,7 @@ def random_cycle(machine, seed):
             case "killed":
                 _killed_at_random(scene, rng)
             case "crossed":
-                kinds = rng.choice(list(NEWCOMERS)), rng.choice(CROSSINGS)
+                kinds = rng.choice(list(CANDIDATES)), rng.choice(CROSSINGS)
                 crossed(scene, *kinds, kills_first=rng.random() < 0.5, fatal=rng.choice((0, rng.randint(1, 15))))
             case "damaged":
                 damaged(scene, rng.choice(FILES), rng.choice(list(DAMAGES)), kills_supervisor=rng.random() < 0.5)

@@ -1,34 +1,27 @@
-"""The real `launch` command in a fork of this process, which spares its imports and can kill it at a chosen moment."""
+"""The real `launch` command in a fork of a process that has imported it, since imports are most of a command's time.
+
+Such a command can also be killed at a chosen moment.
+"""
 
 import functools
-import importlib
+import multiprocessing.forkserver
 import os
-import pkgutil
 import signal
 import sys
 import tempfile
-import traceback
+from pathlib import Path
+from unittest import mock
 
-import typer
-from harness import until
-
-import launcher
 from launcher.cli.main import main
-
-_PACKAGES = ("cli", "api", "lifecycle", "operate", "plan", "sweep", "preflight")
 
 
 @functools.cache
-def load_launcher():
-    for module in pkgutil.walk_packages(launcher.__path__, "launcher."):
-        if module.name.split(".")[1] in _PACKAGES:
-            importlib.import_module(module.name)
-
-    def parsed(name: str | None = None, now: bool = False):
-        """typer imports more as it parses."""
-
-    (app := typer.Typer()).command()(parsed)
-    app(["--name", "a"], standalone_mode=False)
+def _server():
+    # A fork imports the caller's main module again, so the server holds what that needs.
+    multiprocessing.set_forkserver_preload(["pytest", "harness", "preloaded"])
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent), OPENBLAS_NUM_THREADS="1"):
+        multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def side_effect(event, arguments):
@@ -46,45 +39,54 @@ def side_effect(event, arguments):
     return "calling a supervisor" if event == "socket.connect" else ""
 
 
+def _count_side_effects(file, fatal):
+    effects = []
+
+    def count(event, arguments):
+        if effect := side_effect(event, arguments):
+            effects.append(effect)
+            os.write(file, f"{effect}\n".encode())
+            if len(effects) == fatal:
+                signal.raise_signal(signal.SIGKILL)
+
+    sys.addaudithook(count)
+
+
+def _become_launch(arguments, env, cwd, streams, fatal):
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(":"))
+    for number, name in enumerate(("in", "out", "err")):
+        os.dup2(file := os.open(Path(streams, name), os.O_RDWR), number)
+        os.close(file)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.argv = ["launch", *arguments]
+    if fatal is not None:
+        _count_side_effects(os.open(Path(streams, "effects"), os.O_WRONLY), fatal)
+    main()
+
+
 class Command:
-    """`fatal` is the number of the side effect before which it is killed, from 1."""
+    """With `fatal`, its side effects are counted from 1, and it is killed before the one of that number."""
 
-    def __init__(self, machine, *arguments, fatal=0):
-        load_launcher()
-        self.arguments, self.code = arguments, None
-        self._output, self._effects = (tempfile.TemporaryFile("a+", dir=machine.folder) for _ in range(2))  # noqa: SIM115
-        self.pid = os.fork()
-        if not self.pid:
-            try:
-                self._run(machine, fatal)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(70)
+    def __init__(self, machine, *arguments, stdin="", env=(), fatal=None):
+        self.arguments, self._streams = list(map(str, arguments)), tempfile.TemporaryDirectory()
+        for name, text in {"in": stdin, "out": "", "err": "", "effects": ""}.items():
+            Path(self._streams.name, name).write_text(text)
+        order = (self.arguments, machine.environment(env), machine.folder, self._streams.name, fatal)
+        self._process = _server().Process(target=_become_launch, args=order)
+        self._process.start()
 
-    def _run(self, machine, fatal):
-        os.environ.clear()
-        os.environ.update(machine.env)
-        os.chdir(machine.folder)
-        for stream in (1, 2):
-            os.dup2(self._output.fileno(), stream)
-        sys.stdout = sys.stderr = open(1, "w", buffering=1)  # noqa: SIM115
-        sys.argv, effects = ["launch", *self.arguments], []
+    def read(self, stream):
+        return Path(self._streams.name, stream).read_text()
 
-        def count(event, arguments):
-            if effect := side_effect(event, arguments):
-                effects.append(effect)
-                os.write(self._effects.fileno(), f"{effect}\n".encode())
-                if len(effects) == fatal:
-                    signal.raise_signal(signal.SIGKILL)
-
-        sys.addaudithook(count)
-        main()
+    @property
+    def code(self):
+        return self._process.exitcode
 
     @property
     def is_done(self):
-        if self.code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self.code = os.waitstatus_to_exitcode(ended[1])
         return self.code is not None
 
     @property
@@ -93,21 +95,24 @@ class Command:
 
     @property
     def output(self):
-        return os.pread(self._output.fileno(), 2**20, 0).decode()
+        return self.read("out") + self.read("err")
 
     @property
     def effects(self):
         """Those that it has had, and last the one that it was killed before."""
-        return os.pread(self._effects.fileno(), 2**20, 0).decode().splitlines()
+        return self.read("effects").splitlines()
 
     def kill(self):
-        if not self.is_done:
-            os.kill(self.pid, signal.SIGKILL)
+        self._process.kill()
         return self.wait()
 
-    def wait(self):
-        until(lambda: self.is_done, timeout=90)
-        assert "Traceback" not in self.output, self.output
+    def wait(self, timeout=90):
+        try:
+            self._process.join(timeout)
+            assert self.is_done, f"{self}\n{self.output}"
+        finally:
+            self._process.kill()
+        assert "Traceback" not in self.read("err"), self.output
         return self
 
     def __str__(self):

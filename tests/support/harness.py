@@ -12,7 +12,7 @@ import time
 import weakref
 from pathlib import Path
 
-import forkserver
+import forked
 import httpx
 import psutil
 
@@ -113,6 +113,18 @@ class Machine:
         if os.path.exists("/dev/nvidiactl"):
             self.gpus(error=NO_NVML)  # only the tests of a real card may take it
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        """Whatever a test leaves running has to stop cleanly."""
+        try:
+            if (self.state / "runs").exists():
+                self.launch("stop", "--all", "--now")
+                self.assert_clean()
+        finally:
+            self.power_cut()
+
     def write(self, path, text):
         file = self.root / path
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -139,19 +151,22 @@ class Machine:
         self.env |= {"FAKE_NVML": str(self.folder / "nvml.json"), "PYTHONPATH": str(STANDIN / "nvml")}
         self.set_json("FAKE_NVML", {"gpus": cards, **machine})
 
+    def environment(self, changes=()):
+        return {name: value for name, value in (self.env | dict(changes)).items() if value is not None}
+
     def begin(self, *arguments, env=(), command=(LAUNCH,), **options):
-        merged = {name: value for name, value in (self.env | dict(env)).items() if value is not None}
         options = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
             "cwd": self.folder,
         } | options
-        return subprocess.Popen([*command, *map(str, arguments)], env=merged, text=True, **options)
+        return subprocess.Popen([*command, *map(str, arguments)], env=self.environment(env), text=True, **options)
 
     def launch(self, *arguments, code=0, stdin="", **options):
-        if self._can_fork(options):
-            done = forkserver.run(arguments, self.env, self.folder, stdin)
+        if self._can_fork(**options):
+            command = forked.Command(self, *arguments, stdin=stdin, **options).wait(timeout=None)
+            done = subprocess.CompletedProcess(arguments, command.code, command.read("out"), command.read("err"))
         else:
             process = self.begin(*arguments, stdin=subprocess.PIPE, **options)
             out, err = process.communicate(stdin)
@@ -160,10 +175,12 @@ class Machine:
         assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}{done.stderr}"
         return done
 
-    def _can_fork(self, options):
-        """Whatever changes how Python starts needs a new interpreter."""
-        is_plain = self.env.get("PYTHONPATH") in (None, str(STANDIN / "nvml")) and None not in self.env.values()
-        return self.forks and is_plain and not options
+    def _can_fork(self, env=(), **options):
+        """Whatever changes how Python starts needs a new interpreter, and so does a bare environment."""
+        env = self.environment(env)
+        has_own_modules = not env.pop("PYTHONPATH", str(STANDIN)).startswith(str(STANDIN))
+        is_plain = "PATH" in env and not any(name.startswith(("PYTHON", "LC_", "LANG", "_")) for name in env)
+        return self.forks and is_plain and not has_own_modules and not options
 
     def json(self, *arguments, **options):
         return json.loads(self.launch(*arguments, "--json", **{"code": None, **options}).stdout)
@@ -209,14 +226,13 @@ class Machine:
         return [event["state"] for event in self.json("runs", name)["events"] if event["event"] == "state"]
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                is_core = (
-                    process.cmdline()[-1:] == ["core"] and not process.environ() and process.cwd() == str(self.root)
-                )
-                if is_core or process.environ().get("TEST_MACHINE") == str(self.folder):
-                    found.append(process)
+        found, marker = [], f"TEST_MACHINE={self.folder}".encode()
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                env = file.readall()
+                is_bare_core = not env and os.readlink(f"/proc/{pid}/cwd") == str(self.root)
+                if is_bare_core or marker in env.split(b"\0"):
+                    found.append(psutil.Process(pid))
         return found
 
     def command_lines(self):

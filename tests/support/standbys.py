@@ -54,17 +54,18 @@ def events(machine, event, name="a"):
     return [entry for entry in machine.json("runs", name)["events"] if entry["event"] == event]
 
 
-def crash_into_the_standby(demo, name, crash):
+def crash_into_the_standby(demo, name, crash, headers=None):
     """On real vLLM, in float32: in bfloat16, near ties fall by what else is in the batch, such as a probe.
 
     Returns the parked children.
     """
 
     def greedy():
-        return demo.post(name=name, prompt="The capital of France is", max_tokens=24, temperature=0).json()["choices"]
+        question = {"prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
+        return demo.post(name=name, headers=headers, **question).json()["choices"]
 
     ordinary = greedy()
-    parked = parked_on_nodes(demo, name, 400) or {standby_pid(demo, name)}
+    parked = parked_on_nodes(demo, name, 400) or {standby_pid(demo, name, timeout=400)}
     children = {child.pid for pid in parked for child in psutil.Process(pid).children(recursive=True)}
     crash()
     status = demo.reaches("ready", name, 400, restarts=1)
