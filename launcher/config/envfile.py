@@ -3,8 +3,8 @@
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dotenv.parser import Position, Reader, parse_binding
 
@@ -20,8 +20,7 @@ _REFUSED = {
 _HEAD = re.compile(r"(?:export[ \t]+)?([A-Za-z_][A-Za-z0-9_]*)[ \t]*(\+?)=")
 
 
-@dataclass(frozen=True)
-class Statement:
+class Statement(NamedTuple):
     key: str
     value: Value
     appends: bool

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from launcher.config import envfile, names, secrets
 from launcher.config.expansion import Expander, check_length, split_words
@@ -26,8 +26,7 @@ _SAMPLING = "OVERRIDE_GENERATION_CONFIG"
 _NEVER_FROM_CALLER = ("LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "EXTRA_ARGS")
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(NamedTuple):
     key: str
     value: str
     words: str  # This is the value with its inner quotes kept, for splitting into a command.
@@ -44,6 +43,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Layer:
+    """A file that was applied, as the record keeps it."""
+
     path: str
     sha256: str
     text: str

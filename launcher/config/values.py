@@ -1,7 +1,7 @@
 """The right-hand side of a statement, parsed as bash would, except where people mean something else."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_NESTING = 32
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -19,20 +19,17 @@ class Unsupported(Exception):
     """Something that only a shell could evaluate, or nobody."""
 
 
-@dataclass(frozen=True)
-class Home:
+class Home(NamedTuple):
     user: str
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(NamedTuple):
     name: str
     operator: str = ""
     operand: "tuple[Part, ...]" = ()
 
 
-@dataclass(frozen=True)
-class Quoted:
+class Quoted(NamedTuple):
     """Stays one word when the value is split into a command."""
 
     parts: "tuple[Part, ...]"
@@ -41,8 +38,7 @@ class Quoted:
 Part = str | Home | Reference | Quoted
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     parts: tuple[Part, ...]
     has_bare_spaces: bool
 

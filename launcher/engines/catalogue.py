@@ -2,8 +2,8 @@
 
 import functools
 import json
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.engines import DEFAULT_ENGINE
 from launcher.storage import Json
@@ -11,8 +11,7 @@ from launcher.storage import Json
 _USUAL_FRACTION = 0.9
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(NamedTuple):
     name: str
     type: str = "text"  # The others are bool, int, size, float, json and json-or-text.
     many: bool = False

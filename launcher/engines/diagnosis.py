@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _DECORATION = re.compile(
     r"\x1b\[[\d;]*m|\(\w[\w =-]{0,40} pid=\d+\) *|\[rank\d+\]: *|(?:ERROR|CRITICAL) [\d-]+ [\d:]+ \[[^\]]*\] *"
@@ -12,8 +12,7 @@ _NOISE = re.compile(r"^(?:WARNING|INFO|DEBUG|W\d{4} |File \"|raise )")
 _ECHO = re.compile(r"Engine core initialization failed|See root cause|See stack trace|validation errors? for")
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(NamedTuple):
     cause: str
     advice: str = ""
     keys: tuple[str, ...] = ()  # These settings bear on the cause.

@@ -43,6 +43,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Flags:
+    """A rank's flags, in the order of its command line."""
+
     options: tuple[Option, ...] = ()
 
     @classmethod

@@ -11,6 +11,8 @@ from launcher.storage import Json
 
 @dataclass(frozen=True)
 class Installation:
+    """What an installed engine has said about itself."""
+
     engine: str
     version: str = ""
     base: str = ""  # This folder holds the engine's package.

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
@@ -19,6 +19,8 @@ USUAL_WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
 
 @dataclass(frozen=True)
 class Problem:
+    """A finding of the deep check, with the settings that it is about."""
+
     level: Literal["error", "warning"]
     message: str
     keys: tuple[str, ...] = ()  # The first of these that is set gives the file and line.
@@ -29,8 +31,7 @@ class Problem:
         return cls("warning", f"The deep check was not finished: {str(why).rstrip('.')}.")
 
 
-@dataclass(frozen=True)
-class SleepMode:
+class SleepMode(NamedTuple):
     flag: str
     variable: str  # Set to 1, this turns on the paths below.
     sleep_path: str
@@ -38,8 +39,7 @@ class SleepMode:
     state_paths: tuple[str, ...]  # Each answers {"NAME": true} while the engine is meant not to work.
 
 
-@dataclass(frozen=True)
-class Guard:
+class Guard(NamedTuple):
     """Our middleware inside the engine."""
 
     folder: Path  # This goes on the engine's PYTHONPATH.

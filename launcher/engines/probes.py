@@ -4,7 +4,7 @@ import io
 import re
 import wave
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 SAMPLE_PROMPT, SAMPLE_TOKENS = "Count on: one, two, three,", 8
 _REPETITION = re.compile(r"(.{1,20}?)\1{5,}")
@@ -13,14 +13,15 @@ _VARIED = 4  # No near tie turns a sample with this many distinct tokens into on
 
 @dataclass(frozen=True)
 class Probe:
+    """A request that makes one kind of model compute."""
+
     path: str
     result: str  # This key of the answer holds what the model computed.
     body: dict[str, Any] = field(default_factory=dict)
     files: dict[str, tuple[str, bytes]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     text: str = ""
     tokens: int = 0
     ids: tuple[int, ...] = ()  # Not every engine tells the ids.

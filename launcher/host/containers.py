@@ -21,6 +21,8 @@ _NO_IMAGE = re.compile(r"no such (image|object)|image not known|failed to find i
 
 @dataclass(frozen=True)
 class Container:
+    """An image, and how to run a command in it."""
+
     command: tuple[str, ...]
     image: str
     image_id: str = ""  # The id is what runs, so that a moved tag changes no restart.

@@ -14,6 +14,8 @@ _SAME_FREE = 2**30  # Cards within this much free memory count as equally free.
 
 @dataclass(frozen=True)
 class GpuRequest:
+    """The GPUs that a program asks for."""
+
     count: int = 0
     named: tuple[str, ...] = ()  # These are indices or UUIDs. With none, any GPU will do.
     optional: bool = False  # Plain `auto` accepts a machine without NVIDIA GPUs.

@@ -14,6 +14,8 @@ _MASK_BITS = 64
 
 @dataclass(frozen=True)
 class Gpu:
+    """A card or a MIG slice, as NVML reported it."""
+
     index: int
     uuid: str
     name: str

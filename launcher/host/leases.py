@@ -17,6 +17,8 @@ _LARGEST_FILE = 2**20
 
 @dataclass(frozen=True)
 class Lease:
+    """A claim on ports and GPUs, which counts while one of its holders lives."""
+
     id: str
     name: str
     group: str  # The group is the head's run, since a node run has an id of its own.

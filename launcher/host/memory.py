@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(NamedTuple):
     """In bytes. The page cache counts as available, since the kernel gives it up before it kills."""
 
     available: int

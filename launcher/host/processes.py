@@ -84,6 +84,8 @@ def table_since(start: int) -> list[Stat]:
 
 @dataclass(frozen=True)
 class Identity:
+    """A process, which a later one with the same pid is never taken for."""
+
     pid: int
     started: int
     boot: str

@@ -36,6 +36,8 @@ def allocation() -> list[str]:
 
 @dataclass(frozen=True)
 class Link:
+    """How the launcher is run on other nodes."""
+
     python: tuple[str, ...] = ()  # This is the launcher's interpreter on a node.
     ssh: tuple[str, ...] = ("ssh",)
     slurm_nodes: tuple[str, ...] = ()

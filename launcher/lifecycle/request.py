@@ -15,6 +15,8 @@ from launcher.storage import Json
 
 @dataclass(frozen=True)
 class Request:
+    """A Plan that is to be started, with the values that are never stored."""
+
     plan: Plan
     secrets: dict[str, str]
     environ: dict[str, str]

@@ -4,8 +4,8 @@ import base64
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from launcher.errors import Busy, Findings, LaunchError, Say, ignore
 from launcher.host import ports
@@ -17,8 +17,7 @@ from launcher.state import intent, runs
 _CHECK_TIMEOUT = 300
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """Work for every machine that has a rank. `do` gets a Plan whose first rank is on the machine that runs it."""
 
     verb: str

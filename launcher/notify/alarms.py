@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 MOMENT = 30.0  # A degradation that passes sooner wakes nobody, and a recovery has to last as long.
 TOGETHER = 60.0  # Replicas with one cause of death are found dead within this time of each other.
@@ -24,8 +25,7 @@ class Kind(StrEnum):
 _SEVERITY = {Kind.DEGRADED: 1, Kind.SUPERVISOR_DEAD: 2, Kind.CRASH: 3, Kind.DOWN: 4}
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """The run that a trouble or a recovery comes from."""
 
     replica: int = 0
@@ -68,8 +68,7 @@ class Alarms:
         return next((alarm for alarm in self.standing if replica in alarm.failing), None)
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(NamedTuple):
     """A page that is due: the incidents that it opens or resolves, and the replicas that it is about."""
 
     keys: tuple[str, ...]

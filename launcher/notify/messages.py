@@ -18,6 +18,8 @@ _OUTLOOKS = {
 
 @dataclass(frozen=True)
 class Message:
+    """A page, ready to be sent."""
+
     title: str
     body: str
     level: str  # The levels are Apprise's.

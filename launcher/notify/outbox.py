@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from launcher.host.processes import Identity
 from launcher.notify import store
@@ -15,6 +16,8 @@ _FILE = "outbox.json"
 
 @dataclass(frozen=True)
 class Entry:
+    """A page that is under way."""
+
     courier: Identity  # This process delivers the page.
     keys: tuple[str, ...]
     replicas: tuple[int, ...]
@@ -68,8 +71,7 @@ def until(condition: Callable[[], bool], patience: float) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where this process's page stands among the pages for one URL."""
 
     name: str

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from launcher.door import protocol
 from launcher.errors import Busy, ConfigError, Findings, LaunchError
@@ -20,8 +21,7 @@ from launcher.state.intent import Intent
 from launcher.state.runs import Run, readable
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     displace: bool = False
     anywhere: bool = False  # It may displace a run of another root or site.
     deep: bool = True

@@ -19,6 +19,8 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class ObservedRun:
+    """What the next step needs to know of a run."""
+
     id: str
     name: str
     is_live: bool = True
@@ -38,6 +40,8 @@ class ObservedRun:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The intents and the runs, as they were read under the lock."""
+
     intents: Mapping[str, Intent] = field(default_factory=dict)
     # The live runs are here, and those that intents list.
     runs: Mapping[str, ObservedRun] = field(default_factory=dict)

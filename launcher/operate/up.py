@@ -1,7 +1,8 @@
 """Starting a Plan, perhaps in the place of others."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from launcher.config.secrets import joint_digest
 from launcher.errors import Busy, Findings
@@ -21,8 +22,7 @@ from launcher.supervise import control
 _MOST_ATTEMPTS = 8  # An attempt is repeated if another command has changed one of its names while the checks ran.
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     intent: Intent
     is_new: bool = True
 

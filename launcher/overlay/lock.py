@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.errors import ConfigError, LaunchError
 from launcher.host import commands
@@ -14,8 +15,7 @@ from launcher.storage import Json, digest
 ROOTS = ("repo", "image", "donor")
 
 
-@dataclass(frozen=True)
-class Roots:
+class Roots(NamedTuple):
     folders: dict[str, Path]
     read_engine: Callable[[list[str]], dict[str, bytes]]  # This stands in for an `image` folder.
 

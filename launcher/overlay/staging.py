@@ -13,6 +13,8 @@ from launcher.overlay.tree import drifted
 
 @dataclass(frozen=True)
 class Overlay:
+    """The files that a run sees in place of the engine's own."""
+
     files: dict[str, str]  # A target maps to its SHA-256.
     bases: dict[str, str | None] = field(default_factory=dict)
     base: str = ""  # This folder holds the engine's package.
@@ -38,7 +40,8 @@ class Overlay:
         """Return the staged files, checked against their hashes."""
         files = {target: self.staged(target).read_bytes() for target in self.files if self.staged(target).is_file()}
         if problems := drifted(self.files, files):
-            raise ConfigError(f"The staged overlay in {self.folder} is damaged: {'; '.join(problems)}.")
+            remedy = "Delete that folder, and run `launch restart --reload`."
+            raise ConfigError(f"The staged overlay in {self.folder} is damaged: {'; '.join(problems)}. {remedy}")
         return files
 
     def check_bases(self, engine_files: Mapping[str, bytes]) -> None:

@@ -62,6 +62,8 @@ def drifted(pins: Mapping[str, str | None], files: Mapping[str, bytes]) -> list[
 
 @dataclass
 class Tree:
+    """An overlay's files in memory, before they are staged."""
+
     files: dict[str, bytes] = field(default_factory=dict)
     bases: dict[str, str | None] = field(default_factory=dict)  # These pin the engine's own files.
     origins: dict[str, str] = field(default_factory=dict)

@@ -3,8 +3,7 @@
 import difflib
 import json
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.config.settings import Assignment, Settings
 from launcher.engines.catalogue import Catalogue, Flag, key_of, name_of
@@ -23,8 +22,7 @@ def near_miss(word: str, known: set[str], likeness: float = 0.86) -> str | None:
     return near[0] if near else None
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(NamedTuple):
     flag: Flag
     options: tuple[Option, ...]  # A switch that is off and has no negation gives none.
     entry: Assignment

@@ -4,8 +4,9 @@ import math
 import os
 import re
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.config import secrets
 from launcher.config.names import Source
@@ -27,8 +28,7 @@ from launcher.plan.variables import Variables
 _RUN_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Composition:
+class Composition(NamedTuple):
     plan: Plan
     settings: Settings
     arguments: Arguments

@@ -17,6 +17,8 @@ _ALWAYS = {"PYTHONUNBUFFERED": "1", "SPT_NOENV": "1"}
 
 @dataclass(frozen=True)
 class Invocation:
+    """A program's final command and variables."""
+
     argv: list[str]
     env: dict[str, str]  # The launcher sets these on top of the caller's environment.
     env_file: dict[str, str] = field(default_factory=dict, repr=False)  # These secrets go to `containers.env_file`.

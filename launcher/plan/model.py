@@ -47,6 +47,8 @@ class Pin:
 
 @dataclass(frozen=True)
 class Program:
+    """One process of a Plan: a rank of the engine, or a service."""
+
     name: str
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
@@ -130,6 +132,8 @@ class Door:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a set-up's files gave, which is enough to start it again without them."""
+
     name: str
     source: Source
     programs: tuple[Program, ...]  # They start in this order.

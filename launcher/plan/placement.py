@@ -24,6 +24,8 @@ _LOCAL_PORT = re.compile(r"\w+://(?:127\.0\.0\.1|localhost):(\d+)")
 
 @dataclass(frozen=True)
 class Placement:
+    """The ports, GPUs and CPUs that a start has chosen."""
+
     port: int = 0
     spare_port: int = 0
     url: str = ""
@@ -78,7 +80,10 @@ def _way_out(holder: Lease, other: str) -> str:
 def port_obstacle(host: str, port: int, held: list[Lease], advises: bool = True) -> str:
     if holder := next((lease for lease in held if port in lease.ports), None):
         return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto') if advises else ''}"
-    return "" if ports.is_free(host, port) else f"Port {port} is in use by {ports.describe_listener(port)}."
+    if ports.is_free(host, port):
+        return ""
+    advice = " Stop that program yourself, or choose another PORT." if advises else ""
+    return f"Port {port} is in use by {ports.describe_listener(port)}.{advice}"
 
 
 def _may_stay(pid: int, allowed: tuple[str, ...]) -> bool:

@@ -6,7 +6,6 @@ The whole Plan has the door's address, a rank for every node and all the named G
 import os
 import shutil
 import socket
-import ssl
 from contextlib import suppress
 from dataclasses import replace
 
@@ -119,6 +118,8 @@ def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
     if plan.container and plan.container.has_own_network:
         findings.error(where("LAUNCH_CONTAINER_ARGS"), "Behind the door an engine's port varies. Use --network host.")
     if door.certificate:
+        import ssl
+
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(door.certificate, door.key_file or None, "")
         except OSError as error:

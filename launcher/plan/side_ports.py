@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.engines.catalogue import key_of
 from launcher.engines.dspark import variables as dspark
@@ -16,8 +16,7 @@ _PORT_FLAG = re.compile(r"(?:^| )--((?:[\w-]+[-_])?port)[ =]([1-9]\d*)(?= |$)")
 _READY_PORT = re.compile(r"(?:https?|tcp)://[^/]+:(\d+)(?:/|$)")
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     key: str  # This setting makes the claim.
     port: str = ""
     node: str = ""

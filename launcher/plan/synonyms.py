@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.engines.catalogue import Catalogue
 from launcher.engines.registry import ENGINES
@@ -153,8 +153,7 @@ _LIKELY = {
 _COUNTING = {"NUM", "NUMBER", "N"}
 
 
-@dataclass(frozen=True)
-class Meaning:
+class Meaning(NamedTuple):
     key: str
     is_certain: bool  # It has the setting's words, and no others.
 

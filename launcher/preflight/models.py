@@ -17,6 +17,8 @@ _NOT_THE_HUBS = re.compile(r"\w+://.*|[^/]+/[^/]+(:\w+|/.*\.gguf)")
 
 @dataclass(frozen=True)
 class Model:
+    """A model, a tokenizer or an adapter that a Plan names."""
+
     flag: str  # The served model has no flag.
     name: str
     revision: str = "main"
@@ -29,6 +31,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Found:
+    """Where a Model is, or what keeps it away."""
+
     model: Model
     state: Literal["here", "absent", "refused", "unknown"]  # An absent one can be downloaded.
     why: str = ""

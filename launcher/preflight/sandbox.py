@@ -6,8 +6,9 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher import storage
 from launcher.config.expansion import fill
@@ -43,8 +44,7 @@ def harmless(arguments: tuple[str, ...]) -> tuple[str, ...]:
     return (*kept, "--interactive")
 
 
-@dataclass(frozen=True)
-class Sandbox:
+class Sandbox(NamedTuple):
     plan: Plan  # Its first rank is on this machine.
     secrets: dict[str, str]
     folder: Path  # This stands for the run's folder.

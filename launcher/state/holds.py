@@ -16,6 +16,8 @@ NODE = ""
 
 @dataclass(frozen=True)
 class Hold:
+    """An order that nothing starts by itself, for one name or for all."""
+
     name: str = NODE
     reason: str = ""
     until: float | None = None

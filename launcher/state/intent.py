@@ -22,6 +22,8 @@ _holding = threading.local()
 
 @dataclass(frozen=True)
 class Intent:
+    """What should run under a name, and what to return to if that fails."""
+
     name: str
     run_id: str  # Its record holds the Plan.
     wanted: bool = True

@@ -60,6 +60,8 @@ def identity(data: Json | None) -> Identity | None:
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder in the state folder."""
+
     id: str
 
     @property
@@ -182,6 +184,8 @@ def find(text: str) -> Run:
 
 @dataclass(frozen=True)
 class Record:
+    """What was asked for. It is written once, when the run is created."""
+
     run_id: str
     name: str
     started_at: str

@@ -49,6 +49,8 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Process:
+    """One program of a run, as it stands."""
+
     name: str
     state: str = "stopped"  # The others are starting, ready and stopping.
     pid: int | None = None
@@ -76,6 +78,8 @@ class Process:
 
 @dataclass(frozen=True)
 class StandbyStatus:
+    """The standby that waits beside the engine."""
+
     kind: str
     state: str  # It is preparing, ready or none.
     memory: int = 0  # This is host memory, in bytes.
@@ -108,6 +112,8 @@ class HostMemory:
 
 @dataclass(frozen=True)
 class Status:
+    """How a run stands, or how it ended. Its supervisor keeps this up to date."""
+
     run_id: str
     name: str
     started_at: str

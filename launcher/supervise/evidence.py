@@ -1,7 +1,6 @@
 """What a failure looked like, saved before the restart destroys it."""
 
 import signal
-from dataclasses import replace
 
 from launcher import storage, units
 from launcher.engines.diagnosis import KILLED, Diagnosis
@@ -20,8 +19,8 @@ from launcher.supervise.programs.group import Group
 KEPT = 20
 _TAIL_BYTES, _START_BYTES = 2**15, 2**20
 _LOOKED_THROUGH = 2**18
-_OUT_OF_MEMORY = replace(
-    KILLED, advice="The host ran out of memory. Free some, or raise the container's or job's limit."
+_OUT_OF_MEMORY = KILLED._replace(
+    advice="The host ran out of memory. Free some, or raise the container's or job's limit."
 )
 _KILLED_OTHERWISE = Diagnosis("", "Somebody sent that signal, or a daemon such as earlyoom or systemd-oomd did.")
 

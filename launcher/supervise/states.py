@@ -70,6 +70,8 @@ RESUME = {
 
 @dataclass(frozen=True)
 class Machine:
+    """The state of a run, with the counts that decide the next one."""
+
     state: State = State.STARTING
     restarts: int = 0
     streak: int = 0  # This counts the automatic restarts since the last stable stretch.

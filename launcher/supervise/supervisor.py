@@ -3,8 +3,8 @@
 import asyncio
 import signal
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from launcher import units
 from launcher.errors import Busy, LaunchError
@@ -28,8 +28,7 @@ from launcher.supervise.upkeep import Upkeep
 _CAUSES = {Event.STOP: Cause.ASKED, Event.RESTART: Cause.ASKED, Event.ABANDON: Cause.ABANDONED}
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(NamedTuple):
     event: Event
     reason: str = ""
     now: bool = False

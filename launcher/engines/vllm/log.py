@@ -1,7 +1,6 @@
 """What vLLM's log says: the phases of a start, and the cause of a failure."""
 
 import re
-from dataclasses import replace
 
 from launcher.engines import diagnosis
 from launcher.engines.diagnosis import KILLED, MEMORY_KEYS, Diagnosis, undecorated
@@ -68,7 +67,7 @@ def diagnose(log: str) -> Diagnosis:
     lines = list(map(undecorated, log.splitlines()))
     in_traceback = next(filter(None, map(_COMPILE_CACHE.search, lines)), None) if found.is_error else None
     if cache := in_traceback[1] if in_traceback else _cache_just_loaded(lines):
-        return replace(found, advice=f"The compile cache may be stale or damaged. Delete {cache}, and start again.")
+        return found._replace(advice=f"The compile cache may be stale or damaged. Delete {cache}, and start again.")
     return found
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.state.status import Cause
 from launcher.supervise.context import Context
@@ -16,8 +16,7 @@ STOPPED_FOR = 8.0  # A profiler or a checkpoint stops a process only for a momen
 _OUTLIVED_AFTER = 15.0  # An engine that scales down, or tolerates a lost rank, goes on without a core.
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     trouble: str = ""
     needs_restart: bool = False
     program: str = ""  # This program's log tells more.

@@ -13,7 +13,6 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +26,7 @@ _OOM_WINDOW = 30.0  # A large process takes many seconds to die.
 _CPU_SHARE, _BYTES_A_SECOND, _WRITES_A_SECOND = 0.1, 10_000, 1
 
 
-@dataclass(frozen=True)
-class Death:
+class Death(NamedTuple):
     program: str
     who: str
     status: int | None  # This is what wait() gives, or None where the kernel no longer tells.
@@ -53,8 +51,7 @@ class Death:
         return f"{self.who} exited with code {os.WEXITSTATUS(self.status)}"
 
 
-@dataclass(frozen=True)
-class Core:
+class Core(NamedTuple):
     program: str
     who: str
     descriptor: int
@@ -163,8 +160,7 @@ class Use(NamedTuple):
         return self.writes >= _WRITES_A_SECOND
 
 
-@dataclass(frozen=True)
-class Activity:
+class Activity(NamedTuple):
     at: float
     uses: dict[Identity, Use]
 
