@@ -36,6 +36,9 @@ def _top(
 ) -> None:
     """Run vLLM on your own GPUs. `launch NAME` starts a set-up, and `launch list` shows the names.
 
+    A set-up is a config with profiles. Its Plan is the exact commands that its files gave when they were read.
+    A run is one Plan from its start to its stop. The door is HAProxy on your port.
+
     Example: launch D-kv6-async-pack
     """
 

@@ -109,14 +109,14 @@ def restart(
     name: SomeRunning = None,
     now: Now = False,
     no_wait: NoWait = False,
-    reload: Annotated[bool, typer.Option("--reload", help="Compose anew from the files.")] = False,
+    reload: Annotated[bool, typer.Option("--reload", help="Read the files again, and apply what has changed.")] = False,
     root: Root = None,
     site: Site = None,
     every: Annotated[bool, typer.Option("--all", help="Restart every run, one after another.")] = False,
     no_deep: NoDeep = False,
     follow: Annotated[bool, typer.Option("--follow", help="If another name has replaced it, restart that.")] = False,
 ) -> None:
-    """Restart with the Plan and environment that are running. It checks first, then drains.
+    """Start the running Plan again, whatever the files say now. Requests in flight finish first.
 
     Example: launch restart
     """

@@ -40,6 +40,6 @@ Alias = Annotated[str, typer.Option("--name", help="Run it under another name.",
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Now = Annotated[bool, typer.Option("--now", help="Do not wait for requests in flight.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return without waiting for the first token.")]
-NoDeep = Annotated[bool, typer.Option("--no-deep", help="Stop a serving run without the engine's own check first.")]
+NoDeep = Annotated[bool, typer.Option("--no-deep", help="Skip the deep check before a serving run is stopped.")]
 Replicas = Annotated[int | None, typer.Option("--replicas", help="Copies behind one door.", show_default=False)]
 Replace = Annotated[bool, typer.Option("--replace", help="Take the port and GPUs from the runs that hold them.")]

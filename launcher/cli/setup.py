@@ -31,7 +31,7 @@ From = Annotated[
 ]
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Your new root.")] = Path()) -> None:
     """Copy the shipped configs, hooks and profiles into a folder of your own. Files that exist are kept.
 
     Example: launch init /srv/launch
@@ -39,7 +39,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> N
     from launcher.api import setup
 
     written, kept = setup.init(folder)
-    print(f"Wrote {written} files to {folder.resolve()}, and kept {kept}.")
+    print(f"Wrote {written} files to {folder.resolve()}, and kept {kept}.", flush=True)
     say(_NEXT_STEPS.format(folder=shlex.quote(str(folder.resolve()))))
 
 

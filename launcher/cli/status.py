@@ -83,9 +83,12 @@ def watch_status(name: str | None, hosts: str = "") -> None:
 def of_row(row: Json) -> list[str]:
     copies, door, standby = rows.replicas(row), row.get("door"), row.get("standby")
     details = [("reason", row["reason"]), ("phase", row["phase"])]
+    if row["state"] in ("failed", "degraded") and "`launch " not in row["reason"]:
+        details.append(("next", f"`launch incident {row['name']}` tells the first cause, and what to try"))
     details += [("warning", text) for text in (row.get("warnings") or {}).values()]
     if row["started_at"]:
-        details.append(("run", f"{row['run_id']}, since {units.clock(row['started_at'])}, {row['restarts']} restarts"))
+        restarts = "1 restart" if row["restarts"] == 1 else f"{row['restarts']} restarts"
+        details.append(("run", f"{row['run_id']}, since {units.clock(row['started_at'])}, {restarts}"))
     if changed := row.get("changed_files"):
         details.append(("changed", f"{listed(changed)} since the start. See: launch diff {row['name']}"))
     details += [("--set", shortened(text)) for text in row.get("overrides") or ()]

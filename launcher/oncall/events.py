@@ -19,5 +19,8 @@ def in_words(event: Json) -> str:
         return f"  {event['reason']}"
     if event["event"] == "downtime":
         return f"  {downtime(event)}"
-    facts = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("event", "at"))
+    if event["event"] == "requests at the door":
+        waits = f"{event.get('waited', 0)} requests waited up to {event.get('longest_wait', 0):.1f}s"
+        return f"  at the door, {waits}, and {event.get('failed', 0)} failed"
+    facts = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("event", "at", "slot"))
     return f"  {event['event']}: {facts}".rstrip(": ")

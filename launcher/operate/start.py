@@ -107,7 +107,9 @@ def with_models(request: Request, say: Say) -> Request:
 def preflight_check(request: Request, say: Say, deep: bool) -> Request:
     """Let the engine build its whole configuration, and then have the model at hand."""
     if deep:
-        say(f"Checking that {request.plan.name} will start, before anything is stopped.")
+        source = request.plan.source
+        name = " ".join((source.name, *source.sets)) if request.facts.get("measured") else request.plan.name
+        say(f"Checking that {name} will start, before anything is stopped.")
         findings = deep_check.check(request.plan, request.secrets, request.where)
         findings.raise_errors()
         for finding in findings:

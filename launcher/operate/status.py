@@ -29,7 +29,7 @@ def gather(name: str | None) -> tuple[list[RunInfo], list[str]]:
     except NotRunning as absence:
         notes.append(str(absence))
     except PermissionError as error:
-        notes.append(f"{error.filename} is private to another user.")
+        notes.append(f"{error.filename} is private to another user. Become that user to see its runs.")
     ours = {group for row in found for group in _lease_groups(row)}
     for lease in leases.live():
         held = [f"port {port}" for port in lease.ports]

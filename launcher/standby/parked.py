@@ -114,7 +114,7 @@ class NodeStandby(Standby[Child]):
             if self.child.node_status and (warning := self.child.node_status.warnings.get("standby", "")) != said:
                 self.context.warn("standby", (said := warning) and f"node {self.child.program.node}: {said}")
             await asyncio.sleep(_MIRROR_POLL)
-        raise StandbyLost(f"its part on {self.child.program.node} has ended")
+        raise StandbyLost(f"it has ended on {self.child.program.node}")
 
     @property
     def is_usable(self) -> bool:

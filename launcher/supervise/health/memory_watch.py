@@ -27,7 +27,8 @@ def _warning(figures: HostMemory) -> str:
     if figures.available >= min(figures.limit * _LOW_SHARE, _LOW_BYTES):
         return ""
     where = f" on {figures.node}" if figures.node else ""
-    return f"Host memory{where} is nearly used up, and the kernel may kill the engine: {figures.in_words()}."
+    advice = "If the run has grown, `launch restart` gives that back."
+    return f"Host memory{where} is nearly used up, and the kernel may kill the engine: {figures.in_words()}. {advice}"
 
 
 class MemoryWatch:

@@ -53,7 +53,7 @@ class ProductionPause:
             try:
                 cleanup.enter_context(storage.locked(storage.make_dir(storage.state_dir() / "sweeps"), wait=False))
             except BlockingIOError:
-                raise Busy("Another sweep is running.") from None
+                raise Busy("Another sweep is running. Try again when it has ended.") from None
             _refuse_holds()
             self.stop_arms()  # This also restores what a killed sweep had set aside.
             self._check(self._reconciler.run(intent.names(), starts=False) if self._displace else Snapshot())
