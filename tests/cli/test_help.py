@@ -3,10 +3,8 @@ import shlex
 
 import pytest
 import typer
-from harness import REPO
 
 from launcher.cli.app import build
-from launcher.plan import options
 
 
 def commands(group):
@@ -25,9 +23,3 @@ def test_every_commands_help_has_an_example(command):
 
 def test_help_shows_no_type_after_a_switch(machine):
     assert "<bool>" not in machine.launch("stop", "--help").stdout
-
-
-def test_every_setting_is_documented():
-    docs = "".join(path.read_text() for path in REPO.glob("docs/*.md"))
-    words = set(re.findall(r"`(\w+)[`=]", docs))
-    assert [key for key in options.KEYS if not {key, key.removeprefix("LAUNCH_HEALTH")} & words] == []

@@ -32,7 +32,9 @@ def package(uv, tmp_path_factory):
 
 
 def test_its_parser_accepts_our_ranks_and_the_documented_example(machine, package):
-    example = re.search(r"```sh\n(# configs/pd\.env.*?)```", (REPO / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    example = re.search(
+        r"```sh\n(# configs/pd\.env.*?)```", (REPO / "docs/reference/deployment.md").read_text(), re.DOTALL
+    )[1]
     machine.write("configs/pd.env", example)
     machine.config(
         "a", "LAUNCH_ENGINE=sglang", "LAUNCH_ENGINE_CMD=sglang", "TENSOR_PARALLEL_SIZE=2", "CONTEXT_LENGTH=4096"

@@ -6,8 +6,8 @@ from types import ModuleType, SimpleNamespace
 
 _VALUED = """host port max-model-len tensor-parallel-size max-num-seqs max-num-batched-tokens kv-cache-memory-bytes
 gpu-memory-utilization quantization hf-overrides speculative-config tool-call-parser tool-parser-plugin revision
-reasoning-parser ssl-certfile download-dir load-format distributed-executor-backend nnodes node-rank master-addr
-shutdown-timeout api-key middleware served-model-name"""
+reasoning-parser ssl-certfile ssl-keyfile download-dir load-format distributed-executor-backend nnodes node-rank
+master-addr shutdown-timeout api-key middleware served-model-name master-port"""
 
 
 class ServeSubcommand:

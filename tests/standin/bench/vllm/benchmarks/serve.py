@@ -14,7 +14,8 @@ send = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 async def complete(request_func_input, session=None):
     request = request_func_input
     body = {"prompt": request.prompt, "max_tokens": request.output_len, **(request.extra_body or {})}
-    send(request.api_url, json.dumps(body).encode())
+    key = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY')}"}
+    send(urllib.request.Request(request.api_url, json.dumps(body).encode(), key))
     return SimpleNamespace(success=True, body=body)
 
 
