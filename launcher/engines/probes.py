@@ -4,7 +4,7 @@ import io
 import re
 import wave
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 SAMPLE_PROMPT, SAMPLE_TOKENS = "Count on: one, two, three,", 8
 _REPETITION = re.compile(r"(.{1,20}?)\1{5,}")
@@ -21,7 +21,10 @@ class Probe:
     files: dict[str, tuple[str, bytes]] = field(default_factory=dict)
 
 
-class Answer(NamedTuple):
+@dataclass(frozen=True)
+class Answer:
+    """What a probe got back. A sound one is stored, to compare later ones with."""
+
     text: str = ""
     tokens: int = 0
     ids: tuple[int, ...] = ()  # Not every engine tells the ids.
