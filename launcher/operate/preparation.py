@@ -1,5 +1,6 @@
 """What is done while the old runs still serve: saying what will change, and making sure that it can."""
 
+from launcher.config.secrets import CONTROL_KEY
 from launcher.errors import ConfigError, Findings, LaunchError
 from launcher.lifecycle.request import Request
 from launcher.nodes import requests
@@ -45,7 +46,15 @@ def prepare(
         if going := [run_id for run_id in snapshot.still_running(old.runs) if run_id and run_id not in wanted.runs]:
             for line in describe(list(map(Run, going)), request):
                 reconciler.say(line)
+            for key in _changed_secrets(reconciler.credentials.get(old.run_id, ({}, {}))[0], request):
+                reconciler.say(f"  {key}: a new value")
     return request
+
+
+def _changed_secrets(before: dict[str, str], request: Request) -> list[str]:
+    """The settings that are compared have every secret masked, so a new key would not show among them."""
+    given = {key: value for key, value in request.secrets.items() if key != CONTROL_KEY}
+    return [key for key, value in given.items() if value and before.get(key) and before[key] != value]
 
 
 def _is_surplus(run: Run, wanted: Intent) -> bool:
