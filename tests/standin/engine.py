@@ -98,6 +98,8 @@ class Handler(BaseHTTPRequestHandler):
             if not os.environ.get("VLLM_SERVER_DEV_MODE"):
                 return self.reply(404, NOT_FOUND)
             return self.reply(200, {self.path[1:]: not server.awake.is_set()})
+        if self.path == "/version" and "vllm" in os.path.basename(sys.argv[0]):
+            return self.reply(200, {"version": importlib.import_module("importlib.metadata").version("vllm")})
         if self.path == "/v1/models":
             served = option("--served-model-name", sys.argv[2])
             adapters = [{"id": name, "parent": served} for name in server.adapters]
