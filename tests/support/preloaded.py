@@ -39,9 +39,8 @@ def _ask_the_stand_in_once():
 
     def remembering(location, *request):
         question = (replace(location, link=Link()), *request)
-        return next((copy.deepcopy(answer) for asked, answer in known if asked == question), None) or ask(
-            location, *request
-        )
+        answer = next((answer for asked, answer in known if asked == question), None)
+        return copy.deepcopy(answer) or ask(location, *request)
 
     Location.ask = remembering
 
