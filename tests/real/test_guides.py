@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import STANDIN
+from harness import STANDIN, until
 from imitation import REPOSITORY
 from manual import DOCS, Step, follow, steps_of
 from test_containers import LIMITS, podman  # noqa: F401 - a fixture
@@ -85,6 +85,7 @@ def test_nodes(reader, nodes):
 
 def test_slurm(reader, slurm):  # noqa: F811
     reader.follows("slurm", first="true")
+    until(lambda: not slurm("squeue", "--noheader") and not reader.machine.processes(), 120)
 
 
 def test_run_at_boot(reader, systemctl):  # noqa: F811

@@ -83,6 +83,24 @@ def test_a_killed_core_is_one_page_and_one_recovery_and_the_incident_names_the_s
     assert re.search(r"\*\*Downtime:\*\* \d", account)
 
 
+def test_a_frozen_proxy_opens_the_breaker(main):
+    """Drafts from just before the freeze may clear the breaker's alarm, and the lack of drafts then raises another."""
+
+    def alarm_after_a_request():
+        assert main.post(name=MAIN, **REPEATING).status_code == 200
+        return re.search("circuit breaker open|drafts have stopped", main.status(MAIN)["reason"])
+
+    restarts = main.status(MAIN)["restarts"]
+    main.launch("hold")
+    try:
+        os.kill(main.pid("proxy", MAIN), signal.SIGSTOP)
+        until(alarm_after_a_request, 120)
+        assert "circuit breaker open" in main.launch("logs").stdout
+    finally:
+        main.launch("release")
+    main.reaches("ready", MAIN, 120, restarts=restarts)
+
+
 def test_a_killed_proxy_comes_back_alone_and_drafts_flow_again(main):
     engine, proxy, told = main.pid(name=MAIN), main.pid("proxy", MAIN), len(main.story(MAIN))
     os.kill(proxy, signal.SIGKILL)
@@ -92,16 +110,6 @@ def test_a_killed_proxy_comes_back_alone_and_drafts_flow_again(main):
     main.post(name=MAIN, **REPEATING)
     assert metric(main, "spec_decode_num_accepted_tokens_total", MAIN) > before + 20
     assert re.search(r"degraded: proxy was killed.*ready", main.launch("runs", MAIN).stdout, re.S)
-
-
-def test_a_frozen_proxy_opens_the_breaker(main):
-    restarts = main.status(MAIN)["restarts"]
-    main.launch("hold")
-    os.kill(main.pid("proxy", MAIN), signal.SIGSTOP)
-    assert main.post(name=MAIN, **REPEATING).status_code == 200
-    until(lambda: "circuit breaker open" in main.status(MAIN)["reason"])
-    main.launch("release")
-    main.reaches("ready", MAIN, 90, restarts=restarts)
 
 
 def test_a_restart_lets_a_request_finish(main):
