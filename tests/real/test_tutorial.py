@@ -2,11 +2,13 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from manual import DOCS, follow, steps_of
 
 from launcher.plan.machine import demo_dir
 
 
+@pytest.mark.long
 def test_the_tutorial_as_written_on_real_vllm(private_network, demo):
     (home := demo.folder / "home").mkdir()
     after_the_quickstart = {
