@@ -144,12 +144,20 @@ def family(
         carried = environment(entry.pid).get(MARKER, "")
         is_orphan = entry.parent == own and entry.group != os.getpgrp() and not carried
         is_marked = carried == marker or (marker.endswith("/") and carried.startswith(marker))
-        if is_marked or (is_orphan and (adopts is None or entry.session in adopts)):
+        if is_marked or (is_orphan and (adopts is None or entry.session in adopts) and _is_unmarked(entry.pid)):
             members.add(entry.pid)
     while children := {entry.pid for entry in everything if entry.parent in members} - members:
         members |= children
     alive = (entry for entry in everything if entry.pid in members - {own} and not entry.ended)
     return [Identity(entry.pid, entry.started, boot_id()) for entry in alive]
+
+
+def _is_unmarked(pid: int) -> bool:
+    """While a process begins or ends, its environment reads as empty, and so does its command line.
+
+    Taken for an orphan then, a command of ours would be killed with the supervisor that it has just started.
+    """
+    return bool(_read(pid, "cmdline") and MARKER not in environment(pid) and _read(pid, "cmdline"))
 
 
 def memory(members: Iterable[Identity]) -> int:
