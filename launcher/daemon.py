@@ -19,6 +19,7 @@ from launcher.state.runs import Run
 
 # structlog and httpx would load these for their consoles, at a cost of 10 MiB.
 _UNUSED_MODULES = ("rich", "click", "pygments", "anyio", "trio")
+_LONGEST_REQUEST = 2**24  # One may hold a file of the user's own checks.
 
 
 async def supervise(run: Run, listener: socket.socket) -> None:
@@ -45,7 +46,7 @@ async def supervise(run: Run, listener: socket.socket) -> None:
 
         starter = StandbyStarter
     supervisor = Supervisor(context, group, starter(context, group), handover)
-    await asyncio.start_unix_server(partial(serve, supervisor), sock=listener)
+    await asyncio.start_unix_server(partial(serve, supervisor), sock=listener, limit=_LONGEST_REQUEST)
     gc.freeze()
     gc.enable()
     await supervisor.run(handover["is_adoption"])

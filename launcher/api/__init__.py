@@ -30,11 +30,12 @@ if TYPE_CHECKING:
     from launcher.operate.reconcile import Reconciler
     from launcher.plan.model import Plan
     from launcher.sweep.report.model import Report
+    from launcher.verify.outcome import Verified
 
 __all__ = [
     "Busy", "Checked", "ConfigError", "LaunchError", "NotRunning", "Released", "RunInfo", "State", "check", "ensure",
     "hold", "release", "replay", "report", "restart", "rollback", "runs", "serving", "show", "status", "stop", "sweep",
-    "up",
+    "up", "verify",
 ]  # fmt: skip
 
 Sets = Mapping[str, Any] | Sequence[str] | None
@@ -136,13 +137,13 @@ def check(
 def up(
     setup: str, /, *, name: str = "", set: Sets = None, gpus: str | None = None, replicas: int | None = None,
     site: str | None = None, root: Root = None, replace: bool = False, no_deep: bool = False, no_wait: bool = False,
-    foreground: bool = False, say: Say = ignore, progress: Progress = ignore,
+    foreground: bool = False, no_verify: bool = False, say: Say = ignore, progress: Progress = ignore,
 ) -> RunInfo:  # fmt: skip
-    """Start a set-up, and return once a token has come back. A KeyboardInterrupt undoes the start."""
+    """Start a set-up, and return once it has passed its checks. A KeyboardInterrupt undoes the start."""
     from launcher.operate.displacement import Options
 
     request = _request(source_of(setup, set, gpus, site, root, name, replicas), name, "up", say)
-    options = Options(displace=replace, anywhere=bool(root or site), deep=not no_deep)
+    options = Options(displace=replace, anywhere=bool(root or site), deep=not no_deep, verify=not no_verify)
     return _launch(_reconciler(say, progress), request, options, not no_wait, foreground)
 
 
@@ -160,13 +161,15 @@ def serving(setup: str, /, **options: Any) -> Iterator[RunInfo]:
 
 def replay(
     run: str, *, name: str = "", strict: bool = False, replace: bool = False, no_deep: bool = False,
-    no_wait: bool = False, foreground: bool = False, say: Say = ignore, progress: Progress = ignore,
+    no_wait: bool = False, foreground: bool = False, no_verify: bool = False, say: Say = ignore,
+    progress: Progress = ignore,
 ) -> RunInfo:  # fmt: skip
     """Start a recorded Plan again, and say what differs now."""
     from launcher.operate.displacement import Options
     from launcher.operate.replay import prepared
 
-    request, options = prepared(run, name, strict, say), Options(displace=replace, anywhere=True, deep=not no_deep)
+    request = prepared(run, name, strict, say)
+    options = Options(displace=replace, anywhere=True, deep=not no_deep, verify=not no_verify)
     return _launch(_reconciler(say, progress), request, options, not no_wait, foreground)
 
 
@@ -185,7 +188,8 @@ def stop(
 
 def restart(
     name: str | None = None, *, reload: bool = False, now: bool = False, no_deep: bool = False, no_wait: bool = False,
-    follow: bool = False, site: str | None = None, root: Root = None, say: Say = ignore, progress: Progress = ignore,
+    follow: bool = False, site: str | None = None, root: Root = None, no_verify: bool = False, say: Say = ignore,
+    progress: Progress = ignore,
 ) -> RunInfo:  # fmt: skip
     """Restart with the running Plan and environment, or with `reload` from the files as they are today."""
     from launcher.operate import restart as restarting
@@ -197,14 +201,14 @@ def restart(
     run, reconciler = overview.find(name, stopped_too=len(intent.names()) == 1), _reconciler(say, progress)
     if reload:
         source = restarting.source_to_reload(run, Path(root) if root else None, site)
-        options = Options(displace=True, anywhere=True, deep=not no_deep, now=now, anew=True)
+        options = Options(displace=True, anywhere=True, deep=not no_deep, now=now, anew=True, verify=not no_verify)
         request = _request(source, run.plan.name, "reload", say)
         for text in request.plan.source.sets:
             say(f"note: --set {text} is kept. To drop it: launch {source.name} --replace")
         return _launch(reconciler, request, options, not no_wait)
     for note in (*restarting.file_drift(run), *restarting.engine_drift(run)):
         say(f"note: {note}")
-    restarting.restart(reconciler, run, now, not no_wait)
+    restarting.restart(reconciler, run, now, not no_wait, not no_verify)
     return _info(run.plan.name, is_new=True)
 
 
@@ -212,11 +216,18 @@ def rollback(
     name: str | None = None, *, no_deep: bool = False, no_wait: bool = False, say: Say = ignore,
     progress: Progress = ignore,
 ) -> tuple[RunInfo, ...]:  # fmt: skip
-    """Put back what a run displaced, or else the last other Plan that came up under its name or port."""
+    """Put back what a run displaced, or else the last other good Plan under its name or port."""
     from launcher.operate.rollback import rollback as roll_back
 
     run = overview.find(name, stopped_too=True)
     return tuple(_info(back, True) for back in roll_back(_reconciler(say, progress), run, not no_wait, not no_deep))
+
+
+def verify(name: str | None = None) -> "tuple[Verified, ...]":
+    """Run the checks on each live replica of a name. A loss is not raised: see `ok`."""
+    from launcher.operate import verification
+
+    return tuple(verification.verify(name))
 
 
 def ensure(

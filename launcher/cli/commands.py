@@ -5,7 +5,7 @@ _PANELS = {
     ("start", "Start"): "up replay fetch",
     ("understand", "Understand"): "list show explain diff check doctor gpus",
     ("setup", "Set up"): "init import export demo overlay",
-    ("operate", "Operate"): "status logs stop restart ensure rollback hold release notify",
+    ("operate", "Operate"): "status logs stop restart ensure rollback verify hold release notify",
     ("history", "Look back"): "runs incident",
     ("measure", "Measure"): "sweep report",
 }

@@ -1,4 +1,4 @@
-"""`launch status`, `logs`, `stop`, `restart`, `ensure`, `rollback`, `hold`, `release` and `notify`."""
+"""`launch status`, `logs`, `stop`, `restart`, `ensure`, `rollback`, `verify`, `hold`, `release` and `notify`."""
 
 import os
 from typing import Annotated
@@ -16,6 +16,7 @@ from launcher.cli.options import (
     Moment,
     Name,
     NoDeep,
+    NoVerify,
     Now,
     NoWait,
     Replicas,
@@ -25,9 +26,10 @@ from launcher.cli.options import (
     Site,
     SomeRunning,
 )
-from launcher.cli.output import print_lines, say
+from launcher.cli.output import print_lines, print_result, say
 from launcher.cli.status import HOSTS, show_status, watch_status
 from launcher.cli.terminal import Terminal
+from launcher.cli.verified import as_table
 from launcher.errors import ConfigError, LaunchError, combined
 
 Held = Annotated[str, typer.Argument(help="Default: the whole node.", show_default=False)]
@@ -115,6 +117,7 @@ def restart(
     every: Annotated[bool, typer.Option("--all", help="Restart every run, one after another.")] = False,
     no_deep: NoDeep = False,
     follow: Annotated[bool, typer.Option("--follow", help="If another name has replaced it, restart that.")] = False,
+    no_verify: NoVerify = False,
 ) -> None:
     """Start the running Plan again, whatever the files say now. Requests in flight finish first.
 
@@ -129,7 +132,7 @@ def restart(
             with Terminal() as terminal:
                 run = api.restart(
                     each, reload=reload, now=now, no_deep=no_deep, no_wait=no_wait, follow=follow, site=site,
-                    root=root, **terminal.listeners,
+                    root=root, no_verify=no_verify, **terminal.listeners,
                 )  # fmt: skip
                 terminal.announce(run)
         except LaunchError as error:
@@ -166,6 +169,16 @@ def rollback(
     with Terminal() as terminal:
         for run in api.rollback(name, no_deep=no_deep, no_wait=no_wait, **terminal.listeners):
             terminal.announce(run)
+
+
+def verify(name: Running = None, as_json: AsJson = False, root: AnyRoot = None, site: AnySite = None) -> None:
+    """Check a live engine's answers, and show each beside its stored result. Exits 1 on a loss.
+
+    Example: launch verify D-kv6-async-pack
+    """
+    found = api.verify(name)
+    print_result(found, "\n\n".join(map(as_table, found)), as_json)
+    raise typer.Exit(0 if all(each.ok for each in found) else 1)
 
 
 def hold(

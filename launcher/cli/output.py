@@ -13,9 +13,9 @@ from launcher.config.secrets import MASK
 from launcher.storage import Json
 
 _COLOURS = {
-    **dict.fromkeys(("ready", "better"), 32),
+    **dict.fromkeys(("ready", "better", "passed"), 32),
     **dict.fromkeys(("degraded", "starting", "restarting"), 33),
-    **dict.fromkeys(("failed", "worse", "unreachable", "NO"), 31),
+    **dict.fromkeys(("failed", "worse", "lost", "unreachable", "NO"), 31),
 }
 _HEARTBEAT = 60
 

@@ -12,6 +12,7 @@ from launcher.cli.options import (
     Gpus,
     Name,
     NoDeep,
+    NoVerify,
     NoWait,
     Replace,
     Replicas,
@@ -42,8 +43,9 @@ def up(
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
     replicas: Replicas = None,
     no_deep: NoDeep = False,
+    no_verify: NoVerify = False,
 ) -> None:
-    """Start a set-up, and return once a real token has come back. `launch NAME` does the same.
+    """Start a set-up, and return once its answers have passed the checks. `launch NAME` does the same.
 
     Example: launch up D-kv6-async-pack --set MAX_NUM_SEQS=8 --gpus 4-7
     """
@@ -59,7 +61,7 @@ def up(
     with terminal_for(foreground) as terminal:
         run = api.up(
             name, name=alias, set=sets, gpus=gpus, replicas=replicas, site=site, root=root, replace=replace,
-            no_deep=no_deep, no_wait=no_wait, foreground=foreground, **terminal.listeners,
+            no_deep=no_deep, no_wait=no_wait, foreground=foreground, no_verify=no_verify, **terminal.listeners,
         )  # fmt: skip
         announce_start(terminal, run)
 
@@ -78,6 +80,7 @@ def replay(
     root: AnyRoot = None,
     site: AnySite = None,
     no_deep: NoDeep = False,
+    no_verify: NoVerify = False,
 ) -> None:
     """Start a recorded Plan again, even if its files are gone, and say what differs now.
 
@@ -86,7 +89,7 @@ def replay(
     with terminal_for(foreground) as terminal:
         run = api.replay(
             run_id, name=alias, strict=strict, replace=replace, no_deep=no_deep, no_wait=no_wait,
-            foreground=foreground, **terminal.listeners,
+            foreground=foreground, no_verify=no_verify, **terminal.listeners,
         )  # fmt: skip
         announce_start(terminal, run)
 

@@ -1,6 +1,7 @@
 """`launch status` as text, JSON or metrics, for this host or several. It answers without loading typer."""
 
 import os
+import time
 from typing import TYPE_CHECKING
 
 from launcher import storage, units
@@ -64,8 +65,6 @@ def prometheus(rows: list[Json]) -> str:
 
 
 def watch_status(name: str | None, hosts: str = "") -> None:
-    import time
-
     from rich.live import Live
     from rich.text import Text
 
@@ -92,6 +91,9 @@ def of_row(row: Json) -> list[str]:
     if changed := row.get("changed_files"):
         details.append(("changed", f"{listed(changed)} since the start. See: launch diff {row['name']}"))
     details += [("--set", shortened(text)) for text in row.get("overrides") or ()]
+    if probation := row.get("probation"):
+        failed = f"{probation['errors']} of {probation['requests']} requests have failed"
+        details.append(("probation", f"{units.span(max(0, probation['until'] - time.time()))} left, {failed}"))
     if door:
         details.append(("door", f"pid {door['pid']}, {door['waiting'] or 0} waiting" if door["pid"] else "not running"))
     if standby:
@@ -127,6 +129,7 @@ def _of_engine(row: Json) -> list[tuple[str, str]]:
     return [
         ("serving", _serving(row)),
         ("latency", ", ".join(f"{_time(value)} {what}" for what, value in latency.items() if value is not None)),
+        ("errors", f"{share:.0%} of recent requests" if (share := health.get("error_share")) else ""),
         ("load", ", ".join(load)),
         ("drafts", ", ".join(drafts)),
         ("processes", ", ".join(programs)),

@@ -9,8 +9,6 @@ import tempfile
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
-from uv import find_uv_bin
-
 from launcher import storage, units
 from launcher.config.names import SHIPPED, Source, find_site
 from launcher.errors import ConfigError, LaunchError, Say
@@ -34,6 +32,8 @@ def install(folder: Path, free_bytes: int, say: Say) -> None:
 
 def _install_engine(folder: Path, free_bytes: int, say: Say) -> None:
     """The stamp that marks it complete is written last."""
+    from uv import find_uv_bin  # An offline machine may do without uv, which only the demo needs.
+
     stamp, python = folder / "installed", str(folder / "bin/python")
     wanted = storage.digest([VLLM, MODEL, *(path.read_text() for path in sorted(_PLUGIN.glob("*.*")))])
     has_engine = (folder / "bin/vllm").exists() and os.path.exists(python)

@@ -5,14 +5,17 @@ import json
 import re
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from launcher.engines import metrics, probes
+from launcher.engines import metrics, probes, usage
 from launcher.engines.interface import Engine
 from launcher.engines.metrics import Metrics, Ranks
 from launcher.engines.probes import Answer, Probe
+from launcher.engines.usage import Usage
+from launcher.storage import Json
 
 LARGEST_REPLY = 32 * 2**20
 _OURS = "?launch-probe"  # This tells our requests from users' in the engine's log.
@@ -81,6 +84,7 @@ class EngineClient:
         )
         self._sleep_paths = list(engine.sleep.state_paths if engine.sleep else ())
         self.kind: Probe | None = None  # The first answer settles the kind.
+        self._own = Counter[str]()  # The engine counts our requests among its clients'.
 
     @property
     def embeds(self) -> bool:
@@ -90,22 +94,33 @@ class EngineClient:
     def _get(self, path: str, timeout: float) -> str:
         return _accepted(path, *fetch("GET", self._own_url + path, timeout, headers=self._own_headers))
 
-    def ranks(self, timeout: float = 5) -> Ranks:
-        """Return the metrics of each data-parallel rank; none if the engine does not tell."""
+    def scrape(self, timeout: float) -> tuple[Ranks, Usage | None]:
+        """Return the metrics of each data-parallel rank, and what others than we have asked for."""
+        text = self._metrics_text(timeout)
+        if used := usage.parse(self._engine, text):
+            used = used._replace(requests=used.requests - self._own["sent"], errors=used.errors - self._own["failed"])
+        return metrics.parse(self._engine, text), used
+
+    def _metrics_text(self, timeout: float) -> str:
         try:
-            return metrics.parse(self._engine, self._get("/metrics", timeout))
+            return self._get("/metrics", timeout)
         except ProbeFailed:
-            return {}
+            return ""
 
     def metrics(self, timeout: float = 5) -> Metrics:
         """Return the metrics by our names, over all ranks. What the engine does not report is absent, never zero."""
-        return metrics.total(self.ranks(timeout))
+        return metrics.total(metrics.parse(self._engine, self._metrics_text(timeout)))
 
     def adapters(self, timeout: float) -> tuple[str, ...] | None:
         """Return the LoRA adapters that it serves. None if it does not tell."""
         with suppress(ProbeFailed, ValueError, LookupError, TypeError, AttributeError):
             models = json.loads(self._get("/v1/models", timeout))["data"]
             return tuple(sorted(str(model["id"]) for model in models if model.get("parent")))
+        return None
+
+    def context_length(self, timeout: float) -> int | None:
+        with suppress(ProbeFailed, ValueError, LookupError, TypeError):
+            return int(json.loads(self._get("/v1/models", timeout))["data"][0]["max_model_len"])
         return None
 
     def is_alive(self, timeout: float) -> bool:
@@ -143,11 +158,20 @@ class EngineClient:
     def _command(self, path: str, timeout: float) -> None:
         _accepted(path, *fetch("POST", self._own_url + path, timeout, headers=self._own_headers))
 
-    def complete(self, prompt: str, tokens: int, timeout: float, exactly: bool = False) -> tuple[str, int]:
-        """Return a greedy completion and its length in tokens."""
+    def complete(self, prompt: str, tokens: int, timeout: float, exactly: bool = False) -> Answer:
+        """Return a greedy completion."""
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0} | ({"ignore_eos": True} if exactly else {})
-        answer = self._ask(replace(probes.TEXT, body=body), timeout)
-        return answer.text, answer.tokens
+        return self._ask(replace(probes.TEXT, body=probes.TEXT.body | body), timeout)
+
+    def send(self, path: str, body: Json | None, timeout: float) -> tuple[int, str]:
+        """Ask as a client does, and return the status and the text. Without a body, it is a GET."""
+        if body is None:
+            return fetch("GET", self._url + path + _OURS, timeout, headers=self._headers)
+        return self._post(self._url, Probe(path, "", body), timeout, self._headers)
+
+    @property
+    def sample_request(self) -> str:
+        return self.kind.path if self.kind and self.embeds else f"{probes.TEXT.path} {probes.SAMPLE_PROMPT!r}"
 
     def sample(self, timeout: float, rank: int | None = None) -> Answer:
         """Enough of an answer to tell whether it is garbage."""
@@ -190,7 +214,10 @@ class EngineClient:
     def _post(self, url: str, probe: Probe, timeout: float, headers: dict[str, str]) -> tuple[int, str]:
         body = {"model": self._model, **probe.body}
         content = {"data": body, "files": probe.files} if probe.files else {"json": body}
-        return fetch("POST", url + probe.path + _OURS, timeout, headers=headers, **content)
+        self._own["sent"] += 1
+        status, text = fetch("POST", url + probe.path + _OURS, timeout, headers=headers, **content)
+        self._own["failed"] += status >= 400
+        return status, text
 
     def _ask(self, probe: Probe, timeout: float, rank: int | None = None) -> Answer:
         if probe is probes.HEALTH:

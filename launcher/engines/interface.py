@@ -39,6 +39,25 @@ class SleepMode(NamedTuple):
     state_paths: tuple[str, ...]  # Each answers {"NAME": true} while the engine is meant not to work.
 
 
+class Series(NamedTuple):
+    """A metric, with the label that matters and perhaps the one value of it."""
+
+    name: str = ""
+    label: str = ""
+    value: str = ""
+
+
+class UsageMetrics(NamedTuple):
+    """The metrics that tell what clients ask for."""
+
+    responses: str
+    status_label: str
+    prompts: str  # This is a histogram of their lengths.
+    shed: str = ""  # This counts the requests that a limit of the user's has turned away.
+    tool_calls: Series = Series()
+    adapters: Series = Series()
+
+
 class Guard(NamedTuple):
     """Our middleware inside the engine."""
 
@@ -91,6 +110,7 @@ class Engine(ABC):
     tokenizer_flag: str
     model_config_flag: str = ""
     adapters_flag: str
+    tool_flags: tuple[str, ...]  # A model chooses tools only with all of these.
     parallel_flags: tuple[str, ...]  # Their product is the number of workers.
     rank_flags: tuple[str, ...]  # These are derived from the nodes.
     worker_flag: str = ""  # A rank with this flag has no HTTP server.
@@ -111,6 +131,7 @@ class Engine(ABC):
     # What it shows while it runs.
     metrics: Mapping[str, str]  # Our name gives theirs.
     histograms: Mapping[str, str]  # Their name gives ours.
+    usage: UsageMetrics
     rank_label: str = ""  # This label tells the metrics of the data-parallel ranks apart.
     rank_header: str = ""
     phases: Mapping[str, str]  # A log fragment gives a phase, in the order in which the phases first come.
@@ -134,6 +155,9 @@ class Engine(ABC):
     def internal_port_variable(self) -> str:
         """People take this one for the API's port."""
         return f"{self.variable_prefix}PORT"
+
+    def takes_tools(self, flags: Flags) -> bool:
+        return all(map(flags.has, self.tool_flags))
 
     @abstractmethod
     def default_options(self, installation: Installation, stop_timeout: float | None) -> list[Option]:

@@ -25,7 +25,7 @@ def parse(engine: Engine, text: str) -> Ranks:
     }
     names = [*((theirs, ours) for ours, theirs in engine.metrics.items()), *parts.items()]
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for sample in _samples(text, [theirs for theirs, _ in names]):
+    for sample in samples(text, [theirs for theirs, _ in names]):
         if sample.labels.get("sleep_state", "awake") == "awake":
             values[sample.labels.get(engine.rank_label, "")][sample.name].append(sample.value)
     ranks = {
@@ -38,7 +38,7 @@ def parse(engine: Engine, text: str) -> Ranks:
     return ranks
 
 
-def _samples(text: str, names: list[str]) -> "Iterator[Sample]":
+def samples(text: str, names: list[str]) -> "Iterator[Sample]":
     """Parse line by line, so that a bad line loses only itself, and the hundreds that we do not need cost nothing."""
     from prometheus_client.parser import text_string_to_metric_families
 

@@ -1,13 +1,11 @@
 """For each kind of model, the smallest request that makes it compute; and what its answer says of it. Pure."""
 
 import io
-import re
 import wave
 from dataclasses import dataclass, field
 from typing import Any
 
 SAMPLE_PROMPT, SAMPLE_TOKENS = "Count on: one, two, three,", 8
-_REPETITION = re.compile(r"(.{1,20}?)\1{5,}")
 _VARIED = 4  # No near tie turns a sample with this many distinct tokens into one token throughout.
 
 
@@ -51,30 +49,15 @@ def _silence() -> bytes:
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
 TEXT = Probe("/v1/completions", "choices", {"prompt": "One, two,", **_ONE_TOKEN})
 EMBEDDING = Probe("/v1/embeddings", "embedding", {"input": "Hello"})
+RERANK = Probe("/v1/rerank", "(?:relevance_)?score", {"query": "Hello", "documents": ["Hello"]})
 HEALTH = Probe("/health", "")  # This is for a kind of model that we do not know.
 # Tried in this order.
 KINDS = (
     TEXT,
     EMBEDDING,
-    Probe("/v1/rerank", "(?:relevance_)?score", {"query": "Hello", "documents": ["Hello"]}),
+    RERANK,
     Probe("/classify", "probs", {"input": "Hello"}),
     Probe("/pooling", "data", {"input": "Hello"}),
     Probe("/v1/audio/transcriptions", "text", {"max_completion_tokens": 1}, {"file": ("silence.wav", _silence())}),
     Probe(TEXT.path, TEXT.result, {"prompt": [1, 2], **_ONE_TOKEN}),  # An engine without a tokenizer takes only ids.
 )
-
-
-def garbage(sample: Answer, earlier: Answer | None) -> str:
-    """Return what is wrong with a greedy sample. A poor model may repeat itself, so that alone is no alarm."""
-    if sample.has_nan:
-        return "the engine's answers hold NaN"
-    # The first token comes from the prefill, which may be sound where decoding is not.
-    later = sample.ids[1:]
-    if sample.tokens < SAMPLE_TOKENS:
-        return ""
-    if set(later) == {0} or (not later and "".join(sample.text.split()).endswith("!" * (SAMPLE_TOKENS - 1))):
-        return f"the engine answers only {sample.text[:80]!r}, as it does when its logits are NaN"
-    repeats = len(set(later)) == 1 if later else _REPETITION.search(sample.text[:200])
-    if repeats and earlier and earlier.is_varied:
-        return f"the engine answers {sample.text[:80]!r}, where this Plan used to answer {earlier.text[:80]!r}"
-    return ""

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from launcher.config import yaml_text
 from launcher.config.expansion import split_words
 from launcher.errors import ConfigError
-from launcher.importing import deferred, documents, env_files
+from launcher.importing import deferred, env_files
 from launcher.importing.command import Command
 from launcher.importing.documents import at, listed, mapping, pairs, text_of
 
@@ -50,7 +51,7 @@ def _extended(written: Any, document: Any, origin: Command, depth: int = 0) -> d
     if not (parent := service.get("extends")):
         return service
     if file := text_of(at(parent, "file")):
-        document = documents.load(origin.read(file) or "", file)[0]
+        document = yaml_text.load(origin.read(file) or "", file)[0]
     name = text_of(at(parent, "service") or parent)
     if depth > _MOST_EXTENSIONS or at(document, "services", name) is None:
         raise ConfigError(f"The service {name} is to be extended, but is missing or extends itself.")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from launcher.config import yaml_text
 from launcher.engines.catalogue import Catalogue
 from launcher.engines.registry import DEFAULT, ENGINES, INTERNAL_PORT_VARIABLES
 from launcher.host import ports
@@ -55,7 +56,7 @@ def _add_arguments(result: Imported, arguments: tuple[str, ...], command: Comman
     result.add_arguments(words)
     if (path := result.keys.get("CONFIG")) and (text := command.read(path)) is not None:
         given = dict(result.keys)
-        documents.add_flags(result, documents.load(text, path)[0], path)
+        documents.add_flags(result, yaml_text.load(text, path)[0], path)
         result.keys |= given  # The command line outranks the file.
         del result.keys["CONFIG"]
         result.remarks.append(f"What {path} sets is now in the config.")

@@ -1,67 +1,17 @@
 """YAML and JSON as data, and the engines' own `--config` file."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
+from launcher.config.yaml_text import typed
 from launcher.engines.catalogue import key_of
 from launcher.errors import ConfigError
 from launcher.importing.imported import Imported
 
-_MOST_VALUES = 100_000  # A few anchors that repeat each other can stand for billions.
-
-
-class _Loader(yaml.SafeLoader):
-    """Numbers, dates and YAML 1.1's yes and no stay as written: 8000:22 is a port, and 1.10 a version."""
-
-
-for _tag in ("int", "float", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: _Written(node.value))
-_Loader.add_constructor(
-    "tag:yaml.org,2002:bool", lambda loader, node: {"true": True, "false": False}.get(node.value.lower(), node.value)
-)
-
-
-class _Written(str):
-    """Unquoted, and so a number where it goes into JSON."""
-
-
-def load(text: str, label: str) -> list[Any]:
-    try:
-        _count(list(yaml.compose_all(text, _Loader)), label)
-        return [document for document in yaml.load_all(text, _Loader) if document is not None] or [{}]
-    except yaml.MarkedYAMLError as error:  # The error's own text quotes the line, which may hold a secret.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{label}:{line}: not YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError):
-        raise ConfigError(f"{label}: not YAML that can be read.") from None
-
-
-def _count(pending: list[Any], label: str) -> None:
-    for _ in range(_MOST_VALUES):
-        if not pending:
-            return
-        node = pending.pop()
-        pending += node if isinstance(node, tuple) else node.value if isinstance(node.value, list) else []
-    raise ConfigError(f"{label}: it expands to more than the limit of {_MOST_VALUES:,} values.")
-
-
-def _typed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_typed, value))
-    is_number = isinstance(value, _Written) and re.fullmatch(
-        r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?", value
-    )
-    return json.loads(value) if is_number else value
-
 
 def text_of(value: Any) -> str:
-    return "" if value is None else str(value) if isinstance(value, str) else json.dumps(_typed(value), default=str)
+    return "" if value is None else str(value) if isinstance(value, str) else json.dumps(typed(value), default=str)
 
 
 def listed(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from launcher.config import yaml_text
 from launcher.config.envfile import decode_text, read_bytes
 from launcher.engines.registry import DEFAULT, ENGINES, VARIABLE_PREFIXES
 from launcher.errors import ConfigError
@@ -94,7 +95,7 @@ def _import(text: str, request: Request) -> Imported:
         if not is_shell and re.search(pattern, statements):
             raise ConfigError(f"{label} looks like {name}. {KNOWN_FORMS}")
     if not is_shell and (_YAML.match(statements) or request.path.suffix in (".yaml", ".yml")):
-        return _from_yaml(documents.load(text, label), request)
+        return _from_yaml(yaml_text.load(text, label), request)
     return _from_shell(text, request)
 
 

@@ -113,11 +113,12 @@ def close(run: Run, status: Status) -> None:
         run.write_status(ended)
 
 
-def tell(run: Run, do: str, now: bool = False, why: str = "") -> storage.Json | None:
+def tell(run: Run, do: str, now: bool = False, why: str = "", no_verify: bool = False) -> storage.Json | None:
     """Return None where no supervisor answers."""
     verb = {"stop": "stopped", "restart": "restarted", "abandon": "abandoned"}[do]
     timeout = 120 if do == "restart" else 10  # A restart is checked first.
-    return control.ask(run, do, timeout=timeout, now=now, reason=why or f"{verb} by {processes.user_name()}")
+    reason = why or f"{verb} by {processes.user_name()}"
+    return control.ask(run, do, timeout=timeout, now=now, reason=reason, no_verify=no_verify)
 
 
 def wait_for_exit(process: Identity, patience: float = 15) -> None:

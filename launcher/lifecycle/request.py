@@ -11,6 +11,7 @@ from launcher.plan.model import Plan
 from launcher.state import provenance
 from launcher.state.runs import Run
 from launcher.storage import Json
+from launcher.verify import terms
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Request:
         findings.raise_errors()
         facts = {key: run.record.get(key) for key in provenance.OF_THE_FILES}
         facts |= {"verb": verb, "plan_of": run.id, "engine": provenance.of_engine(plan.location.inspect())}
+        with suppress(LaunchError, OSError):  # A damaged status must not keep a run down.
+            facts["terms"] = terms.of_repeat(run, verb)
         return cls(plan, secrets, environ or recovery.environment(plan), facts, findings)
 
     def where(self, key: str) -> str:

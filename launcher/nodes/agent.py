@@ -165,7 +165,7 @@ def _start(node_run: Run, request: Json) -> None:
     plan = storage.decode(Plan, request["plan"])
     machine.check(plan).raise_errors()
     facts = {key: request[key] for key in ("lease_id", "group", "origin", "measured", "lingers")}
-    facts |= {"verb": "part", "engine": _engine(plan)}
+    facts |= {"verb": "part", "engine": _engine(plan), "terms": request.get("terms")}
     wanted = Request(plan, request["secrets"], {**os.environ, **plan.inherited}, facts)
     leftovers, is_prewarming = _leftovers(plan, request), request.get("is_ahead", False)
     serving = [old for old in leftovers if is_prewarming and not old.read_status().is_prewarming]
@@ -207,6 +207,10 @@ def stop(request: Json) -> None:
         waiting.until_ended(node_run)
 
 
+def verify(request: Json) -> Json | None:
+    return control.ask(Run(request["part_id"]), "verify", request["patience"], checks=request["checks"])
+
+
 def release(request: Json) -> None:
     leases.release(request["lease_id"])
     history.prune(keep=_RUNS_KEPT)
@@ -228,7 +232,7 @@ def _staged(request: Json) -> Plan:
 def serve(tasks: Iterable[Task]) -> None:
     """Answer the request on standard input, and exit."""
     verbs: dict[str, Callable[[Json], Any]] = {task.verb: partial(_perform, task) for task in tasks}
-    verbs |= {verb.__name__: verb for verb in (inspect, boot, read, check, run, stop, release)}
+    verbs |= {verb.__name__: verb for verb in (inspect, boot, read, check, run, stop, verify, release)}
     os.environ["LAUNCH_STATE"] = str(storage.make_dir(storage.state_dir() / "node"))
     request = json.loads(sys.stdin.readline())
     with suppress(BrokenPipeError):

@@ -15,6 +15,7 @@ from launcher.state.status import Cause, Process, State, Status
 from launcher.storage import Json
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Child
+from launcher.verify.terms import Mode, Terms
 
 RECONNECT_SECONDS = 1.0
 MIRRORED = ("phase", "timings", "kv_cache_tokens", "model_revision", "health")
@@ -40,6 +41,11 @@ class RemoteChild(Child):
     def _plan(self) -> Plan:
         program = self.context.pinned(self.program).filled(self.context.placement.addresses())
         return replace(self.context.plan.for_node(program), port=self.context.placement.port)
+
+    def _terms(self) -> Terms:
+        """A standby may be called on after a crash."""
+        terms = self.context.terms()
+        return replace(terms, mode=Mode.AFTERWARDS) if self.is_standby and self.context.current.ready_at else terms
 
     async def start(self) -> None:
         if not self.is_standby:
@@ -95,7 +101,7 @@ class RemoteChild(Child):
             secrets={secret.key: context.secret_values.get(secret.key, "") for secret in plan.secrets},
             origin=context.record.origin, measured=context.is_measured, offset=self._offset,
             is_new=not self._is_known_there, lingers=not self._is_slurm_step, siblings=siblings,
-            is_ahead=self.is_standby, replaces=context.record.replaces,
+            is_ahead=self.is_standby, replaces=context.record.replaces, terms=self._terms(),
         )  # fmt: skip
         pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         link = lifetime.spawn(context.plan.link.command(self.program.node), context.environ, "link", **pipes)
@@ -128,6 +134,8 @@ class RemoteChild(Child):
             theirs = {kind: text for kind, text in there.warnings.items() if kind != "standby"}
             self._warned_of = tuple(theirs)
             self.context.update(warnings=own | theirs, **{key: getattr(there, key) for key in MIRRORED})
+            # Each start is a new node run, which has neither of these at first.
+            self.context.update(**{key: value for key in ("verification", "traffic") if (value := getattr(there, key))})
         if there.is_lost:
             self.report_exit(f"on {self.program.node}: {there.reason}", cause=Cause.LOST)
         elif there.has_ended or (there.state is State.STOPPING and self.is_running):

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     DOWN = "is down"
     RECOVERED = "has recovered"
     ROLLED_BACK = "was rolled back"
+    NOT_ROLLED_BACK = "could not be rolled back"
     DOOR_DIED = "lost the connections at its door"
     REGRESSION = "found a regression"
     TEST = "can reach you"

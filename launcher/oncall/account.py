@@ -20,6 +20,7 @@ from launcher.state import diff, provenance
 from launcher.state.runs import DOOR_DIED, Run
 from launcher.state.status import HostMemory
 from launcher.storage import Json
+from launcher.verify import results, wording
 
 PRIVACY = "Secrets are masked, but logs may hold users' prompts and replies. Read this before you pass it on."
 _ESCAPES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
@@ -92,6 +93,11 @@ def _summary(incident: Incident) -> str:
         }
     else:
         facts["Trouble"] = "none is recorded"
+    if (traffic := (now if now.run_id == run.id else run.read_status()).traffic) and traffic.requests:
+        share = f"{traffic.errors / traffic.requests:.0%}"
+        facts["Clients' errors"] = (
+            f"the engine failed {traffic.errors} of this run's {traffic.requests} requests ({share})"
+        )
     replica = f" (replica {record.replica})" if run.setup.replicas > 1 else ""
     facts["Run"] = f"{run.id}{replica}, started by {_span(record.user)} ({record.verb})"
     engine = f"{record.engine.get('name', '')} {record.engine.get('version', '')}"
@@ -131,6 +137,8 @@ def _cause(incident: Incident) -> str:
     program, lines = log_lines(incident)
     when = "before it" if incident.evidence else "now; none was saved at the time"
     parts = [_block([incident.episode.first_failure.reason])]
+    if found := results.stored(incident.run.read_status()):
+        parts += filter(None, [_block(wording.evidence(found))])
     if lines:
         parts += [
             f"From the log of {_span(program)} ({when}):",

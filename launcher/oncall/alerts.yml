@@ -27,6 +27,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} keeps restarting. Run: launch incident {{ $labels.name }}"
+      - alert: LaunchClientsFailing
+        expr: launch_error_share > 0.25 unless ignoring (replica) launch_held == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.name }} on {{ or $labels.host $labels.instance }} fails {{ $value | humanizePercentage }} of its clients' requests. Run: launch incident {{ $labels.name }}"
       - alert: LaunchDraftsLost
         # A launcher that has no launch_drafts_lost still reports the acceptance.
         expr: launch_drafts_lost == 1 or launch_draft_acceptance < 0.03
@@ -39,6 +45,7 @@ groups:
           launch_state{state="degraded"} == 1
           unless ignoring (state) launch_serving == 0
           unless ignoring (state, replica) launch_drafts_lost == 1
+          unless ignoring (state, replica) launch_error_share > 0.25
           unless ignoring (state) launch_held == 1
         for: 10m
         labels: {severity: warning}

@@ -1,6 +1,6 @@
 """A run's events, in words."""
 
-from launcher.state.runs import DOOR_DIED
+from launcher.state.runs import DOOR_DIED, ROLLED_BACK
 from launcher.storage import Json
 
 
@@ -17,6 +17,10 @@ def in_words(event: Json) -> str:
         return f"  {event['process']} (pid {event['pid']}) {event.get('how', 'started')}"
     if event["event"] == DOOR_DIED:
         return f"  {event['reason']}"
+    if event["event"] == ROLLED_BACK:
+        return f"  rolled back: {event['reason']}".rstrip(": ")
+    if event["event"] == "verified":
+        return f"  checks: {event.get('result')}"
     if event["event"] == "downtime":
         return f"  {downtime(event)}"
     if event["event"] == "requests at the door":

@@ -12,7 +12,7 @@ from launcher.oncall import outages
 from launcher.oncall.outages import Change, Episode
 from launcher.operate import overview
 from launcher.state import runs
-from launcher.state.runs import DOOR_DIED, SERVING, Run
+from launcher.state.runs import DOOR_DIED, ROLLED_BACK, SERVING, Run
 from launcher.state.status import Cause, Status
 from launcher.storage import Json
 
@@ -88,6 +88,11 @@ def _changes(run: Run) -> list[Change]:
         if event["event"] == DOOR_DIED and changes:  # The engine's state goes on as it was.
             death = replace(changes[-1], at=event["died_at"], state=DOOR_DIED, reason=event["reason"], is_trouble=True)
             changes += [death, replace(changes[-1], at=seconds(event["at"]), is_trouble=False)]
+        if event["event"] == ROLLED_BACK and event["reason"] and changes:
+            why = f"rolled back: {event['reason']}"
+            changes.append(
+                replace(changes[-1], at=seconds(event["at"]), state=ROLLED_BACK, reason=why, is_trouble=True)
+            )
         if event.get("event") != "state":
             continue
         state = event["state"]

@@ -15,6 +15,7 @@ _MILLISECOND = 0.001
 _OF_HEALTH = {
     "acceptance": ("draft_acceptance", 1),
     "drafts_lost": ("drafts_lost", 1),
+    "error_share": ("error_share", 1),
     "running": ("requests_running", 1),
     "waiting": ("requests_waiting", 1),
     "kv_usage": ("kv_cache_usage", 1),
@@ -33,6 +34,8 @@ _MEANINGS = {
     "host_memory_available_bytes": "Left under the limit that applies.",
     "host_memory_limit_bytes": "The machine's memory, or a control group's limit.",
     "held": "A hold or a sweep covers the name.",
+    "on_probation": "A recent change is rolled back if it fails its clients.",
+    "error_share": "The share of clients' recent requests that failed, without 401 and 429.",
     "files_changed": "Files that have changed since the start.",
     "warnings": "Warnings in the status, such as pages that do not arrive.",
     "door_waiting": "Requests that wait at the door for an engine.",
@@ -84,6 +87,7 @@ def _of_name(row: Json) -> Iterator[Sample]:
         yield "crashes_total", labels | {"run": engine["run_id"]}, engine.get("crashes")
     yield "planned", labels, row["state"] in (State.RESTARTING, State.STOPPING) and row.get("cause") == Cause.ASKED
     yield "held", labels, bool(row.get("hold"))
+    yield "on_probation", labels, bool(row.get("probation"))
     yield "files_changed", labels, len(row["changed_files"]) if "changed_files" in row else None
     yield "warnings", labels, len(row.get("warnings") or ())
     yield "door_waiting", labels, (row.get("door") or {}).get("waiting")

@@ -32,7 +32,21 @@ def _is_worth_restoring(snapshot: Snapshot, old: Intent, is_replace: bool) -> bo
 def _as_entry(snapshot: Snapshot, old: Intent) -> Intent:
     """What is still loading is of no use to anybody, and is let go at once."""
     serving = (run_id if snapshot.run(run_id).has_served else TO_START for run_id in snapshot.still_running(old.runs))
-    return replace(old, runs=tuple(serving), proven=snapshot.is_proven(old), fallback=(), restores=())
+    return replace(old, runs=tuple(serving), proven=snapshot.is_proven(old), fallback=(), restores=(), probation=None)
+
+
+def concluded(snapshot: Snapshot, intent: Intent) -> Intent:
+    """Every replica serves, so what it displaced may go. A probation begins, and remembers that."""
+    fallback = tuple(replace(entry, runs=(TO_START,) * len(entry.runs)) for entry in snapshot.fallbacks(intent))
+    probation = intent.probation
+    if probation:
+        probation = replace(probation, until=snapshot.now + probation.seconds, fallback=fallback)
+    return replace(intent, fallback=(), proven=True, losses=0, probation=probation)
+
+
+def reopened(intent: Intent) -> Intent:
+    """Return a change on probation as it was before it concluded, with its fallback."""
+    return replace(intent, fallback=intent.probation.fallback) if intent.probation and not intent.fallback else intent
 
 
 def rollback_id(intent: Intent) -> str:
@@ -66,7 +80,8 @@ def _resumed(snapshot: Snapshot, entry: Intent) -> Intent:
 
 
 def _stopped(intent: Intent) -> Intent:
-    return replace(intent, wanted=False, runs=(), fallback=(), restores=(), replaced_by="", failure="", failed_run="")
+    ended = replace(intent, wanted=False, runs=(), fallback=(), restores=(), probation=None)
+    return replace(ended, replaced_by="", failure="", failed_run="")
 
 
 def stopped(snapshot: Snapshot, intent: Intent, new_id: str, reason: str, now: bool = False) -> Intent:

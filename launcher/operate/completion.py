@@ -9,10 +9,11 @@ from launcher.lifecycle import adoption, waiting
 from launcher.operate import changes
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Snapshot
-from launcher.state import intent, runs
+from launcher.state import diff, intent, runs
 from launcher.state.intent import Intent
 from launcher.state.runs import Run
-from launcher.state.status import State, Status
+from launcher.state.status import Cause, State, Status
+from launcher.verify import results, terms, wording
 
 
 class StartFailed(LaunchError):
@@ -25,6 +26,8 @@ class StartFailed(LaunchError):
 
 def explain_end(run: Run, status: Status) -> StartFailed:
     """Return the cause, the advice, the settings that bear on it, and the log."""
+    if status.cause is Cause.REFUSED:
+        return _refusal(run, status)
     settings = run.read_record().settings or {}
     keys = [key for named in status.keys for key in (named, f"FLAG_{named}") if key in settings]
     lines = [f"{status.name} {'failed' if status.state is State.FAILED else 'did not come up'}: {status.reason}"]
@@ -32,8 +35,28 @@ def explain_end(run: Run, status: Status) -> StartFailed:
     lines += (f"{settings[key]['where']}: {key}={settings[key]['value']}" for key in keys)
     if status.advice and status.keys and not keys:
         lines.append(f"Try setting {status.keys[0]}.")
+    if status.state is State.FAILED and status.ended_in == wording.PHASE:
+        lines.append("It had given a token, and ended during the checks. --no-verify starts it without them.")
     lines.append(f"Log: {status.log or run.dir}")
     return StartFailed("\n  ".join(lines), Busy.code if status.code == Busy.code else 1)
+
+
+def _refusal(run: Run, status: Status) -> StartFailed:
+    lines = [f"{status.name} is refused: {status.reason}"]
+    if found := results.stored(status):
+        lines += wording.evidence(found)
+    with suppress(LaunchError, OSError):  # The predecessor's record may have been pruned.
+        if (baseline := terms.recorded(run).baseline) and (changed := _changes_since(Run(baseline.run_id), run)):
+            lines += [f"Changed since run {baseline.run_id}:", *(f"  {line}" for line in changed)]
+    return StartFailed("\n  ".join([*lines, *filter(None, [status.advice]), wording.WAY_PAST]))
+
+
+def _changes_since(old: Run, new: Run) -> list[str]:
+    lines = diff.in_words(old.setup, old.read_record().settings, new.setup, new.read_record().settings)
+    was, now = old.read_record().engine, new.read_record().engine
+    if was.get("fingerprint") != now.get("fingerprint"):
+        lines.append(f"the installed engine: {was.get('version')} -> {now.get('version')}")
+    return lines
 
 
 def require_serving(run: Run, status: Status) -> None:
@@ -73,6 +96,8 @@ def complete(reconciler: Reconciler, wanted: Intent) -> None:
         else:
             time.sleep(0.02)
     _wait_for_departed(reconciler, snapshot, name)
+    if (current := intent.of(name)) and current.id == changes.rollback_id(wanted):  # A drain can outlast a probation.
+        raise _rolled_back(reconciler, wanted, current, last)
     if name in reconciler.problems:
         raise reconciler.problems[name]
 
@@ -102,6 +127,8 @@ def _rolled_back(reconciler: Reconciler, wanted: Intent, current: Intent | None,
     is_ours = current is not None and current.id == changes.rollback_id(wanted)
     if current and is_ours and not current.failed_run:
         failure = StartFailed(f"{wanted.name} did not come up: {current.failure}")
+    elif current and is_ours and Run(current.failed_run).read_status().ready_at:
+        failure = StartFailed(f"{wanted.name} failed under traffic: {current.failure}\n  {wording.WAY_PAST}")
     else:
         last = Run(current.failed_run) if current and is_ours else last
         status = waiting.wait(last, lambda status: status.is_serving or status.waiting, reconciler.progress)

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     displace: bool = False
     anywhere: bool = False  # It may displace a run of another root or site.
     deep: bool = True
+    verify: bool = True
     now: bool = False  # The displaced runs are then not drained.
     anew: bool = False  # A start is made even if the same Plan runs.
     instead_of: str = ""  # This name is displaced, whether or not it is in the way.
@@ -54,6 +55,14 @@ def place_all(plan: Plan, leaving: Iterable[str], returning: Iterable[str] = ())
         chosen.append(placement.place(share, held, free, os.environ))
         held.append(placement.lease_for(share, chosen[-1], "", ""))
     return chosen
+
+
+def require_room(plan: Plan, leaving: list[str]) -> None:
+    """Raise unless every replica of the Plan could start once these runs have gone."""
+    refuse_taken_port(plan, plan.port, leaving, lambda run: run.id in leaving)
+    for index in range(plan.replicas):
+        requests.check(replicas.replica(plan, index), leaving, Findings())
+    place_all(plan, leaving)
 
 
 def fewest_needed(plan: Plan, leaving: list[str], candidates: list[str], returning: Iterable[str] = ()) -> list[str]:

@@ -44,7 +44,17 @@ class Start:
     replica: int
 
 
-Step = Save | Adopt | Stop | Start
+@dataclass(frozen=True)
+class TakeBack:
+    """A probation has failed. It has reserved nothing, so whoever takes this step first asks whether there is room."""
+
+    name: str
+    intent_id: str
+    why: str
+    run_id: str
+
+
+Step = Save | Adopt | Stop | Start | TakeBack
 
 
 def next_step(
@@ -62,10 +72,13 @@ def due(snapshot: Snapshot, names: Iterable[str]) -> Iterator[Step]:
         if intent.name in names and intent.restores:
             yield _restore(snapshot, intent)
     intents = [intent for intent in snapshot.in_force if intent.name in names]
-    for rule in (_withdraw_displaced, _conclude, _set_aside, _release_predecessors):
+    for rule in (_withdraw_displaced, _conclude, _end_probation, _set_aside, _release_predecessors):
         for intent in intents:
             if step := rule(snapshot, intent):
                 yield step
+    for intent in intents:
+        if not intent.fallback and (breach := snapshot.breach(intent)):
+            yield TakeBack(intent.name, intent.id, *breach)
     live = [run for run in snapshot.runs.values() if run.is_live and run.name in names]
     yield from (Adopt(run.name, run.id) for run in live if not run.is_supervised)
     for run in live:
@@ -98,9 +111,11 @@ def _conclude(snapshot: Snapshot, intent: Intent) -> Save | None:
         return None
     runs = [snapshot.run(run_id) for run_id in intent.runs]
     if all(run.has_served for run in runs):
-        return Save(replace(intent, fallback=(), proven=True, losses=0))
+        return Save(changes.concluded(snapshot, intent))
     if not snapshot.fallbacks(intent):
         return None if snapshot.kept(intent) else Save(replace(intent, fallback=()))
+    if breach := snapshot.breach(intent):  # The first replicas have clients while the last are still to change.
+        return RollBack(changes.rolled_back(snapshot, intent, *breach))
     ended = [run for run in runs if run.outcome]
     failed = [run for run in ended if run.outcome is not Outcome.LOST]
     if failed or (ended and intent.losses + 1 >= _LOSSES_TO_ROLL_BACK):
@@ -111,15 +126,24 @@ def _conclude(snapshot: Snapshot, intent: Intent) -> Save | None:
     return None
 
 
+def _end_probation(snapshot: Snapshot, intent: Intent) -> Save | None:
+    """A hold or a sweep ends it too, as does an operation on the name that it would bring back."""
+    if not intent.probation or intent.fallback:
+        return None
+    is_disturbed = intent.name in snapshot.held or intent.run_id in snapshot.set_aside
+    if intent.probation.is_running(snapshot.now) and snapshot.fallbacks(changes.reopened(intent)) and not is_disturbed:
+        return None
+    return Save(replace(intent, probation=None))
+
+
 def _set_aside(snapshot: Snapshot, intent: Intent) -> Save | None:
     if intent.run_id not in snapshot.set_aside or not (snapshot.sweep or not any(snapshot.still_running(intent.runs))):
         return None
     if intent.verb == "restore" and not any(intent.runs):
         return None
     aside = replace(intent, runs=(TO_START,) * len(intent.runs), fallback=(), proven=snapshot.is_proven(intent))
-    return Save(
-        replace(aside, verb="restore", stop_reason=f"stopped for {snapshot.sweep or 'a sweep'}", stop_now=False)
-    )
+    why = f"stopped for {snapshot.sweep or 'a sweep'}"
+    return Save(replace(aside, verb="restore", stop_reason=why, stop_now=False, probation=None))
 
 
 def _release_predecessors(snapshot: Snapshot, intent: Intent) -> Save | None:
@@ -141,10 +165,11 @@ def _release_predecessors(snapshot: Snapshot, intent: Intent) -> Save | None:
 
 
 def _starts(snapshot: Snapshot, intent: Intent) -> Iterator[Start]:
-    """Replicas that take another's place go one at a time; the rest start side by side."""
+    """Replicas that take another's place go one at a time. The rest start side by side, once the first has passed."""
+    is_undecided = bool(snapshot.kept(intent)) and not any(snapshot.run(run_id).has_served for run_id in intent.runs)
     for replica, run_id in enumerate(intent.runs):
         has_turn = all(snapshot.run(earlier).has_served for earlier in intent.runs[:replica])
-        if run_id == TO_START and (has_turn or not snapshot.predecessors(intent, replica)):
+        if run_id == TO_START and (has_turn or not (is_undecided or snapshot.predecessors(intent, replica))):
             yield Start(intent.name, intent.id, replica)
 
 

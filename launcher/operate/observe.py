@@ -1,5 +1,6 @@
 """Reading the Snapshot from the state folder and /proc. Nobody is asked anything, so it may be done under the lock."""
 
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from launcher.operate.snapshot import ObservedRun, Outcome, Snapshot
 from launcher.state import holds, intent, runs
 from launcher.state.runs import Run
 from launcher.state.status import Cause, State, Status
+from launcher.verify.probation import Tally
 
 
 def observe() -> Snapshot:
@@ -31,6 +33,7 @@ def observe() -> Snapshot:
         held=frozenset(intents if holds.NODE in by_hand else by_hand),
         set_aside=frozenset(sweep.restore if sweep else ()),
         sweep=sweep.reason if sweep and sweep.stands else "",
+        now=time.time(),
     )
 
 
@@ -49,6 +52,7 @@ def _observe_run(run: Run) -> ObservedRun:
             is_supervised=status.has_ended or bool(supervisor and supervisor.alive and not supervisor.frozen),
             is_orphan=not (status.has_ended or supervisor or status.processes),
             reason=status.reason,
+            tally=Tally.of(status),
         )
     with suppress(LaunchError, OSError):
         record = run.read_record()

@@ -1,6 +1,6 @@
 """What is done while the old runs still serve: saying what will change, and making sure that it can."""
 
-from launcher.config.secrets import CONTROL_KEY
+from launcher.config.secrets import digests
 from launcher.errors import ConfigError, Findings, LaunchError
 from launcher.lifecycle.request import Request
 from launcher.nodes import requests
@@ -8,12 +8,10 @@ from launcher.operate import displacement
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Snapshot
 from launcher.operate.start import preflight_check, with_models
-from launcher.plan import pins, recovery, replicas
+from launcher.plan import recovery, replicas
 from launcher.state import diff, runs
 from launcher.state.intent import TO_START, Intent
 from launcher.state.runs import Run
-
-_MOST_CHANGES_TOLD = 12
 
 
 def prepare(
@@ -53,8 +51,8 @@ def prepare(
 
 def _changed_secrets(before: dict[str, str], request: Request) -> list[str]:
     """The settings that are compared have every secret masked, so a new key would not show among them."""
-    given = {key: value for key, value in request.secrets.items() if key != CONTROL_KEY}
-    return [key for key, value in given.items() if value and before.get(key) and before[key] != value]
+    old, new = (digests({key: value for key, value in one.items() if value}) for one in (before, request.secrets))
+    return [key for key, digest in new.items() if old.get(key, digest) != digest]
 
 
 def _is_surplus(run: Run, wanted: Intent) -> bool:
@@ -65,16 +63,8 @@ def describe(going: list[Run], request: Request) -> list[str]:
     """Return which runs of one name will be stopped, and the settings that will change."""
     old = going[0]
     verb = "takes over from" if old.plan.door and request.plan.door else "stops"
-    lines = [f"This {verb} {old.plan.name} (run {', '.join(run.id for run in going)})."]
-    before = diff.plan_facts(old.setup, old.read_record().settings or {})
-    after = diff.plan_facts(request.plan, request.facts.get("settings") or {})
-    differences = diff.compare({"settings": before["settings"]}, after)
-    changed = [change for change in differences if change.name != "LAUNCH_REPLICAS"]  # A run outlives their number.
-    for change in changed[:_MOST_CHANGES_TOLD]:
-        was, becomes = ("(absent)" if value is None else value[:80] for value in (change.a, change.b))
-        lines.append(f"  {change.name}: {was} -> {becomes}")
-    if len(changed) > _MOST_CHANGES_TOLD:
-        lines.append(f"  and {len(changed) - _MOST_CHANGES_TOLD} more settings")
-    for name, (was, becomes) in pins.changes(old.setup, request.plan).items():
-        lines.append(f"  the weights of {name}: commit {was[:12]} -> {becomes[:12]}")
-    return lines
+    changed = diff.in_words(old.setup, old.read_record().settings, request.plan, request.facts.get("settings"))
+    return [
+        f"This {verb} {old.plan.name} (run {', '.join(run.id for run in going)}).",
+        *(f"  {line}" for line in changed),
+    ]

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from launcher.config.settings import COMMAND_LINE
 from launcher.errors import Findings, LaunchError, Say, ignore
@@ -15,14 +15,14 @@ from launcher.lifecycle.request import Request
 from launcher.lifecycle.waiting import Progress
 from launcher.notify.alarms import Kind
 from launcher.notify.pages import page
-from launcher.operate import changes
+from launcher.operate import changes, displacement
 from launcher.operate.doors import reconcile
-from launcher.operate.next_step import Adopt, RollBack, Save, Start, Step, Stop, due, next_step
+from launcher.operate.next_step import Adopt, RollBack, Save, Start, Step, Stop, TakeBack, due, next_step
 from launcher.operate.observe import observe
 from launcher.operate.snapshot import Snapshot
 from launcher.operate.start import start_replica, with_models
 from launcher.plan.model import CALLER
-from launcher.state import holds, intent
+from launcher.state import history, holds, intent
 from launcher.state.intent import TO_START, Intent
 from launcher.state.runs import Run
 from launcher.storage import Json
@@ -42,9 +42,10 @@ class Reconciler:
         """Make the writes that are due, so that an operation starts from whole intents. Call it under the lock."""
         names = list(names)
         while isinstance(step := next_step(snapshot := observe(), names), Save):
-            step.intent.write()
             if isinstance(step, RollBack):
-                _page_rollback(snapshot.intents[step.intent.name], step.intent, self.credentials)
+                self._write_rollback(snapshot, snapshot.intents[step.intent.name], step.intent, pages=True)
+            else:
+                step.intent.write()
         return snapshot
 
     def run(self, names: Iterable[str], starts: bool = True) -> Snapshot:
@@ -56,7 +57,7 @@ class Reconciler:
                 snapshot = self.settle(scope)
                 scope = snapshot.related(scope)
                 step = next_step(snapshot, scope, tried, starts)
-                if not isinstance(step, (Adopt, Stop, Start)):
+                if step is None or isinstance(step, Save):
                     _tidy(snapshot)
                     break
             tried.add(step)
@@ -67,7 +68,9 @@ class Reconciler:
         self.problems = reconcile(snapshot, scope, self.credentials_of) | self.problems
         return snapshot
 
-    def _take(self, step: Adopt | Stop | Start, snapshot: Snapshot) -> None:
+    def _take(self, step: Adopt | Stop | Start | TakeBack, snapshot: Snapshot) -> None:
+        if isinstance(step, TakeBack):
+            return self._take_back(step, snapshot)
         if isinstance(step, Start):
             return self._start(step, snapshot.intents[step.name])
         run = Run(step.run_id)
@@ -142,10 +145,55 @@ class Reconciler:
             ):
                 return False
             self.keep_credentials(current)
-            (back := changes.rolled_back(snapshot, current, why)).write()
-        if pages:
-            _page_rollback(current, back, self.credentials)
+            self._write_rollback(snapshot, current, changes.rolled_back(snapshot, current, why), pages)
         return True
+
+    def _take_back(self, step: TakeBack, snapshot: Snapshot) -> None:
+        """A change that fails some clients is better than no engine, so it stays if its predecessor cannot start."""
+        failed, obstacle = changes.reopened(snapshot.intents[step.name]), ""
+        try:
+            for entry in snapshot.fallbacks(failed):
+                self._require_way_back(failed, entry)
+        except (LaunchError, OSError) as error:
+            obstacle = f"{entry.name} cannot come back: {error}"
+        with intent.lock():
+            snapshot = self.settle([step.name])
+            if (
+                not (current := snapshot.intents.get(step.name))
+                or current.id != step.intent_id
+                or not current.probation
+            ):
+                return
+            if obstacle:
+                replace(current, probation=None).write()
+                cause = f"It has failed its probation: {step.why}. It stays, since {obstacle}"
+                page(Kind.NOT_ROLLED_BACK, failed.plan, cause, run_id=step.run_id)
+            else:
+                back = changes.rolled_back(snapshot, changes.reopened(current), step.why, step.run_id)
+                self._write_rollback(snapshot, current, back, pages=True)
+
+    def _require_way_back(self, failed: Intent, entry: Intent) -> None:
+        """The command has returned, and clients may have moved to a new key. So a rotation is not undone."""
+        self.keep_credentials(failed)
+        (secrets, environ), newer = self.credentials_of(entry), self.credentials_of(failed)[0]
+        rotated = {
+            one.key: newer[one.key] for one in entry.plan.secrets if one in failed.plan.secrets and newer.get(one.key)
+        }
+        self.credentials[entry.run_id] = secrets | rotated, environ
+        Request.again(entry.run, "rollback", *self.credentials[entry.run_id], plan=entry.plan)
+        displacement.require_room(entry.plan, list(filter(None, failed.runs)))
+
+    def _write_rollback(self, snapshot: Snapshot, failed: Intent, back: Intent, pages: bool) -> None:
+        served = [Run(run_id) for run_id in failed.runs if snapshot.run(run_id).has_served]
+        history.mark_rolled_back(served, back.failure if pages else "")
+        back.write()
+        returning = back if back.wanted else back.restores[0]
+        how = "failed under traffic" if back.failed_run in (run.id for run in served) else "did not come up"
+        secrets = self.credentials[returning.run_id][0] if returning.run_id in self.credentials else None
+        with suppress(LaunchError, OSError):
+            if pages:
+                cause = f"{failed.name} {how}: {back.failure}"
+                page(Kind.ROLLED_BACK, returning.run.setup, cause, run_id=back.failed_run, secret_values=secrets)
 
 
 def _tidy(snapshot: Snapshot) -> None:
@@ -156,14 +204,6 @@ def _tidy(snapshot: Snapshot) -> None:
     for hold in holds.stored():
         if hold.sweep and not hold.stands:
             hold.release()
-
-
-def _page_rollback(failed: Intent, back: Intent, credentials: dict[str, Credentials]) -> None:
-    returning = back if back.wanted else back.restores[0]
-    secrets = credentials[returning.run_id][0] if returning.run_id in credentials else None
-    with suppress(LaunchError, OSError):
-        cause = f"{failed.name} did not come up: {back.failure}"
-        page(Kind.ROLLED_BACK, returning.run.setup, cause, run_id=back.failed_run, secret_values=secrets)
 
 
 def main() -> None:

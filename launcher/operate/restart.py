@@ -1,6 +1,7 @@
 """Restarting a name with the Plan that it runs, or with the files as they are today."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.config import names
@@ -8,15 +9,16 @@ from launcher.errors import Findings, LaunchError, NotRunning
 from launcher.lifecycle import adoption, waiting
 from launcher.lifecycle.request import Request
 from launcher.nodes import requests
-from launcher.operate import completion, displacement, overview, sources, start, up
+from launcher.operate import completion, displacement, overview, sources, start, up, verification
 from launcher.operate.reconcile import Reconciler
 from launcher.plan import pins, recovery
 from launcher.plan.model import ASLEEP
 from launcher.state import intent, provenance
 from launcher.state.runs import Run
+from launcher.verify import results
 
 
-def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = True) -> None:
+def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = True, verify: bool = True) -> None:
     """Its own supervisor restarts a live run. Behind a door, sleepers or successors take over one at a time."""
     name = run.plan.name
     snapshot = reconciler.run([name], starts=False)
@@ -27,8 +29,12 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     in_place = replicas if all(replica.id and _has_sleeper(replica) for replica in replicas) else []
     if snapshot.run(run.id).is_running and not run.plan.door:
         in_place = [run]
+    if in_place:
+        _end_probation(name)
     # The next one goes down only when this one is back.
-    if in_place and all(_restart_in_place(reconciler, one, now, wait or one != in_place[-1]) for one in in_place):
+    if in_place and all(
+        _restart_in_place(reconciler, one, now, wait or one != in_place[-1], verify) for one in in_place
+    ):
         return
     if run.read_record().owner:
         raise NotRunning(f"{name} was a sweep's arm. Use `launch replay {run.id}`.")
@@ -36,9 +42,17 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     credentials = reconciler.credentials_of(current) if current and is_current else adoption.still_in_use(run)
     request = Request.again(run, "restart", *credentials, plan=overview.setup_of(run))
     is_live = bool(current and any(snapshot.still_running(current.runs)) and run.plan.door)
-    operation = up.begin(reconciler, request, displacement.Options(displace=is_live, anywhere=True, now=now, anew=True))
+    options = displacement.Options(displace=is_live, anywhere=True, now=now, anew=True, verify=verify)
+    operation = up.begin(reconciler, request, options)
     if wait:
         completion.complete(reconciler, operation.intent)
+        verification.tell(operation.intent.run, reconciler.say)
+
+
+def _end_probation(name: str) -> None:
+    with intent.lock():
+        if (stored := intent.of(name)) and stored.probation and not stored.fallback:
+            replace(stored, probation=None).write()
 
 
 def _has_sleeper(run: Run) -> bool:
@@ -46,7 +60,7 @@ def _has_sleeper(run: Run) -> bool:
     return standby is not None and (standby.kind, standby.state) == (ASLEEP, "ready")
 
 
-def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool) -> bool:
+def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool, verify: bool) -> bool:
     """Returns whether it had a supervisor to tell."""
     if not adoption.adopt(run):
         return False
@@ -54,9 +68,12 @@ def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool) -
     if pins.commits(run.plan):  # The cache may have been cleared since the start.
         secrets = adoption.still_in_use(run, needs_secrets=False)[0]
         start.with_models(Request(run.plan, secrets, {}, {}), reconciler.say)
-    restarts = waiting.wait(run, lambda status: True).restarts
-    if (is_told := bool(adoption.tell(run, "restart", now))) and wait:
-        _until_restarted(reconciler, run, restarts)
+    status = waiting.wait(run, lambda status: True)
+    if verify and status.is_serving and not results.of_run(run, status).checks and engine_drift(run):
+        verification.take_results(run, reconciler.say)
+    if (is_told := bool(adoption.tell(run, "restart", now, no_verify=not verify))) and wait:
+        _until_restarted(reconciler, run, status.restarts)
+        verification.tell(run, reconciler.say)
     return is_told
 
 

@@ -7,7 +7,7 @@ from launcher.lifecycle.request import Request
 from launcher.operate import completion, displacement, up
 from launcher.operate.reconcile import Reconciler
 from launcher.state import intent
-from launcher.state.history import rollback_targets
+from launcher.state.history import mark_rolled_back, rollback_targets
 from launcher.state.intent import TO_START, Intent
 from launcher.state.runs import Run
 
@@ -25,13 +25,13 @@ def rollback(reconciler: Reconciler, run: Run, wait: bool = True, deep: bool = T
         if problems:
             raise LaunchError("\n".join(problems))
         return [entry.name for entry in fallbacks]
-    if not (found := rollback_targets(run)):
-        raise LaunchError(f"No earlier Plan came up under the name or port of {name}. See `launch runs`.")
+    if not (found := rollback_targets(run, reconciler.say)):
+        raise LaunchError(
+            f"No earlier good Plan has run under the name or port of {name}. See `launch runs`, and `launch replay`."
+        )
     first, *others = sorted(found, key=lambda old: old.plan.name != name)
     for old in found:
         reconciler.say(f"Bringing back {old.plan.name} (the Plan of run {old.id}).")
-    if run.read_record().verb == "rollback" and {old.id for old in found} & set(run.read_record().previous):
-        reconciler.say("note: that is what the last rollback gave up. For an older Plan: launch replay RUN --replace")
     request, *_ = (Request.again(old, "rollback") for old in (first, *others))
     restores = tuple(_returning(old, snapshot.intents.get(old.plan.name)) for old in others)
     options = displacement.Options(displace=True, anywhere=True, deep=deep, instead_of=name, restores=restores)
@@ -45,6 +45,8 @@ def rollback(reconciler: Reconciler, run: Run, wait: bool = True, deep: bool = T
             errors.append(error)
     if errors:
         raise combined(errors)
+    if run.read_status().ready_at:
+        mark_rolled_back(map(Run, filter(None, current.runs if current and run.id in current.runs else [run.id])), "")
     return [old.plan.name for old in found]
 
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from launcher.state.intent import TO_START, Intent
+from launcher.verify.probation import Tally
 
 
 class Outcome(Enum):
@@ -32,6 +33,7 @@ class ObservedRun:
     is_orphan: bool = False  # Its sweep has gone, or its command did before it gave it a supervisor.
     door_port: int = 0
     reason: str = ""
+    tally: Tally = field(default_factory=Tally)
 
     @property
     def is_running(self) -> bool:
@@ -49,6 +51,7 @@ class Snapshot:
     held: frozenset[str] = frozenset()
     set_aside: frozenset[str] = frozenset()  # A sweep has displaced the intents with these run ids.
     sweep: str = ""  # This sweep holds them aside. It is empty once the sweep has gone.
+    now: float = 0
 
     def with_intent(self, intent: Intent) -> "Snapshot":
         return replace(self, intents={**self.intents, intent.name: intent}, damaged=self.damaged - {intent.name})
@@ -105,6 +108,17 @@ class Snapshot:
 
     def is_proven(self, intent: Intent) -> bool:
         return intent.proven or (not self.fallbacks(intent) and any(self.run(id_).has_served for id_ in intent.runs))
+
+    def breach(self, intent: Intent) -> tuple[str, str] | None:
+        """Return why a change has failed its probation, and the run that shows it best."""
+        if not intent.probation:
+            return None
+        runs = [run for run in map(self.run, intent.runs) if run.has_served]
+        for run in runs:
+            if run.outcome is Outcome.FAILED:
+                return run.reason, run.id
+        why = Tally.total(run.tally for run in runs).breach(intent.probation.usual_share)
+        return (why, max(runs, key=lambda run: (run.tally.crashes, run.tally.errors)).id) if why else None
 
     def still_running(self, runs: Iterable[str]) -> tuple[str, ...]:
         """With a gap for each replica that has ended."""

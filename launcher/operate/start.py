@@ -46,7 +46,7 @@ def start_replica(
     request = replace(request, plan=plan).with_facts(
         warnings=list(dict.fromkeys([*(request.facts.get("warnings") or ()), *map(str, findings)])),
         previous=fallbacks,
-        follow_up=bool(wanted.fallback or plan.door),
+        follow_up=bool(wanted.fallback or wanted.probation or plan.door),
         overlaps=beside,
     )
     if plan.door:
@@ -104,12 +104,10 @@ def with_models(request: Request, say: Say) -> Request:
         return request
 
 
-def preflight_check(request: Request, say: Say, deep: bool) -> Request:
+def preflight_check(request: Request, say: Say, deep: bool, label: str = "") -> Request:
     """Let the engine build its whole configuration, and then have the model at hand."""
     if deep:
-        source = request.plan.source
-        name = " ".join((source.name, *source.sets)) if request.facts.get("measured") else request.plan.name
-        say(f"Checking that {name} will start, before anything is stopped.")
+        say(f"Checking that {label or request.plan.name} will start, before anything is stopped.")
         findings = deep_check.check(request.plan, request.secrets, request.where)
         findings.raise_errors()
         for finding in findings:

@@ -1,5 +1,6 @@
 """This host's rows of `status`. It changes nothing and imports little, since `status` has to answer at once."""
 
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from launcher.state import holds, intent, provenance, rows
 from launcher.state.rows import RunInfo
 from launcher.state.runs import Run
 from launcher.state.status import State
+from launcher.storage import Json
+from launcher.verify.probation import Tally
 
 
 def gather(name: str | None) -> tuple[list[RunInfo], list[str]]:
@@ -63,8 +66,15 @@ def row_of(run: Run, failures: dict[str, str]) -> RunInfo:
         record, stored = Run(row.run_id).record, intent.of(row.name)
         row = replace(row, changed_files=tuple(provenance.changed_layers(record) if record.get("layers") else ()))
         plan = (stored and stored.setup) or record.get("setup") or record["plan"]
-        row = replace(row, overrides=tuple(plan["source"]["sets"]))
+        row = replace(row, overrides=tuple(plan["source"]["sets"]), probation=_probation(stored))
     return row
+
+
+def _probation(stored: intent.Intent | None) -> Json | None:
+    if not (stored and stored.probation and stored.probation.is_running(time.time())):
+        return None
+    tally = Tally.total(Tally.of(overview.live_status_of(Run(run_id))) for run_id in stored.runs if run_id)
+    return {"until": stored.probation.until, "requests": tally.requests, "errors": tally.errors}
 
 
 def _warnings(run: Run, name: str, undelivered: str | None) -> dict[str, str]:

@@ -8,9 +8,10 @@ from launcher.config.secrets import joint_digest
 from launcher.errors import Busy, Findings
 from launcher.host import leases, ports
 from launcher.lifecycle.request import Request
-from launcher.operate import changes, completion, displacement, preparation, start
+from launcher.operate import changes, completion, displacement, preparation, start, verification
 from launcher.operate.displacement import Options, intents_displaced, standing_intent
 from launcher.operate.observe import observe
+from launcher.operate.predecessor import Predecessor
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Snapshot
 from launcher.plan import pins, replicas
@@ -34,6 +35,8 @@ def up(reconciler: Reconciler, request: Request, options: Options, wait: bool = 
         operation = begin(reconciler, request, options, intent_id)
         if wait:
             completion.complete(reconciler, operation.intent)
+            if operation.is_new and not operation.intent.setup:  # Otherwise replicas were only taken away.
+                verification.tell(operation.intent.run, reconciler.say)
     except KeyboardInterrupt:
         completion.cancel(reconciler, request.plan.name, intent_id)
         raise
@@ -90,7 +93,11 @@ def _attempt(reconciler: Reconciler, request: Request, options: Options, intent_
     wanted = changes.displacing(snapshot, fresh, displaced, options.displace)
     if own and is_resized:  # The new replicas serve what the others do.
         request = replace(request, plan=pins.with_pins(plan, pins.by_node(own.plan)))
+    predecessor = Predecessor.find(snapshot, wanted, plan, options.verify)
+    predecessor.compare(request, reconciler.say)
     request = preparation.prepare(reconciler, request, snapshot.with_intent(wanted), wanted, displaced, options.deep)
+    request = request.with_facts(terms=predecessor.terms_for(request, reconciler.say))
+    wanted = replace(wanted, probation=predecessor.probation_for(wanted, request.plan))
     names = snapshot.related([plan.name, *(old.name for old in displaced)])
 
     def is_due(now: Snapshot) -> bool:

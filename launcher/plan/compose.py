@@ -20,9 +20,20 @@ from launcher.errors import ConfigError, Finding, Findings
 from launcher.host.containers import Container
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
-from launcher.plan import checks, guard, options, overlays, ranks, replicas, secret_flags, services, standbys
+from launcher.plan import (
+    checks,
+    guard,
+    options,
+    overlays,
+    own_checks,
+    ranks,
+    replicas,
+    secret_flags,
+    services,
+    standbys,
+)
 from launcher.plan.arguments import Arguments, Given
-from launcher.plan.model import ENGINE, Plan, Program
+from launcher.plan.model import ENGINE, OwnCheck, Plan, Program
 from launcher.plan.variables import Variables
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
@@ -84,6 +95,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     programs = services.in_start_order(settings, services.read_services(settings, variables), engine_ranks)
     port = arguments.value("port", str(engine.default_port))
     config = Path(source.name).resolve() if source.name.endswith(".env") else settings.root / "configs"
+    checks_file, users_checks = _own_checks(settings)
     plan = Plan(
         name=checked_name(name) if name else run_name(source.name),
         source=_storable(source, settings),
@@ -109,6 +121,8 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         unset=tuple(variables.unset),
         world_size=math.prod(int(arguments.value(name, "1")) for name in engine.parallel_flags),
         hurries_stop=not (settings.get("LAUNCH_STOP_TIMEOUT") or any(map(arguments.given, engine.saving_flags))),
+        checks=users_checks,
+        checks_file=checks_file,
     )
     plan = standbys.with_standby(settings, arguments, replicas.with_door(settings, arguments, plan), installation)
     plan = guard.with_guard(plan, variables)
@@ -124,6 +138,13 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
     if plan.overlay and to_run:
         _stage(settings, plan.overlay, tree, location)
     return Composition(plan, settings, arguments, variables, installation)
+
+
+def _own_checks(settings: Settings) -> tuple[str, tuple[OwnCheck, ...]]:
+    if not settings.get("LAUNCH_VERIFY"):
+        return "", ()
+
+    return own_checks.of_settings(settings, "LAUNCH_VERIFY")
 
 
 def _engine(name: str) -> Engine:

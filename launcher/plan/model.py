@@ -25,14 +25,15 @@ if TYPE_CHECKING:
 
 Seconds = int | float  # A whole number stays whole when it is read back, so that a Plan's digest does not change.
 ENGINE = "engine"  # This program serves the API. With several nodes it is rank 0.
+CHAT = "/v1/chat/completions"
 SUPERVISOR = "supervisor"  # A secret for this program is used by the launcher, and no program gets it.
 CALLER = "environment"
 LAUNCHER = "launcher"  # A secret of this origin is made up by the launcher.
 # Of the caller's variables, these change what the engine does. They follow it into containers and to nodes.
 TUNING = (*VARIABLE_PREFIXES, "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
-_INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop")
+_INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop", "checks_file")
 OFF, IMPORTED, ASLEEP = STANDBYS = ("off", "imported", "asleep")
-_LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby")
+_LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby", "probation")
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,17 @@ class Policy:
     gpu_allow: tuple[str, ...] = ()
     warmup_prompt: int = 0
     standby: str = OFF
+    probation: Seconds = 300
+
+
+@dataclass(frozen=True)
+class OwnCheck:
+    """One entry of the file that LAUNCH_VERIFY names."""
+
+    name: str
+    path: str
+    body: Json | None  # Without one, the request is a GET.
+    expect: str
 
 
 @dataclass(frozen=True)
@@ -160,6 +172,8 @@ class Plan:
     replicas: int = 1
     world_size: int = 1  # One replica has this many workers, on all its nodes.
     hurries_stop: bool = False  # An engine with no work left is not given the time to free its memory piece by piece.
+    checks: tuple[OwnCheck, ...] = ()
+    checks_file: str = ""
 
     def __post_init__(self) -> None:
         """A Plan that was stored before version 0.3 has only its command lines, so its flags are read from those."""
@@ -237,7 +251,7 @@ class Plan:
                 del facts["policy"][name]
         if not any(rank.flags.has(self.kind.fraction_flag) for rank in self.ranks):
             facts["memory_fraction"] = Plan.memory_fraction  # The engine's default is none of the settings.
-        unused = () if self.door else ("door", "replicas")
+        unused = [*(() if self.door else ("door", "replicas")), *(() if self.checks else ("checks",))]
         return {key: value for key, value in facts.items() if key not in (*_INCIDENTAL, *unused)}
 
     def for_node(self, program: Program) -> "Plan":

@@ -68,7 +68,7 @@ def _standby(text: str) -> str:
 
 _POLICY: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("start_timeout", "health_interval", "health_timeout", "stable_after"), _duration),
-    **dict.fromkeys(("stop_timeout", "drain_timeout"), units.seconds),
+    **dict.fromkeys(("stop_timeout", "drain_timeout", "probation"), units.seconds),
     **dict.fromkeys(("expect_log", "reject_log"), _patterns),
     **dict.fromkeys(("before_start", "on_event"), command),
     **dict.fromkeys(("min_free_ram", "log_max"), _bytes),
@@ -82,7 +82,7 @@ _POLICY: dict[str, Callable[[str], Any]] = {
 }
 _OTHER = (
     "USE UNSET ENGINE ENGINE_CMD GPUS CPUS OVERLAYS OVERLAY_LOCK OVERLAY_FROM IMAGE CONTAINER_CMD CONTAINER_ARGS "
-    "NODES NODE_PYTHON SSH_CMD MASTER_ADDR ROUTER_URL DOOR DOOR_WAIT DOOR_QUEUE DOOR_CMD REPLICAS NOTIFY"
+    "NODES NODE_PYTHON SSH_CMD MASTER_ADDR ROUTER_URL DOOR DOOR_WAIT DOOR_QUEUE DOOR_CMD REPLICAS NOTIFY VERIFY"
 )
 _SWEEP = (
     "ARMS CONCURRENCY INPUT_TOKENS OUTPUT_TOKENS ROUNDS METRIC MARGIN PROMPTS BENCH_CMD BENCH_ARGS CELL_TIMEOUT "

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from launcher.engines import probes
 from launcher.engines.client import ProbeFailed
 from launcher.plan.model import ASLEEP
 from launcher.standby.base import PREPARING, READY, Standby, StandbyLost
@@ -13,6 +12,7 @@ from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.local_child import LocalChild
 from launcher.supervise.start import gates, readiness
+from launcher.verify import garbage
 
 T = TypeVar("T")
 _LONGEST_SLEEP = 600  # Pinning host memory for a large model takes minutes.
@@ -57,8 +57,8 @@ class SleepingStandby(Standby[LocalChild]):
     async def _pass_checks(self) -> None:
         await readiness.until_token(self.context, self.child, self._api)
         await gates.warm_up(self._api, self.context.policy, str)
-        if garbage := probes.garbage(await self._ask(self._api.sample, self._patience), None):
-            raise StandbyLost(garbage)
+        if wrong := garbage.in_answer(await self._ask(self._api.sample, self._patience)):
+            raise StandbyLost(wrong)
 
     async def _read_log_while_it_lives(self, log_gates: gates.LogGates) -> None:
         while self.child.is_running:

@@ -8,6 +8,7 @@ from launcher.errors import LaunchError
 from launcher.plan.model import ASLEEP
 from launcher.standby.base import Standby, StandbyLost
 from launcher.standby.pool import StandbyPool
+from launcher.state.status import Cause
 from launcher.supervise import evidence
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
@@ -56,7 +57,8 @@ class StandbyStarter(Starter):
         try:
             await Startup(context, group, self).run(patience)
         except Failure as failure:
-            if not self.used or context.record.is_node_run:  # On nodes, the head starts all ranks again.
+            # On nodes, the head starts all ranks again.
+            if not self.used or context.record.is_node_run or failure.cause is Cause.REFUSED:
                 raise
             blamed, self.used = self.used, set()
             context.note("standby lost", why=(why := self._why(failure)))

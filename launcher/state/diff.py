@@ -7,10 +7,12 @@ from typing import Any
 
 from launcher import storage
 from launcher.engines.installation import fingerprint_path
+from launcher.plan import pins
 from launcher.plan.model import ENGINE, Plan
 from launcher.storage import Json
 
 Facts = dict[str, dict[str, Any]]  # A section maps names to values.
+_MOST_CHANGES_TOLD = 12
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ def plan_facts(plan: Plan, settings: Json) -> Facts:
         "variables": plan.tuning | server.env | {secret.variable: "<secret>" for secret in plan.secrets},
         "processes": {p.name: f"on {p.node}" if p.is_rank else shlex.join(p.argv) for p in others},
         "policy": asdict(plan.policy),
+        "own checks": {check.name: storage.digest(asdict(check))[:8] for check in plan.checks},
         "overlay files": plan.overlay.files if plan.overlay else {},
         "image": {"id": plan.container.image_id or plan.container.image} if plan.container else {},
     }
@@ -77,3 +80,19 @@ def compare(a: Facts, b: Facts) -> list[Difference]:
         for name in sorted({*a[section], *b[section]})
         if a[section].get(name) != b[section].get(name)
     ]
+
+
+def in_words(old: Plan, old_settings: Json | None, new: Plan, new_settings: Json | None) -> list[str]:
+    """Return a line for each setting and each model's weights that a change alters."""
+    before, after = plan_facts(old, old_settings or {}), plan_facts(new, new_settings or {})
+    differences = compare({"settings": before["settings"]}, after)
+    changed = [change for change in differences if change.name != "LAUNCH_REPLICAS"]  # A run outlives their number.
+    lines = []
+    for change in changed[:_MOST_CHANGES_TOLD]:
+        was, becomes = ("(absent)" if value is None else value[:80] for value in (change.a, change.b))
+        lines.append(f"{change.name}: {was} -> {becomes}")
+    if len(changed) > _MOST_CHANGES_TOLD:
+        lines.append(f"and {len(changed) - _MOST_CHANGES_TOLD} more settings")
+    for name, (was, becomes) in pins.changes(old, new).items():
+        lines.append(f"the weights of {name}: commit {was[:12]} -> {becomes[:12]}")
+    return lines

@@ -2,38 +2,66 @@
 
 import shutil
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from launcher import storage, units
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, Say, ignore
 from launcher.plan import pins
+from launcher.plan.model import Plan
 from launcher.state import holds, intent, runs
-from launcher.state.runs import Run, readable
+from launcher.state.runs import ROLLED_BACK, Journal, Run, readable
 
 _GRACE = 3600  # A launch under way has staged its overlay, but has no record yet.
 
 
-def rollback_targets(run: Run) -> list[Run]:
-    """The good runs that this one displaced, else the last good one with another Plan under its name or port."""
-    record, setup, has_served = run.read_record(), run.setup, bool(run.read_status().ready_at)
+def mark_rolled_back(given_up: Iterable[Run], reason: str) -> None:
+    """Keep later rollbacks away from these runs' Plan. Only one that nobody asked for has a reason."""
+    for run in given_up:
+        journal = Journal(run)
+        journal.add(ROLLED_BACK, reason=reason)
+        journal.flush()
 
-    def is_other(old: Run) -> bool:
-        is_same_plan = old.setup.name == setup.name and old.setup.identity() == setup.identity()
-        return not is_same_plan or bool(pins.changes(old.setup, setup))
+
+def _flaw(run: Run) -> str:
+    """Return why a run that has served was not good."""
+    status = run.read_status()
+    if any(event["event"] == ROLLED_BACK for event in run.events()):
+        return "it was rolled back"
+    return "it failed most of its clients" if status.traffic and status.traffic.mostly_fails else ""
+
+
+def _is_same(a: Plan, b: Plan) -> bool:
+    return a.name == b.name and a.identity() == b.identity() and not pins.changes(a, b)
+
+
+def rollback_targets(run: Run, say: Say = ignore) -> list[Run]:
+    """Return the good runs that this one displaced, else the last good one with another Plan under its name or port."""
+    record, setup, has_served = run.read_record(), run.setup, bool(run.read_status().ready_at)
+    flawed: list[Plan] = []
 
     def is_good(old: Run, or_same: bool = False) -> bool:
         with suppress(LaunchError, OSError):
-            has_been_up = old.id in record.previous or old.read_status().ready_at
-            return bool(has_been_up and not old.read_record().owner and (or_same or is_other(old)))
+            if not (old.id in record.previous or old.read_status().ready_at) or old.read_record().owner:
+                return False
+            if (_is_same(old.setup, setup) and not or_same) or any(_is_same(old.setup, plan) for plan in flawed):
+                return False
+            if flaw := _flaw(old):
+                say(f"Passing over run {old.id} of {old.plan.name}: {flaw}.")
+                flawed.append(old.setup)
+            return not flaw
+        return False
+
+    def is_near(old: Run) -> bool:
+        with suppress(LaunchError, OSError):
+            return old.setup.name == setup.name or old.setup.port == setup.port != 0
         return False
 
     displaced = [old for old in map(Run, record.previous or record.replaces) if is_good(old, or_same=not has_served)]
     if displaced:
         return list({old.plan.name: old for old in displaced}.values())
-    for old, _ in runs.newest_first():
-        if old.id < run.id and is_good(old) and (old.setup.name == setup.name or old.setup.port == setup.port != 0):
-            return [old]
-    return []
+    earlier = (old for old, _ in runs.newest_first() if old.id < run.id)
+    return next(([old] for old in earlier if is_near(old) and is_good(old)), [])
 
 
 def prune(keep: int, older_than: float = 0) -> int:

@@ -21,6 +21,20 @@ _holding = threading.local()
 
 
 @dataclass(frozen=True)
+class Probation:
+    """The time in which a change that fails its clients is rolled back by itself."""
+
+    seconds: float
+    usual_share: float = 0  # The predecessor failed this share of its requests.
+    until: float = 0  # The time begins once every replica serves.
+    fallback: "tuple[Intent, ...]" = ()  # The intent's own then moves here, where it reserves nothing.
+
+    def is_running(self, now: float) -> bool:
+        """A clock that is set far back must not prolong it."""
+        return self.until - 2 * self.seconds <= now < self.until
+
+
+@dataclass(frozen=True)
 class Intent:
     """What should run under a name, and what to return to if that fails."""
 
@@ -47,6 +61,7 @@ class Intent:
     failure: str = ""  # This is why the operation before this one was rolled back.
     failed_run: str = ""
     retries: int = 0  # `ensure` has tried this often since a run last served.
+    probation: Probation | None = None
 
     @property
     def run(self) -> Run:
@@ -68,7 +83,7 @@ class Intent:
     def withdraw(self) -> None:
         """Store it as stopped, even on a full disk: a rename needs no space."""
         try:
-            replace(self, wanted=False, runs=(), fallback=()).write()
+            replace(self, wanted=False, runs=(), fallback=(), probation=None).write()
         except OSError:
             _path(self.name).replace(_path(self.name, "stopped"))
 

@@ -43,6 +43,7 @@ class RunInfo:
     crashes: int = 0
     changed_files: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()
+    probation: Json | None = None
 
     @classmethod
     def of(cls, status: Status) -> "RunInfo":

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 ENDED = ("stopped", "failed")
 SERVING = ("ready", "degraded")
 DOOR_DIED = "door died"  # This names an event.
+ROLLED_BACK = "rolled back"  # So does this, which marks a run that has served as not good.
 _RESERVE_BYTES = 2**15  # Given back at the end, so that even a full disk has room for how a run ended.
 _MOST_EVENTS_READ = 50 * 2**20
 _EVENT_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
@@ -33,6 +34,7 @@ _EVENT_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
     "process started": {"process": str, "pid": int},
     "process ended": {"process": str, "pid": int},
     DOOR_DIED: {"reason": str, "died_at": (int, float)},
+    ROLLED_BACK: {"reason": str},
     "downtime": {"seconds": (int, float), "phases": dict},
 }
 _MOST_WAITING = 10_000
@@ -204,6 +206,7 @@ class Record:
     overlaps: tuple[str, ...] = ()  # The run starts beside these of them, and does not wait.
     previous: tuple[str, ...] = ()  # A rollback returns to the Plans of these runs.
     plan_of: str = ""  # A repeat names the run whose Plan it has.
+    terms: Json | None = None  # `verify.terms` reads this.
     managed: bool = False  # An intent or a sweep manages the run.
     follow_up: bool = False  # Its first `ready` and its end may make another step due.
     foreground: bool = False

@@ -15,6 +15,7 @@ _STORED_AS = {
     "standby_processes": "spares",
 }
 _PROCESS_LISTS = ("processes", "standby_processes")
+LEAST_ERRORS = 10  # Fewer failed requests than this prove nothing.
 _NULLABLE = ("supervisor", "model_revision")
 
 
@@ -37,6 +38,7 @@ class Cause(StrEnum):
     NO_TOKEN = auto()
     TIMED_OUT = auto()
     GATE = auto()  # A hook, a log gate or the warm-up has failed.
+    REFUSED = auto()  # Its answers have failed the checks.
     BUSY = auto()  # The cause may pass by itself.
     LOST = auto()  # The processes went with their supervisor, as in a reboot.
     ABANDONED = auto()
@@ -111,6 +113,21 @@ class HostMemory:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """What clients have asked of a run. It holds none of their text."""
+
+    requests: int = 0
+    errors: int = 0
+    longest_prompt: int = 0  # Some prompt had at least this many tokens.
+    has_tool_calls: bool = False
+    adapters: tuple[str, ...] = ()
+
+    @property
+    def mostly_fails(self) -> bool:
+        return self.errors >= LEAST_ERRORS and 2 * self.errors > self.requests
+
+
+@dataclass(frozen=True)
 class Status:
     """How a run stands, or how it ended. Its supervisor keeps this up to date."""
 
@@ -156,6 +173,8 @@ class Status:
     last_probe: str = ""
     engine: Json | None = None  # This is set if the engine has changed since the record was written.
 
+    verification: Json | None = None  # `verify.results` reads this.
+    traffic: Traffic | None = None
     health: Json | None = None
     host_memory: HostMemory | None = None
     adapters: tuple[str, ...] = ()  # The engine has these LoRA adapters, or had them before its last start.
@@ -166,6 +185,7 @@ class Status:
     last_degradation: str = ""
 
     # Of the latest failure:
+    ended_in: str = ""  # A start that has failed was in this phase.
     advice: str = ""
     keys: tuple[str, ...] = ()
     log: str = ""

@@ -3,17 +3,15 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
-from launcher.errors import Busy, LaunchError
-from launcher.state.provenance import of_engine
+from launcher.errors import Busy
 from launcher.supervise import holding
 from launcher.supervise.context import Context
 from launcher.supervise.health.watch import Watch
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Failure
 from launcher.supervise.programs.group import Group
-from launcher.supervise.start import resources
+from launcher.supervise.start import resources, verification
 from launcher.supervise.start.startup import Starter
 from launcher.supervise.states import Event, Machine
 
@@ -27,10 +25,11 @@ class Actions:
         group: Group,
         starter: Starter,
         post: Callable[[Event, str], None],
-        follow_up: Callable[[], None],
+        follow_up: Callable[[], object],
     ) -> None:
         self._context, self._group, self._starter = context, group, starter
         self._post, self._follow_up = post, follow_up
+        self._has_started = False  # An adopted engine may be older than what is installed now.
         context.drafts = context.fresh_draft_health()
 
     async def start(self) -> Event:
@@ -43,7 +42,8 @@ class Actions:
     async def watch(self) -> Event:
         self._starter.prepare()
         watch = Watch(self._context, self._group, self._context.driver.xids, self._post)
-        await lifetime.all_of(watch.run(), self._note_engine_change())
+        has_started, self._has_started = self._has_started, False
+        await lifetime.all_of(watch.run(), *([verification.once_serving(self._context)] if has_started else []))
         return Event.DIED
 
     async def recover(self, machine: Machine) -> Event:
@@ -91,6 +91,7 @@ class Actions:
         await self._starter.bring_up(patience, is_planned)
         await self._group.admission.admit()
         context.downtime.stop()
+        self._has_started, context.skips_checks = True, False
 
     async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
         while True:
@@ -104,14 +105,3 @@ class Actions:
     def _block(self, reason: str) -> None:
         self._context.update(phase=self._context.redact(reason), waiting=True)
         self._context.driver.let_go()
-
-    async def _note_engine_change(self) -> None:
-        """A restart runs whatever is installed by then, and the record has to say so."""
-        context = self._context
-        was = context.current.engine or context.record.engine
-        if context.current.restarts and was.get("fingerprint") and not context.plan.container:
-            with suppress(LaunchError, OSError):
-                now = of_engine(await lifetime.in_thread(context.plan.location.inspect))
-                if now["fingerprint"] and now != was:
-                    context.note("the installed engine has changed", before=was, after=now)
-                    context.update(engine=now)

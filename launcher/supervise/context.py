@@ -23,6 +23,8 @@ from launcher.supervise.process.cores import Cores
 from launcher.supervise.process.driver import Driver
 from launcher.supervise.run_files import RunFiles, logger_of
 from launcher.supervise.states import FIRST_BACKOFF, LONGEST_BACKOFF
+from launcher.verify.terms import Terms, of_start
+from launcher.verify.traffic import Meter
 
 _SAVE_DELAY = 0.03  # The delay gathers a restart's changes into one write, after the successor has been started.
 
@@ -50,6 +52,8 @@ class Context:
         self.driver = Driver(self.placement.all_gpus, self.policy.health_timeout)
         self.drafts, self.cores = DraftHealth(), Cores()
         self.last_metrics: dict[str, float] = {}
+        self.meter = Meter(self.current.traffic)
+        self.skips_checks = False  # The restart under way was asked for with --no-verify.
         self.downtime = Stopwatch(self)
         self.called = asyncio.Event()  # The head wants a prewarming node run to go on.
         self.check_now: Callable[[], Awaitable[None]] | None = None
@@ -78,6 +82,9 @@ class Context:
     def are_cores_hidden(self) -> bool:
         """What a container daemon starts is not among our processes."""
         return bool(self.plan.container) and not self.cores.living
+
+    def terms(self) -> Terms:
+        return of_start(self.run, self.current, self.skips_checks)
 
     def fresh_draft_health(self) -> DraftHealth:
         return DraftHealth.of(self.plan.speculation, self.plan.server.env if self.plan.server else {})

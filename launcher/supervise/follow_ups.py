@@ -1,4 +1,4 @@
-"""What has to follow a run's first `ready` or its end is handed to a command, so that no other has to stay for it."""
+"""What has to follow a run's first `ready`, its end or a failed probation is handed to a command of its own."""
 
 import asyncio
 import json
@@ -21,8 +21,9 @@ class FollowUps:
         self._handover = {key: handover[key] for key in ("secrets", "environ", "fallback") if key in handover}
         self._running: list[asyncio.Task[None]] = []
 
-    def begin(self) -> None:
-        self._running.append(self._context.background(self._follow_up()))
+    def begin(self) -> "asyncio.Task[None]":
+        self._running.append(task := self._context.background(self._follow_up()))
+        return task
 
     async def finish(self) -> None:
         """`stop` waits for the supervisor's exit, and is to leave no process. One that takes long is left to go on."""

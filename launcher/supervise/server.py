@@ -3,18 +3,21 @@
 import asyncio
 import json
 from contextlib import suppress
+from dataclasses import asdict
 
 from launcher import storage
 from launcher.config import secrets
 from launcher.errors import ConfigError, LaunchError
 from launcher.plan import machine
+from launcher.plan.model import OwnCheck
 from launcher.storage import Json
 from launcher.supervise.control import PROTOCOL
 from launcher.supervise.process import lifetime
+from launcher.supervise.start import verification
 from launcher.supervise.states import Event
 from launcher.supervise.supervisor import Message, Supervisor
 
-_VERBS = ("status", "follow", "check", "compare", "scrub", "go", "learn", "restart", "stop", "abandon")
+_VERBS = ("status", "follow", "check", "compare", "scrub", "go", "learn", "verify", "restart", "stop", "abandon")
 _MOST_UNREAD = 2**20  # A follower that has stopped reading gets no more.
 
 
@@ -53,6 +56,8 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
     if do == "check" and context.check_now:
         await context.check_now()
         await asyncio.sleep(0.005)  # This lets the loop act on what the check has found.
+    if do == "verify":
+        return asdict(await verification.on_request(context, storage.decode(tuple[OwnCheck, ...], request["checks"])))
     if do == "go":
         context.called.set()
     if do == "learn" and context.learn_now:
@@ -61,6 +66,7 @@ async def _answer(supervisor: Supervisor, request: Json) -> Json | None:
         if len(context.secret_values) < len(context.plan.secrets):
             raise ConfigError("This run's secrets were not found again. Stop it, and start it anew.")
         (await lifetime.in_thread(machine.check, context.plan)).raise_errors()
+        context.skips_checks = request.get("no_verify", False)
     if do in ("restart", "stop", "abandon"):
         supervisor.inbox.put_nowait(Message(Event(do), request["reason"], request.get("now", False)))
         await asyncio.sleep(0)

@@ -16,7 +16,7 @@ from launcher.supervise import control, evidence
 from launcher.supervise.actions import Actions
 from launcher.supervise.context import Context
 from launcher.supervise.follow_ups import FollowUps
-from launcher.supervise.health import door_watch
+from launcher.supervise.health import door_watch, probation_watch
 from launcher.supervise.hooks import Hooks
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Failure
@@ -70,6 +70,8 @@ class Supervisor:
         context.keep_retrying(self.group.admission.keep)
         if context.record.door_port:
             context.keep_retrying(partial(door_watch.watch, context))
+        if context.record.follow_up:
+            context.keep_retrying(partial(probation_watch.watch, context, self._follow_ups.begin))
         context.keep_retrying(partial(lifetime.in_thread, self.upkeep.tend_logs_forever))
         context.keep_retrying(self.upkeep.repair_forever)
         while await self._handle(await self.inbox.get()):
@@ -144,7 +146,7 @@ class Supervisor:
     async def _examine(self, failure: Failure, before: Machine) -> Json:
         """Return the status fields that say why. Whatever goes wrong in finding them, the restart goes ahead."""
         context = self.context
-        facts: Json = {"reason": context.redact(str(failure)), "code": failure.code}
+        facts: Json = {"reason": context.redact(str(failure)), "code": failure.code, "ended_in": context.current.phase}
         try:
             async with asyncio.timeout(lifetime.CALL_TIMEOUT):
                 facts |= evidence.explain(context, self.group, failure)

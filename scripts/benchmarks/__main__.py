@@ -12,6 +12,8 @@ MODULES = {
     "fleet": ("fifty_hosts",),
     "through_door": ("door",),
     "on_vllm": ("check", "share", "sweep"),
+    "changes": ("bad_changes", "sound_changes"),
+    "cost_of_checks": ("checks",),
     "after_a_crash": ("imported", "asleep"),
 }
 HOMES = {name: module for module, names in MODULES.items() for name in names}

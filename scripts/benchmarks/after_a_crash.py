@@ -43,7 +43,7 @@ def _greedy(url):
     return [_complete(url, prompt, 24) for prompt in PROMPTS]
 
 
-def _set_up(machine):
+def set_up(machine):
     machine.launch("init", machine.root)
     lines = ["LAUNCH_USE=sites/demo", f"PORT={free_port()}"]
     if ON_GPU:
@@ -122,13 +122,13 @@ def _compare(machine, name, kind, target, *settings):
 
 
 def imported(machine: Machine) -> None:
-    _set_up(machine)
+    set_up(machine)
     machine.launch(name := "vllm-standby")
     _compare(machine, name, "imported", 0.6 if ON_GPU else 0.45)
 
 
 def asleep(machine: Machine) -> None:
     assert ON_GPU, "vLLM sleeps only on a GPU"
-    _set_up(machine)
+    set_up(machine)
     machine.launch(name := "vllm-failover")
     _compare(machine, name, "asleep", 0.05, "--set", "ENABLE_SLEEP_MODE=1")  # or it would compile anew

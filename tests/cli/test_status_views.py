@@ -23,7 +23,12 @@ REPLICAS = ROW | {
     "state": "degraded",
     "door": {"pid": 7, "waiting": 3},
     "replicas": [
-        ROW | {"run_id": "R0", "url": "http://127.0.0.1:1", "health": HEALTH | {"drafts_lost": True, "acceptance": 0}},
+        ROW
+        | {
+            "run_id": "R0",
+            "url": "http://127.0.0.1:1",
+            "health": HEALTH | {"drafts_lost": True, "acceptance": 0, "error_share": 0.5},
+        },
         ROW | {"run_id": "R1", "url": "https://127.0.0.1:2", "state": "restarting"},
     ],
 }

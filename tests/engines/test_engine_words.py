@@ -25,7 +25,7 @@ def test_the_phases_of_real_starts(machine, log, later):
     machine.config()
     machine.knobs(script=(LOGS / f"{log}.log").read_text(), delay=1)
     machine.launch("a")
-    assert list(machine.json("runs", "a")["timings"]) == ["starting engine", *EARLY, *later]
+    assert list(machine.json("runs", "a")["timings"]) == ["starting engine", *EARLY, *later, "verifying"]
 
 
 def test_a_real_kv_cache_that_is_too_large():

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tarfile
+import time
 
 import pytest
 from harness import REPO, free_port, is_alive, until
@@ -42,6 +43,7 @@ def test_another_run_brings_the_recovery_and_the_incident_spans_both(machine, pa
     machine.launch("a", "--set", "FAKE_FAILS=a typed start that fails wakes nobody", code=1)
     machine.launch("a")
     machine.launch("stop")
+    time.sleep(1)  # Troubles within LAUNCH_STABLE_AFTER of each other are one incident.
     machine.config("a", *lines, "SEED=2", "FAKE_SAYS='```'")
     machine.launch("a", env={"FAKE_LOG_LINE": SECRET})
     os.kill(machine.pid(), signal.SIGKILL)

@@ -53,6 +53,12 @@ def test_a_damaged_file_of_a_run_whose_supervisor_is_dead(bare, file, damage):
         faults.damaged(scene, file, damage, kills_supervisor=True)
 
 
+@pytest.mark.parametrize(("kind", "disturbance"), [("reload", "adopted"), ("replace", "orphaned")])
+def test_a_probation_survives_its_supervisor(bare, kind, disturbance):
+    with staged(bare) as scene:
+        faults.on_probation(scene, kind, disturbance)
+
+
 @pytest.mark.parametrize(("word", "complaint"), [("bad", "two engines had one port"), ("stray", "left processes")])
 def test_the_scene_notices_an_engine_too_many(bare, word, complaint):
     with pytest.raises(AssertionError, match=complaint), staged(bare) as scene:

@@ -123,8 +123,7 @@ def test_what_will_stop_and_change_is_said(prod):
     for command in ((*change, "--dry-run"), change):
         said = prod.launch(*command).stderr
         assert ("This stops prod (run" in said, "FAKE_WORD: good -> new" in said) == (True, True)
-    first, second = (prod.launch("rollback").stderr for _ in range(2))
-    assert ("FAKE_WORD: new -> good" in first, "gave up" in first, "gave up" in second) == (True, False, True)
+    assert "FAKE_WORD: new -> good" in prod.launch("rollback").stderr
 
 
 def test_a_rollback_brings_back_all_that_was_displaced(machine):

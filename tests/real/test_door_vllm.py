@@ -7,7 +7,7 @@ import signal
 import httpx
 import psutil
 import pytest
-from real_vllm import START, Clients, core, with_nan_weights
+from real_vllm import START, Clients, altered, core
 from standbys import crash_into_the_standby
 
 RUN = "vllm-door-mine"
@@ -88,7 +88,7 @@ def test_a_reload_with_too_long_a_context_leaves_the_engine_serving(door):
 
 def test_weights_that_are_nan_fail_the_start_and_no_request(door, clients):
     before = door.pid(name=RUN)
-    configure(door, f"MODEL={with_nan_weights(door.folder / 'spoilt')}")
+    configure(door, f"MODEL={altered(door.folder / 'spoilt', 'nan')}")
     assert "as it does when its logits are NaN" in door.launch("restart", "--reload", "--no-deep", code=1).stderr
     assert (clients.failures_so_far(), door.pid(name=RUN)) == ([], before)
 

@@ -27,7 +27,7 @@ def shared(installed):
         machine.state.mkdir()
         os.chown(machine.state, 0, GROUP)
         machine.state.chmod(0o770)
-        engine, _ = (shutil.copy(STANDIN / name, folder) for name in ("engine.py", "core.py"))
+        engine, *_ = (shutil.copy(STANDIN / name, folder) for name in ("engine.py", "answers.py", "core.py"))
         machine.config("a", f"LAUNCH_ENGINE_CMD=/usr/bin/python3 {engine}", f"PORT={free_port()}")
         machine.env["PATH"] = "/usr/bin"
         yield machine

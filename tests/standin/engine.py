@@ -19,6 +19,7 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import answers
 import core
 from core import knob
 
@@ -38,6 +39,16 @@ RESULTS = {
     "reward": {"data": [{"data": [[0.5]]}]},
     "speech": {"text": ""},
 }
+
+
+def result_of(kind, body):
+    """Of three texts, the first two are alike. Of two documents, the second is the relevant one."""
+    request, sign = json.loads(body) if body.startswith(b"{") else {}, -1 if knob("weights") else 1
+    if kind == "embed" and isinstance(request["input"], list):
+        return {"data": [{"embedding": [value]} for value in (0.5, sign, -sign)]}
+    if len(request.get("documents", ())) > 1:
+        return {"results": [{"index": 1, "relevance_score": sign}, {"index": 0, "relevance_score": 0.5}]}
+    return RESULTS[kind]
 
 
 def option(name, default=None):
@@ -67,6 +78,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body):
         content = body.encode() if isinstance(body, str) else json.dumps(body).encode()
+        if self.command == "POST" and status != 401:
+            answers.count_reply(self.path, status)
         with contextlib.suppress(OSError):
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))
@@ -100,10 +113,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, {self.path[1:]: not server.awake.is_set()})
         if self.path == "/version" and "vllm" in os.path.basename(sys.argv[0]):
             return self.reply(200, {"version": importlib.import_module("importlib.metadata").version("vllm")})
-        if self.path == "/v1/models":
+        if self.path.partition("?")[0] == "/v1/models":
             served = option("--served-model-name", sys.argv[2])
             adapters = [{"id": name, "parent": served} for name in server.adapters]
-            return self.reply(200, {"data": [{"id": served, "parent": None}, *adapters]})
+            return self.reply(
+                200, {"data": [{"id": served, "parent": None, "max_model_len": answers.context()}, *adapters]}
+            )
         if self.path == "/health" and server.core.returncode is not None:
             return self.reply(503, "")
         if knob("drips"):
@@ -127,7 +142,7 @@ class Handler(BaseHTTPRequestHandler):
             lines += [f'vllm:{name}{{engine="{rank}"}} {value}\n' for name, value in shown.items()]
             for state, value in {"awake": not sleeps, "weights_offloaded": sleeps}.items():
                 lines.append(f'vllm:engine_sleep_state{{engine="{rank}",sleep_state="{state}"}} {value:d}\n')
-        return "".join(lines)
+        return "".join(lines) + answers.metrics()
 
     def do_POST(self):
         server, path = self.server, self.path.partition("?")[0]
@@ -144,7 +159,7 @@ class Handler(BaseHTTPRequestHandler):
         if path in ("/sleep", "/pause", "/wake_up", "/resume") and os.environ.get("VLLM_SERVER_DEV_MODE"):
             return self.change_sleep(path)
         kind = "embed" if knob("embeds") else knob("kind", "generate")
-        if path != TASKS.get(kind):
+        if path != TASKS.get(kind) and (kind, path) != ("generate", answers.CHAT):
             # Up to 0.17 at least, this error comes as a success.
             unsupported = {"error": {"message": "The model does not support this API", "code": 400}}
             return self.reply(*((200, unsupported) if knob("old_errors") else (404, NOT_FOUND)))
@@ -152,8 +167,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(int(knob("status", 500)), {"error": "broken"})
         if kind != "generate":
             self.generate(1, 0)
-            return self.reply(200, json.dumps(RESULTS[kind]).replace("0.5", "null" if knob("nan") else "0.5"))
-        return self.complete(json.loads(body))
+            return self.reply(200, json.dumps(result_of(kind, body)).replace("0.5", "null" if knob("nan") else "0.5"))
+        while (found := answers.answer(self.path, json.loads(body), server.adapters)) == answers.HANGS:
+            time.sleep(0.05)
+        return self.reply(*found) if found else self.complete(json.loads(body))
 
     def change_sleep(self, path):
         """Only /sleep and /wake_up move the gauge."""

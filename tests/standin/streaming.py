@@ -18,6 +18,8 @@ import sys
 import time
 from urllib.parse import unquote
 
+import answers
+
 WORD = os.environ.get("FAKE_WORD", "token")
 FIRST, STEP = float(os.environ.get("FAKE_FIRST", 0.02)), float(os.environ.get("FAKE_STEP", 0.02))
 KEY = os.environ.get("VLLM_API_KEY")
@@ -45,11 +47,14 @@ class Connection(asyncio.Protocol):
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         if len(self.buffer) >= (size := end + 4 + int(headers.get("content-length", 0))):
             body, self.buffer = self.buffer[end + 4 : size], self.buffer[size:]
-            path = unquote(start.split()[1].partition("?")[0])
+            self.method, self.target = start.split()[:2]
+            path = unquote(self.target.partition("?")[0])
             self.task = asyncio.create_task(self.answer(path, headers, body))
 
     def reply(self, status, body):
         content = (body if isinstance(body, str) else json.dumps(body)).encode()
+        if self.method == "POST" and status != 401:
+            answers.count_reply(self.target, status)
         head = f"HTTP/1.1 {status} X\r\nContent-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
         self.transport.write(head.encode() + content)
 
@@ -67,7 +72,10 @@ class Connection(asyncio.Protocol):
         elif path == "/health":
             self.reply(503 if facts["is_dead"] else 200, "")
         elif path == "/metrics":
-            self.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in counters.items()))
+            lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in counters.items()]
+            self.reply(200, "".join(lines) + answers.metrics())
+        elif path.endswith("/completions") and (found := answers.answer(self.target, json.loads(body))):
+            self.reply(*found)
         elif path in ("/v1/completions", "/invocations"):
             facts["received"] += 1
             counters["num_requests_running"] += 1
@@ -85,6 +93,7 @@ class Connection(asyncio.Protocol):
             return self.reply(request.get("status", 500), {"error": {"message": "EngineDeadError"}})
         count, is_stream = request.get("max_tokens", 16), request.get("stream")
         if is_stream:
+            answers.count_reply(self.target, 200)
             self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n")
             self.transport.write(b"Transfer-Encoding: chunked\r\n\r\n")
         due, token = time.monotonic() + request.get("first", FIRST), json.dumps({"choices": [{"text": WORD}]})

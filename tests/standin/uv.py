@@ -12,7 +12,7 @@ def install(folder, version):
     (packages,) = Path(folder).glob("lib/*/site-packages")
     shutil.copytree(HERE / "askable", packages, dirs_exist_ok=True)
     shutil.copytree(HERE / "bench/vllm/benchmarks", packages / "vllm/benchmarks")
-    for name in ("engine.py", "core.py", "middleware.py"):
+    for name in ("engine.py", "answers.py", "core.py", "middleware.py"):
         shutil.copy(HERE / name, packages)
     (info := packages / f"vllm-{version}.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")

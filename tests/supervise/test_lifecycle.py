@@ -169,7 +169,7 @@ def test_an_embedding_model_is_ready_with_an_embedding(machine):
 
 
 def test_with_a_router_the_token_has_to_come_through_it(machine):
-    router = f"SERVICE_ROUTER_CMD={ENGINE} serve m --host 127.0.0.1 --port {(port := free_port())}"
+    router = f"SERVICE_ROUTER_CMD={ENGINE} serve tiny --host 127.0.0.1 --port {(port := free_port())}"
     machine.config(
         "a", router, f"LAUNCH_ROUTER_URL=http://127.0.0.1:{port}", "FAKE_STATUS=400", "SERVICE_ROUTER_ENV_FAKE_STATUS="
     )

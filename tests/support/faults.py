@@ -1,5 +1,6 @@
 """Faults for runs on the stand-in, shared by the fault tests and scripts/faults. Each asserts that it has landed."""
 
+import json
 import random
 import signal
 import time
@@ -13,6 +14,7 @@ from launcher.host.processes import Identity
 VICTIMS = ("engine", "core", "proxy", "supervisor")
 STATES = ("starting", "ready", "degraded", "restarting", "stopping")
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
+DISTURBANCES = ("undisturbed", "adopted", "orphaned")
 FILES = ("status", "intent", "hold", "lease")
 DAMAGES = {"emptied": lambda text: "", "{}": lambda text: "{}", "cut short": lambda text: text[: len(text) // 2]}
 _WATCHFUL = (
@@ -233,6 +235,33 @@ def damaged(scene, file, damage, kills_supervisor=False):
     scene.converge({None})
 
 
+def on_probation(scene, kind, disturbance, fatal=0):
+    """A change fails its clients. Whatever befalls its supervisor or the rollback, production comes back."""
+    change = CANDIDATES[kind]
+    _start_production(scene)
+    scene.config(change.name, change.word, "FAKE_CLIENTS=500")
+    scene.launch(*change.arguments)
+    scene.settle()
+    (status,) = scene.live()
+    supervisor = Identity.of(status["supervisor"]["pid"])
+    if disturbance == "adopted":
+        supervisor.signal(signal.SIGKILL)
+        until(lambda: not supervisor.alive)
+        scene.launch("ensure", "a")
+    elif disturbance == "orphaned":  # The failures are on record, and nobody is left to act on them.
+        supervisor.signal(signal.SIGKILL)
+        until(lambda: not supervisor.alive)
+        path = scene.machine.state / "runs" / status["run_id"] / "status.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"traffic": {"requests": 12, "errors": 12}}))
+        scene.launch("ensure", "a", codes=None, fatal=fatal)
+        scene.launch("ensure", "a", codes=None)
+    scene.story.append(f"{change.word} fails its clients, {disturbance}")
+    for _ in range(0 if disturbance == "orphaned" else 10):
+        assert scene.machine.post(url=status["url"], max_tokens=1).status_code == 500
+    until(lambda: status["run_id"] not in (now["run_id"] for now in scene.live()))
+    scene.converge({"prod"})
+
+
 def _killed_at_random(scene, rng):
     """How many side effects a command has varies with timing. One that got to its end is tried with an earlier."""
     kind, fatal = rng.choice(list(OPERATIONS)), rng.randint(1, 14)
@@ -247,7 +276,7 @@ def random_cycle(machine, seed):
     """Returns what happened."""
     rng = random.Random(seed)
     with staged(machine) as scene:
-        match rng.choice(("signals", "killed", "crossed", "damaged")):
+        match rng.choice(("signals", "killed", "crossed", "damaged", "probation")):
             case "signals":
                 faults = {victim: rng.choice(SIGNALS) for victim in rng.sample(VICTIMS, rng.randint(1, 3))}
                 signalled(scene, rng.choice(STATES), faults)
@@ -258,4 +287,6 @@ def random_cycle(machine, seed):
                 crossed(scene, *kinds, kills_first=rng.random() < 0.5, fatal=rng.choice((0, rng.randint(1, 15))))
             case "damaged":
                 damaged(scene, rng.choice(FILES), rng.choice(list(DAMAGES)), kills_supervisor=rng.random() < 0.5)
+            case "probation":
+                on_probation(scene, rng.choice(("replace", "reload")), rng.choice(DISTURBANCES), rng.randint(0, 12))
         return "; ".join(map(str, scene.story))

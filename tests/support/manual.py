@@ -15,7 +15,7 @@ HOME = "/home/you"
 _BLOCK = re.compile(r"^```console\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _STEP = re.compile(r"^\$ (.*<<'?EOF'?\n(?:.*\n)*?EOF|(?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _DIVIDER = "\x1e"
-# These differ each time: run ids, dates, times of day, durations, sizes, pids and counts of restarts at the door.
+# These differ each time: run ids, dates, times of day, durations, sizes and pids.
 _VARYING = re.compile(
     r"\d{8}-\d{6}-[0-9a-f]{7}|\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d(?: [A-Z]+)?|\b(?:\d+m)?[\d.]+ ?m?s\b|[\d.]+ GiB"
     r"|(?<=pid )\d+|(?<=engine )\d+"

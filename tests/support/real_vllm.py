@@ -24,11 +24,22 @@ import os, sys; from huggingface_hub import hf_hub_download, list_repo_files
 names = [name for name in list_repo_files(sys.argv[1]) if name.endswith((".json", ".txt", ".safetensors"))]
 (folder,) = {os.path.dirname(hf_hub_download(sys.argv[1], name)) for name in names if "/" not in name}
 """
-_SPOIL = """
-import shutil; from safetensors.torch import load_file, save_file
-folder = shutil.copytree(folder, sys.argv[2])
+_ALTER = """
+import json, shutil, torch; from safetensors.torch import load_file, save_file
+folder, how = shutil.copytree(folder, sys.argv[2]), sys.argv[3]
 weights = load_file(f"{folder}/model.safetensors")
-weights["model.norm.weight"].fill_(float("nan"))
+if how == "nan":
+    weights["model.norm.weight"].fill_(float("nan"))
+elif how == "no template":
+    config = json.load(open(f"{folder}/tokenizer_config.json"))
+    del config["chat_template"]
+    json.dump(config, open(f"{folder}/tokenizer_config.json", "w"))
+else:
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        groups = weights[name].float().reshape(-1, 32)
+        low, high = groups.aminmax(dim=1, keepdim=True)
+        step = ((high - low) / (2 ** int(how) - 1)).clamp(min=1e-9)
+        weights[name] = (((groups - low) / step).round() * step + low).reshape(weights[name].shape).bfloat16()
 save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
 """
 
@@ -42,9 +53,9 @@ def fetched(model):
     return _folder_from(_FETCH, model)
 
 
-def with_nan_weights(folder):
-    """A copy of the demo's model."""
-    return _folder_from(_FETCH + _SPOIL, MODEL, folder)
+def altered(folder, how):
+    """A copy of the demo's model: "nan", "no template", or rounded to this many bits in groups of 32 weights."""
+    return _folder_from(_FETCH + _ALTER, MODEL, folder, str(how))
 
 
 def metric(machine, name, run):

@@ -8,13 +8,15 @@ import random
 from dataclasses import dataclass, replace
 
 from launcher.operate import changes
-from launcher.operate.next_step import Adopt, Save, Start, Stop, next_step
+from launcher.operate.next_step import Adopt, Save, Start, Stop, TakeBack, next_step
 from launcher.operate.snapshot import ObservedRun, Outcome, Snapshot
-from launcher.state.intent import TO_START, Intent
+from launcher.state.intent import TO_START, Intent, Probation
+from launcher.verify.probation import Tally
 
 NAMES, PORTS, GPUS = "abc", (1, 2), (0, 1, 2, 3)
 LONG_AFTER = 10**9
 MOST_STEPS = 200
+PROBATION = 40  # in events
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Plan:
     replicas: int
     door: bool
     is_good: bool
+    fails_clients: bool
 
 
 class Node:
@@ -33,7 +36,8 @@ class Node:
         self.intents, self.runs, self.commands, self.story = {}, {}, [], []
         self.plan_of, self.holds, self.loaded = {}, {}, set()  # by run: its Plan, and its port and GPU
         self.set_aside, self.sweep, self.held = frozenset(), "", frozenset()
-        self.stopped = set()
+        self.stopped, self.clock = set(), 0
+        self.taken_back = []
         self.good, self.owed = {}, {}  # name: the Plan that serves; name: (its Plan, the name that displaced it)
 
     def new_id(self):
@@ -41,7 +45,9 @@ class Node:
         return str(self.counter)
 
     def snapshot(self):
-        return Snapshot(dict(self.intents), dict(self.runs), frozenset(), self.held, self.set_aside, self.sweep)
+        return Snapshot(
+            dict(self.intents), dict(self.runs), frozenset(), self.held, self.set_aside, self.sweep, self.clock
+        )
 
     def change(self, run_id, **fields):
         self.runs[run_id] = replace(self.runs[run_id], **fields)
@@ -83,6 +89,8 @@ class Node:
                 assert step.run_id not in self.snapshot().owners, "a wanted run is stopped"
                 if self.runs[step.run_id].is_running:
                     self.change(step.run_id, outcome=Outcome.STOPPED)
+            elif isinstance(step, TakeBack):
+                self.take_back(step)
             else:
                 yield from self.take_start(step, snapshot.intents[step.name])
         raise AssertionError("the steps never end")
@@ -96,6 +104,26 @@ class Node:
             yield from self.hand_over(run_id)
         elif snapshot.fallbacks(intent):
             self.write(changes.rolled_back(snapshot, intent, "no room"))
+
+    def take_back(self, step):
+        snapshot = self.settle([step.name])
+        if (intent := snapshot.intents[step.name]).id != step.intent_id or not intent.probation:
+            return
+        failed, plan = changes.reopened(intent), self.plan_of[intent.run_id]
+        assert intent.verb != "rollback", "a rollback is rolled back"
+        assert intent.name not in self.held | self.stopped, "rolled back against a hold or a stop"
+        assert self.clock < intent.probation.until, "rolled back after its probation"
+        returning = [self.plan_of[entry.run_id] for entry in snapshot.fallbacks(failed)]
+        others = [run for run in self.live() if run.id not in intent.runs]
+        ports = self.reserved(snapshot, intent.name) | {("port", self.plan_of[run.id].port) for run in others}
+        has_gpus = len(others) + sum(old.replicas for old in returning) <= len(GPUS)
+        if not has_gpus or any(("port", old.port) in ports for old in returning):
+            self.write(replace(intent, probation=None))
+            return
+        self.write(changes.rolled_back(snapshot, failed, step.why, step.run_id))
+        self.taken_back.append(plan)
+        self.good.pop(intent.name, None)
+        self.owed |= {old.name: (old, intent.name) for old in returning}
 
     def hand_over(self, run_id):
         """A command that is killed here leaves a run without a supervisor. The lock is not let go."""
@@ -157,7 +185,10 @@ class Node:
             plan.name, "", id=self.new_id(), runs=(TO_START,) * plan.replicas, door_port=plan.port * plan.door
         )
         self.note_returns(snapshot)
-        if run_id := self.start(changes.displacing(snapshot, fresh, displaced.values(), is_replace), 0, plan):
+        wanted = changes.displacing(snapshot, fresh, displaced.values(), is_replace)
+        if snapshot.fallbacks(wanted):
+            wanted = replace(wanted, probation=Probation(PROBATION))
+        if run_id := self.start(wanted, 0, plan):
             self.story.append((plan, is_replace))
             self.stopped.discard(plan.name)
             self.note_displacement(snapshot, plan.name, displaced)
@@ -253,7 +284,9 @@ class Node:
             self.loaded.add(run.id)
             return True
         elif run.has_served:
-            return False
+            if not self.plan_of[run.id].fails_clients or run.tally.errors:
+                return False
+            self.change(run.id, tally=Tally(requests=20, errors=20))
         elif self.plan_of[run.id].is_good:
             self.change(run.id, has_served=True)
             self.note_ready(run.name)
@@ -278,6 +311,7 @@ class Node:
     def happen(self):
         rng, live = self.rng, self.live()
         name, dice = rng.choice(NAMES), rng.random()
+        self.clock += 1
         if dice < 0.4 and self.commands:
             self.step_command(rng.choice(self.commands))
         elif dice < 0.72 and live:
@@ -285,7 +319,9 @@ class Node:
         elif dice < 0.86:
             has_door = rng.random() < 0.4
             replicas = rng.randint(1, 2) if has_door else 1
-            plan = Plan(int(self.new_id()), name, rng.choice(PORTS), replicas, has_door, rng.random() < 0.6)
+            plan = Plan(
+                int(self.new_id()), name, rng.choice(PORTS), replicas, has_door, rng.random() < 0.6, rng.random() < 0.3
+            )
             self.commands.append(self.up(plan, is_replace=rng.random() < 0.8))
         elif dice < 0.93:
             verb = rng.choice([self.stop, self.rollback, self.ensure, self.ensure, lambda _: self.run_sweep()])
@@ -336,6 +372,9 @@ class Node:
         for run in self.live():
             assert run.has_served and not run.outcome and run.id in snapshot.owners, f"{run} is left over"
             assert run.name not in self.stopped, "a stop did not stay stopped"
+        for intent in snapshot.in_force:
+            is_failing = any(self.runs[run_id].tally.errors for run_id in intent.runs if run_id)
+            assert not (intent.probation and is_failing), f"{intent.name} fails its clients, and stays on probation"
         for name, plan in self.good.items():
             serving = [run for run in self.live() if self.plan_of[run.id] == plan]
             assert len(serving) == plan.replicas, f"{name} does not serve"

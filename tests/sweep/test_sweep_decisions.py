@@ -124,7 +124,8 @@ def test_for_a_latency_it_is_a_rise_that_counts():
 
 def test_quality_compares_the_whole_text_whatever_its_tokens():
     taken = {"a": Reading(100, 200, "x"), "b": Reading(200, 200, "x"), "c": Reading(200, 203, "x"), "d": Reading()}
-    assert [row.verdict for row in quality.judge(list("abcd"), taken, 0.02)] == [
+    facts = {"arms": list("abcd"), "quality": {arm: asdict(reading) for arm, reading in taken.items()}}
+    assert [row.verdict for row in quality.judge(facts)] == [
         "control",
         "passed",
         "failed",

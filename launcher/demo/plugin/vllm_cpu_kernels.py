@@ -126,6 +126,7 @@ def register() -> None:
     from vllm.model_executor.layers import utils as layer_utils
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.utils import cpu_triton_utils
+    from vllm.v1.sample import sampler
 
     native = torch.ops._C
     native.init_cpu_memory_env = lambda _nodes: None
@@ -142,5 +143,7 @@ def register() -> None:
     ops.cpu_attention_with_kv_cache = attention
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     layer_utils.check_cpu_sgl_kernel = lambda *_: False  # A host with AMX would otherwise ask for a missing kernel.
+    # vLLM would compile this at the first request for log-probabilities, which takes 15 s and a C++ compiler.
+    sampler.batched_count_greater_than = lambda rows, values: (rows >= values).sum(-1)
     # These kernels take any dtype; the cast would truncate temperatures.
     cpu_triton_utils._ensure_int64 = lambda tensor: tensor

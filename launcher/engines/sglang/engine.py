@@ -8,7 +8,7 @@ from launcher.engines import diagnosis
 from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
 from launcher.engines.installation import Installation
-from launcher.engines.interface import USUAL_WEIGHTS, Engine
+from launcher.engines.interface import USUAL_WEIGHTS, Engine, UsageMetrics
 
 _FETCHED_FORMATS = (
     "auto",
@@ -57,6 +57,7 @@ class Sglang(Engine):
     context_flag = "context-length"
     tokenizer_flag = "tokenizer-path"
     adapters_flag = "lora-paths"
+    tool_flags = ("tool-call-parser",)
     parallel_flags = ("tp-size", "pp-size", "dp-size")
     rank_flags = ("nnodes", "node-rank", "dist-init-addr")
     counting_flags = "[tpd]p-size|nnodes|context-length"
@@ -75,6 +76,7 @@ class Sglang(Engine):
         "drafts": "sglang:spec_verify_calls_total",
     }
     histograms = {"sglang:time_to_first_token_seconds": "ttft", "sglang:inter_token_latency_seconds": "gap"}
+    usage = UsageMetrics("sglang:http_responses_total", "status_code", "sglang:prompt_tokens_histogram")
     phases = {
         "Load weight begin": "loading weights",
         "Load weight end": "allocating the KV cache",

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
 from launcher.engines.installation import Installation
-from launcher.engines.interface import USUAL_WEIGHTS, Engine, Guard, Problem, SleepMode
+from launcher.engines.interface import USUAL_WEIGHTS, Engine, Guard, Problem, Series, SleepMode, UsageMetrics
 from launcher.engines.vllm import connectors
 from launcher.engines.vllm.config_check import VllmConfigCheck
 from launcher.engines.vllm.guard.launch_guard import CONTROL_HEADER, DEVELOPMENT
@@ -44,6 +44,7 @@ class Vllm(Engine):
     tokenizer_flag = "tokenizer"
     model_config_flag = "hf-config-path"
     adapters_flag = "lora-modules"
+    tool_flags = ("enable-auto-tool-choice", "tool-call-parser")
     parallel_flags = (*_SPLITS, "data-parallel-size", "prefill-context-parallel-size")
     rank_flags = ("nnodes", "node-rank", "master-addr", "headless")
     worker_flag = "headless"
@@ -89,6 +90,15 @@ class Vllm(Engine):
         "vllm:inter_token_latency_seconds": "gap",
         "vllm:time_per_output_token_seconds": "gap",  # This was its name before 0.10.2.
     }
+    # The statuses come grouped, as 4xx. A request without the key is refused before it is counted.
+    usage = UsageMetrics(
+        responses="http_requests_total",
+        status_label="status",
+        prompts="vllm:request_prompt_tokens",
+        shed="vllm:admission_rejections_total",
+        tool_calls=Series("vllm:tool_call_parser_invocations_total", "outcome", "tool_call"),
+        adapters=Series("vllm:lora_requests_info", "running_lora_adapters"),
+    )
     rank_label = "engine"
     rank_header = "X-data-parallel-rank"
     phases = PHASES

@@ -15,7 +15,7 @@ from launcher.supervise.health.ranks import Queues, RankHealth
 from launcher.supervise.process import lifetime
 from launcher.supervise.process.cores import Activity
 from launcher.supervise.programs.local_child import LocalChild
-from launcher.supervise.start import gates
+from launcher.verify import garbage, results
 
 SAMPLE_EVERY = 300.0
 _TOKENS = ("generated", "prompt_tokens", "steps")
@@ -69,9 +69,16 @@ class EngineHealth:
     def _lacks_counters(self) -> bool:
         return not self.metrics.keys() & set(_TOKENS)
 
+    async def scrape(self) -> metrics.Ranks:
+        ranks, usage = await lifetime.in_thread(self._api.scrape, min(_BRIEFLY, self._policy.health_timeout))
+        if not self._context.is_measured:
+            self._context.meter.see(time.monotonic(), usage)
+            self._context.update(traffic=self._context.meter.traffic)
+        return ranks
+
     async def sample(self) -> Metrics:
         """Return how the counters have changed since the last sample."""
-        now = await lifetime.in_thread(self._api.ranks, min(_BRIEFLY, self._policy.health_timeout))
+        now = await self.scrape()
         self._changes = {label: metrics.change(self._readings.get(label, {}), now[label]) for label in now}
         self._readings = now or self._readings
         is_exempt = self._is_asleep or self._context.is_measured  # A sweep overloads its arms on purpose.
@@ -182,7 +189,9 @@ class EngineHealth:
             return failure
         with suppress(ProbeFailed):
             if is_suspect or wants_sample:
-                rank = replace(rank, garbage=gates.garbage(self._context, timeout, rank.position))
+                known = results.stored(self._context.current)
+                wrong = garbage.in_answer(self._api.sample(timeout, rank.position), known.sample if known else None)
+                rank = replace(rank, garbage=self._context.redact(wrong))
             if is_idle and self._context.drafts.needs_traffic:
                 self._api.complete(_DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS, timeout, exactly=True)
         return rank
@@ -195,6 +204,7 @@ class EngineHealth:
             "serving": not (self._is_asleep or self.last_failure or self._context.cores.is_impaired),
             "asleep": self._is_asleep,
             "garbage": self._garbage,
+            "error_share": self._context.meter.error_share,
             **gauges,
             **self._latency.summary(),
             "acceptance": overall if drafts.acceptance is None else drafts.acceptance,

@@ -20,6 +20,7 @@ from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.group import Group
 from launcher.supervise.start import adapters, readiness
 from launcher.supervise.states import Event
+from launcher.verify import results, wording
 
 _CHECKS_BETWEEN_CENSUSES = 6  # Reading all of /proc is the dearest part of a check.
 _APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)  # These are a program's faults, not the card's, so the probe decides.
@@ -75,10 +76,13 @@ class Watch:
         self._report()
 
     async def _check_now(self) -> None:
-        """Check at once, for a sweep, which has to know whether the cell that has just ended was sound."""
+        """A sweep has to know whether the cell that has just ended was sound, and a change what clients have met."""
         if self._health and self._group.engine and self._context.is_measured:
             self._group.engine.new_lines()
             await self._health.check()
+        elif self._health:
+            await self._health.scrape()
+            self._publish_health()
         for child in self._group.children.values():
             if child.is_running and child not in self._revivals:
                 self._program_troubles[child.name] = child.trouble()
@@ -206,6 +210,9 @@ class Watch:
                 self._context.downtime.tokens_ended(self._served_at if self._health.last_failure else None)
 
     def _report(self) -> None:
+        if self._health:
+            known = results.stored(self._context.current)
+            self._troubles |= {"checks": wording.reason(known) if known else "", "clients": self._context.meter.trouble}
         troubles = (*self._program_troubles.values(), *self._troubles.values(), *self._context.drafts.alarms)
         reason = "; ".join(filter(None, troubles))
         if (serving := (self._context.current.health or {}).get("serving")) != self._was_serving:

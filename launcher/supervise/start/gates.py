@@ -2,23 +2,20 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 
-from launcher import storage
 from launcher.engines import probes
 from launcher.engines.client import EngineClient, ProbeFailed
-from launcher.errors import LaunchError
 from launcher.plan import guard
 from launcher.plan.model import Policy
 from launcher.state.status import Cause
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Failure
+from launcher.verify import garbage
 
 WARMUP_TOKENS = 16
 _OPEN = "the engine answers without its API key"
 _OPEN_ADVICE = "The key or the guard did not reach it. A wrapper has to pass on its arguments and variables."
-_GARBAGE_ADVICE = "Look at the weights, the quantisation and the KV cache's type. `launch diff` shows what has changed."
 
 
 class LogGates:
@@ -39,8 +36,12 @@ async def warm_up(api: "EngineClient", policy: Policy, enter: Callable[[str], ob
     def request(prompt: str) -> None:
         if api.embeds:
             api.probe(policy.start_timeout)
-        elif (tokens := api.complete(prompt, WARMUP_TOKENS, policy.start_timeout, exactly=True)[1]) != WARMUP_TOKENS:
-            raise ProbeFailed(f"{tokens} of {WARMUP_TOKENS} tokens came back")
+            return
+        answer = api.complete(prompt, WARMUP_TOKENS, policy.start_timeout, exactly=True)
+        if wrong := garbage.in_answer(answer):
+            raise ProbeFailed(wrong)
+        if answer.tokens != WARMUP_TOKENS:
+            raise ProbeFailed(f"{answer.tokens} of {WARMUP_TOKENS} tokens came back")
 
     rounds = [
         (f"warm-up at concurrency {width}", [f"Warm-up {number}: count on." for number in range(width)])
@@ -70,26 +71,9 @@ def warnings(context: Context) -> dict[str, str]:
     return found
 
 
-def require_sound(context: Context) -> None:
-    """An engine that is open to anybody, or answers garbage twice in a row, must not take a sound one's place."""
+def require_guarded(context: Context) -> None:
+    """An engine that is open to anybody must not take a guarded one's place."""
     plan, timeout = context.plan, context.policy.health_timeout
     is_known_to_be_open = bool(guard.warning(plan))  # `status` says so, and a crash must not end such a run.
     if plan.api_key(context.secret_values) and not is_known_to_be_open and context.api.is_open(timeout):
         raise Failure(_OPEN, cause=Cause.GATE, advice=_OPEN_ADVICE)
-    with suppress(ProbeFailed):
-        if garbage(context, timeout) and (found := garbage(context, timeout)):
-            raise Failure(found, cause=Cause.GATE, advice=_GARBAGE_ADVICE)
-
-
-def garbage(context: Context, timeout: float, rank: int | None = None) -> str:
-    """Ask for a sample, and block. The first sound one is kept for later runs."""
-    sample = context.api.sample(timeout, rank)
-    known_as = storage.digest([context.plan.identity(), context.current.model_revision])
-    path, earlier = storage.state_dir() / "answers" / f"{known_as[:32]}.json", None
-    with suppress(OSError, LaunchError, TypeError):
-        earlier = storage.load(probes.Answer, path)
-    found = probes.garbage(sample, earlier)
-    if sample.is_varied and not (earlier or found):
-        with suppress(OSError):
-            storage.write_json(path, sample, durable=False)
-    return context.redact(found)

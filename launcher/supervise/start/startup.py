@@ -17,7 +17,7 @@ from launcher.supervise.process import lifetime
 from launcher.supervise.process.logs import Log
 from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.group import Group
-from launcher.supervise.start import adapters, gates, readiness, resources
+from launcher.supervise.start import adapters, gates, readiness, resources, verification
 from launcher.supervise.start.progress import Progress
 
 _LOG_POLL = 0.05
@@ -138,8 +138,11 @@ class Startup:
         context.update(model_revision=await lifetime.in_thread(weights.revision, plan, context.environ))
         for kind, text in (await lifetime.in_thread(gates.warnings, context)).items():
             context.warn(kind, text)
-        await lifetime.in_thread(gates.require_sound, context)
+        await lifetime.in_thread(gates.require_guarded, context)
+        await verification.before_traffic(context, self._progress.enter)
         await adapters.check_after_start(context)
+        usage = (await lifetime.in_thread(context.api.scrape, context.policy.health_timeout))[1]
+        context.meter.begin(time.monotonic(), usage)
 
     async def _start(self, child: Child) -> None:
         for name in child.program.after:
@@ -157,6 +160,7 @@ class Startup:
                 await until_ready(self._context, child, self._unread[child.name])
             if not child.is_running:
                 await asyncio.Future()  # Its exit is on the way, with the reason.
+            self._read_logs()  # The phases are taken only from a program that is starting.
             child.set_state("ready")
         if child.name == ENGINE and not self._context.plan.door:  # A door holds requests until the start is over.
             self._context.downtime.stop()

@@ -13,11 +13,12 @@ from launcher.storage import Json
 from launcher.sweep import store
 from launcher.sweep.judge import quality, statistics
 from launcher.sweep.judge.method import Method
-from launcher.sweep.judge.quality import GREEDY_PROMPTS, Quality
+from launcher.sweep.judge.quality import Quality
 from launcher.sweep.judge.statistics import Comparison, point_fields, point_of
 from launcher.sweep.report.drift import Drift, drift_of
 from launcher.sweep.spec import dataset_in
 from launcher.sweep.store import Sweep
+from launcher.verify.probabilities import PROMPTS
 
 NIGHTS_KEPT_IN_VIEW = 30
 _LENGTH_TOLERANCE = 0.1  # Random prompts come out a few tokens longer or shorter than asked.
@@ -45,7 +46,7 @@ class Report:
         explored = _explored(metric, facts, cells) if metric and metric != facts["metric"] else ""
         method = replace(Method.of(facts), metric=explored or facts["metric"])
         margin, readings = quality.margin_of(facts), quality.readings(facts)
-        qualities = tuple(quality.judge(facts["arms"], readings, margin))
+        qualities = tuple(quality.judge(facts))
         failed = {row.arm for row in qualities if row.verdict == "failed"}
         rows = [_without_a_win(row) if row.arm in failed else row for row in method.compare(cells)]
         report = cls(facts, cells, rows, quality=qualities, explored=explored, setups=store.read(sweep))
@@ -101,7 +102,7 @@ class Report:
         return [
             {"arm": arm, "prompt": prompt, "control": expected, "output": text}
             for arm, texts in outputs.items()
-            for prompt, expected, text in zip(GREEDY_PROMPTS, outputs.get(control, ()), texts, strict=False)
+            for prompt, expected, text in zip(PROMPTS, outputs.get(control, ()), texts, strict=False)
             if text != expected
         ]
 

@@ -3,7 +3,7 @@
 from statistics import median_low
 
 from launcher.storage import Json
-from launcher.sweep.judge.quality import margin_of
+from launcher.sweep.judge.quality import lost_checks, margin_of
 from launcher.sweep.judge.statistics import Comparison
 from launcher.sweep.report.model import Report, measured_input
 
@@ -65,7 +65,8 @@ def _about(report: Report, row: Comparison) -> str:
     quality = next((entry for entry in report.quality if entry.arm == row.arm), None)
     if row.fails_quality and quality:
         speed = "" if row.change is None else f", whatever its {metric} ({row.change:+z.1%})"
-        return f"{row.arm} fails the quality check and cannot win{speed}: its perplexity is {quality.change:+z.1%}."
+        why = quality.reason or f"its perplexity is {quality.change:+z.1%}"
+        return f"{row.arm} fails the quality check and cannot win{speed}: {why}."
     if row.change is None:
         return f"{row.arm} has no valid round to compare with {control}."
     if profile := report.sweep.get("without", {}).get(row.arm):
@@ -87,6 +88,8 @@ def profile_verdict(report: Report, row: Comparison) -> str:
 
 def profile_harm(report: Report, arm: str) -> str:
     """The control is the one that has the profile, so here it is the control that can fail the quality check."""
+    if lost := lost_checks(report.sweep, report.control, arm):
+        return f"with it, {lost}"
     rise = next((inverse(row.change) for row in report.quality if row.arm == arm and row.change), 0)
     return f"it raises perplexity by {rise:.1%}" if rise > margin_of(report.sweep) else ""
 

@@ -12,11 +12,10 @@ from launcher.host import gpus
 from launcher.state.runs import SERVING, Run
 from launcher.storage import Json
 from launcher.supervise import control
-from launcher.sweep.judge.quality import GREEDY_PROMPTS
 from launcher.sweep.run.bench import Bench, BenchFailed, TimedOut
 from launcher.sweep.spec import Cell, Spec
 
-_GREEDY_TOKENS, _WARM_UP_TOKENS = 16, 8
+_WARM_UP_TOKENS = 8
 _GAUGES_SETTLE = 2.0
 
 
@@ -26,10 +25,6 @@ class BenchFault(str):
 
 class Overload(BenchFault):
     """Requests failed or never ended. To a search for capacity, that is an answer."""
-
-
-def greedy_outputs(api: EngineClient, timeout: float) -> list[str]:
-    return [api.complete(prompt, _GREEDY_TOKENS, timeout)[0] for prompt in GREEDY_PROMPTS]
 
 
 def warm_up(api: EngineClient, spec: Spec, timeout: float) -> None:

@@ -20,7 +20,7 @@ from launcher.state import holds, intent, runs
 from launcher.state.intent import Intent
 from launcher.state.runs import Run
 from launcher.state.status import State, Status
-from launcher.sweep.run import measure
+from launcher.verify import probabilities
 
 _GREEDY_TIMEOUT = 30
 
@@ -78,7 +78,12 @@ class ProductionPause:
             for returning in snapshot.fallbacks(wanted) or [wanted]:
                 Request.again(returning.run, "restore", *self._reconciler.credentials_of(returning), returning.plan)
         for arm in self._arms:
-            ready = start.preflight_check(arm, self._say, self._deep) if running else start.with_models(arm, self._say)
+            label = " ".join((arm.plan.source.name, *arm.plan.source.sets))
+            ready = (
+                start.preflight_check(arm, self._say, self._deep, label)
+                if running
+                else start.with_models(arm, self._say)
+            )
             self._pinned.append((arm, ready))
 
     def drain(self) -> None:
@@ -157,7 +162,7 @@ class ProductionPause:
             secrets = recovery.secret_values(wanted.run.plan, self._reconciler.credentials_of(wanted)[0])
             engine = wanted.run.read_status().process(ENGINE)
             port = wanted.run.placement.of_slot(engine.slot if engine else 0).port
-            return measure.greedy_outputs(wanted.run.plan.api(port, secrets), _GREEDY_TIMEOUT)
+            return probabilities.greedy_outputs(wanted.run.plan.api(port, secrets), _GREEDY_TIMEOUT)
         return None
 
 

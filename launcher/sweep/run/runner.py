@@ -5,15 +5,17 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 from launcher import units
+from launcher.config import secrets
 from launcher.engines.client import EngineClient, ProbeFailed
 from launcher.errors import Busy, Interrupted, LaunchError, Say
 from launcher.state import runs
 from launcher.state.runs import Run
 from launcher.storage import Json
 from launcher.sweep import store
-from launcher.sweep.judge import objective, quality
+from launcher.sweep.judge import objective
 from launcher.sweep.lineup import Arm
 from launcher.sweep.run import measure, schedule
 from launcher.sweep.run.arms import Arms, identity, resumed
@@ -21,6 +23,8 @@ from launcher.sweep.run.bench import Bench
 from launcher.sweep.run.production import ProductionPause
 from launcher.sweep.spec import Cell, Spec, describe
 from launcher.sweep.store import Sweep
+from launcher.verify import examination, probabilities
+from launcher.verify.results import Results
 
 _FRUITLESS_STARTS = 2  # After this many in a row an arm is skipped, or the whole sweep if nothing has been valid.
 _FRUITLESS_CELLS = 3  # After this many at the head of a start, the rest of the start is skipped.
@@ -153,12 +157,17 @@ class Runner:
         store.keep(self._sweep, label, run)
         facts = self._sweep.read()
         if label not in facts["outputs"]:
-            self._sweep.update(outputs=facts["outputs"] | {label: measure.greedy_outputs(api, self._timeout())})
+            self._sweep.update(outputs=facts["outputs"] | {label: probabilities.greedy_outputs(api, self._timeout())})
         if self._spec.quality_margin is not None and label not in (readings := facts.get("quality", {})):
-            self._progress(f"{label}: measuring perplexity")
-            reading = quality.read(run, self._arms.requests[label].secrets, self._timeout())
+            self._progress(f"{label}: checking its answers")
+            hidden = partial(secrets.redact, values=secrets.parts(self._arms.requests[label].secrets))
+            # The control may come later, so every failure is tried twice.
+            checked = examination.examine(
+                api, run.plan, bool(measure.cards_of(run)), Results(), None, hidden, repeats_all=True
+            )
+            reading = probabilities.read_passages(api, self._timeout(), hidden)
             self._check_deadline()
-            self._sweep.update(quality=readings | {label: reading})
+            self._sweep.update(quality=readings | {label: reading}, checks=facts.get("checks", {}) | {label: checked})
 
     def _timeout(self) -> float:
         self._check_deadline()

@@ -1,0 +1,100 @@
+"""What clients at an address have had last, and what a change there is therefore held to."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from launcher.errors import LaunchError, Say
+from launcher.lifecycle.request import Request
+from launcher.operate import verification
+from launcher.operate.snapshot import Snapshot
+from launcher.plan import pins, weights
+from launcher.plan.model import Plan
+from launcher.state.intent import Intent, Probation
+from launcher.state.runs import Run
+from launcher.state.status import Status, Traffic
+from launcher.supervise import control
+from launcher.verify import comparison, probation, results, terms
+from launcher.verify.results import Results, Subject
+from launcher.verify.terms import Mode, Terms
+
+_REPEATS = ("restart", "rollback")  # These are held to the run that they repeat.
+
+
+class Predecessor(NamedTuple):
+    intent: Intent | None = None  # A first start has none. It need not be running.
+    baseline: Results | None = None
+    serving: tuple[Status, ...] = ()
+    is_verified: bool = True
+
+    @classmethod
+    def find(cls, snapshot: Snapshot, wanted: Intent, plan: Plan, is_verified: bool) -> "Predecessor":
+        stored = sorted(snapshot.intents.values(), key=lambda other: (other.wanted, other.run_id), reverse=True)
+        for other in (*snapshot.fallbacks(wanted), *stored):
+            with suppress(LaunchError, OSError):
+                if _is_same_address(other.plan, plan):
+                    statuses = (_fresh_status(Run(run_id)) for run_id in snapshot.still_running(other.runs) if run_id)
+                    serving = tuple(status for status in statuses if status.ready_at)
+                    return cls(other, terms.baseline_from(other.run), serving, is_verified)
+        return cls(is_verified=is_verified)
+
+    def compare(self, request: Request, say: Say) -> None:
+        """Raise ConfigError where the new Plan would certainly fail clients."""
+        if not (self.intent and self.baseline and self.is_verified) or request.facts["verb"] in _REPEATS:
+            return
+        findings = comparison.compare(self.intent.plan, request.plan, self._traffic, self.baseline, request.where)
+        findings.raise_errors()
+        for finding in findings if self.serving else ():
+            say(str(finding))
+
+    @property
+    def _traffic(self) -> Traffic:
+        replicas = [status.traffic for status in self.serving if status.traffic]
+        return Traffic(
+            requests=sum(one.requests for one in replicas),
+            errors=sum(one.errors for one in replicas),
+            longest_prompt=max((one.longest_prompt for one in replicas), default=0),
+            has_tool_calls=any(one.has_tool_calls for one in replicas),
+            adapters=tuple(name for one in replicas for name in one.adapters),
+        )
+
+    def terms_for(self, request: Request, say: Say) -> Terms:
+        """If it has no results, they are taken now, while it still serves."""
+        is_repeat = request.facts["verb"] in _REPEATS
+        found: Terms = request.facts.get("terms", Terms()) if is_repeat else Terms(Mode.REFUSE, self.baseline)
+        if not self.is_verified:
+            return replace(found, mode=Mode.SKIP)
+        serving = next((status for status in self.serving if status.is_serving), None)
+        lacks_results = found.baseline and not found.baseline.checks and found.baseline.subject != _subject(request)
+        if serving and lacks_results and found.mode is not Mode.AFTERWARDS:
+            return replace(found, baseline=verification.take_results(Run(serving.run_id), say) or found.baseline)
+        return found
+
+    def probation_for(self, wanted: Intent, plan: Plan) -> Probation | None:
+        """Only a change that a rollback would undo has one."""
+        old = self.intent
+        if (
+            not (old and old in wanted.fallback and self.is_verified and plan.policy.probation)
+            or wanted.verb in _REPEATS
+        ):
+            return None
+        if results.plan_digest(old.plan) == results.plan_digest(plan) and not pins.changes(old.plan, plan):
+            return None
+        return Probation(plan.policy.probation, probation.usual_share(self.serving))
+
+
+def _is_same_address(old: Plan, new: Plan) -> bool:
+    """A name that moves to another port takes its clients along."""
+    machines = {"" if plan.door else plan.ranks[0].node for plan in (old, new)}
+    return old.name == new.name or (old.port == new.port != 0 and len(machines) == 1)
+
+
+def _fresh_status(run: Run) -> Status:
+    """The stored one may lack clients' latest requests."""
+    answer = control.ask(run, "check")
+    return Status.from_json(answer) if answer else run.read_status()
+
+
+def _subject(request: Request) -> Subject:
+    revision = weights.revision(request.plan, request.environ) or ""
+    return Subject(results.plan_digest(request.plan), revision, request.facts["engine"]["fingerprint"])

@@ -1,0 +1,1 @@
+"""Whether an engine does for clients what its predecessor did."""
