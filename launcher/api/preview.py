@@ -11,6 +11,8 @@ from launcher.host import ports
 from launcher.host.gpus import Gpu
 from launcher.lifecycle.request import Request
 from launcher.operate import displacement, preparation, sources
+from launcher.operate.observe import observe
+from launcher.operate.predecessor import Predecessor
 from launcher.plan import machine, replicas
 from launcher.plan.compose import Composition, compose
 from launcher.plan.invocation import invocation
@@ -81,7 +83,7 @@ class DryRun:
     would_fail: bool
 
 
-def dry_run(source: Source, name: str, displace: bool, say: Say) -> DryRun:
+def dry_run(source: Source, name: str, displace: bool, verify: bool, say: Say) -> DryRun:
     """Run every check of a start, and take nothing."""
     composition = compose(source, name)
     plan = composition.plan
@@ -89,8 +91,9 @@ def dry_run(source: Source, name: str, displace: bool, say: Say) -> DryRun:
     composition.findings.raise_errors()
     problems = machine.check(plan, composition.settings.where)
     placement = None if problems.failed else displacement.try_placement(plan, problems, displace)
-    notes = list(map(str, (*composition.findings, *problems)))
-    if displace and not problems.failed:
-        request = Request.of(composition, "up")
-        notes += [line for run in displacement.in_the_way(plan) for line in preparation.describe([run], request)]
-    return DryRun(describe(composition, placement), notes, problems.failed)
+    notes, changes = list(map(str, composition.findings)), []
+    if not problems.failed:
+        request, going = Request.of(composition, "up"), displacement.in_the_way(plan) if displace else []
+        problems += Predecessor.find(observe(), [], plan, verify).compare(request)
+        changes = [line for run in going for line in preparation.describe([run], request)]
+    return DryRun(describe(composition, placement), [*notes, *map(str, problems), *changes], problems.failed)

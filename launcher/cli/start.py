@@ -54,7 +54,9 @@ def up(
     if dry_run:
         from launcher.api import preview
 
-        trial = preview.dry_run(api.source_of(name, sets, gpus, site, root, alias, replicas), alias, replace, say)
+        trial = preview.dry_run(
+            api.source_of(name, sets, gpus, site, root, alias, replicas), alias, replace, not no_verify, say
+        )
         print_result(trial.description, as_commands(trial.description), as_json)
         say(*trial.notes)
         raise typer.Exit(ConfigError.code if trial.would_fail else 0)

@@ -5,7 +5,6 @@ import time
 from launcher.errors import Say, did_you_mean
 from launcher.operate import doors, overview
 from launcher.operate.observe import observe
-from launcher.operate.reconcile import Reconciler
 from launcher.state import holds, intent, runs
 from launcher.state.holds import Hold
 
@@ -16,7 +15,8 @@ def hold(name: str, reason: str, seconds: float | None, say: Say) -> Hold:
         say(f"warning: {name} has never run here.{did_you_mean(name, known)}")
     with intent.lock():
         (taken := Hold(name, reason, None if seconds is None else time.time() + seconds)).take()
-        Reconciler().settle(intent.names())  # This ends a probation, whose rollback would come by itself.
+        for each in [name] if name else intent.names():
+            intent.end_probation(each)
     doors.tell_of_holds(observe())
     return taken
 

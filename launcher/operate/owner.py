@@ -7,7 +7,7 @@ from launcher.errors import LaunchError, NotRunning
 from launcher.host import owners
 from launcher.lifecycle import waiting
 from launcher.lifecycle.request import Request
-from launcher.operate import changes, completion, displacement, stop, up
+from launcher.operate import changes, completion, displacement, stop, up, verification
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Outcome, Snapshot
@@ -38,7 +38,7 @@ class Owner:
                     completion.complete(self._reconciler, operation.intent)
                     return operation
                 intent_id = operation.intent.id
-                self._wait_for_start(operation.intent)
+                self._wait_for_start(*operation)
                 is_up = True
                 self._follow()
             except KeyboardInterrupt:
@@ -50,12 +50,14 @@ class Owner:
                     raise
         return operation
 
-    def _wait_for_start(self, wanted: Intent) -> None:
+    def _wait_for_start(self, wanted: Intent, is_new: bool) -> None:
         """Raises if it fails. A stop, or a change that somebody makes meanwhile, is no failure."""
         first = waiting.wait(wanted.run, lambda status: status.is_serving, self._reconciler.progress)
         try:
             if first.state is not State.STOPPED:
                 completion.complete(self._reconciler, wanted)
+                if is_new:
+                    verification.tell(wanted.run, self._reconciler.say)
         except LaunchError:
             current = intent.of(wanted.name)
             is_still_wanted = current and current.wanted and current.id == wanted.id

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from launcher.errors import LaunchError, Say
+from launcher.errors import Findings, LaunchError, Say
 from launcher.lifecycle.request import Request
 from launcher.operate import verification
 from launcher.operate.snapshot import Snapshot
@@ -28,9 +28,9 @@ class Predecessor(NamedTuple):
     is_verified: bool = True
 
     @classmethod
-    def find(cls, snapshot: Snapshot, wanted: Intent, plan: Plan, is_verified: bool) -> "Predecessor":
+    def find(cls, snapshot: Snapshot, fallbacks: list[Intent], plan: Plan, is_verified: bool) -> "Predecessor":
         stored = sorted(snapshot.intents.values(), key=lambda other: (other.wanted, other.run_id), reverse=True)
-        for other in (*snapshot.fallbacks(wanted), *stored):
+        for other in (*fallbacks, *stored):
             with suppress(LaunchError, OSError):
                 if _is_same_address(other.plan, plan):
                     statuses = (_fresh_status(Run(run_id)) for run_id in snapshot.still_running(other.runs) if run_id)
@@ -38,14 +38,12 @@ class Predecessor(NamedTuple):
                     return cls(other, terms.baseline_from(other.run), serving, is_verified)
         return cls(is_verified=is_verified)
 
-    def compare(self, request: Request, say: Say) -> None:
-        """Raise ConfigError where the new Plan would certainly fail clients."""
+    def compare(self, request: Request) -> Findings:
+        """An error means that the new Plan would certainly fail clients. One that has stopped has none to warn of."""
         if not (self.intent and self.baseline and self.is_verified) or request.facts["verb"] in _REPEATS:
-            return
+            return Findings()
         findings = comparison.compare(self.intent.plan, request.plan, self._traffic, self.baseline, request.where)
-        findings.raise_errors()
-        for finding in findings if self.serving else ():
-            say(str(finding))
+        return findings if self.serving or findings.failed else Findings()
 
     @property
     def _traffic(self) -> Traffic:
@@ -64,11 +62,12 @@ class Predecessor(NamedTuple):
         found: Terms = request.facts.get("terms", Terms()) if is_repeat else Terms(Mode.REFUSE, self.baseline)
         if not self.is_verified:
             return replace(found, mode=Mode.SKIP)
-        serving = next((status for status in self.serving if status.is_serving), None)
-        lacks_results = found.baseline and not found.baseline.checks and found.baseline.subject != _subject(request)
-        if serving and lacks_results and found.mode is not Mode.AFTERWARDS:
-            return replace(found, baseline=verification.take_results(Run(serving.run_id), say) or found.baseline)
-        return found
+        baseline = found.baseline
+        if not (self.serving and baseline) or found.mode is Mode.AFTERWARDS:
+            return found
+        if baseline.sets_a_standard or baseline.subject == _subject(request):
+            return found
+        return replace(found, baseline=verification.take_results(self.serving[0], say) or baseline)
 
     def probation_for(self, wanted: Intent, plan: Plan) -> Probation | None:
         """Only a change that a rollback would undo has one."""

@@ -1,7 +1,6 @@
 """Restarting a name with the Plan that it runs, or with the files as they are today."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from launcher.config import names
@@ -30,7 +29,7 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     if snapshot.run(run.id).is_running and not run.plan.door:
         in_place = [run]
     if in_place:
-        _end_probation(name)
+        intent.end_probation(name)
     # The next one goes down only when this one is back.
     if in_place and all(
         _restart_in_place(reconciler, one, now, wait or one != in_place[-1], verify) for one in in_place
@@ -49,12 +48,6 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
         verification.tell(operation.intent.run, reconciler.say)
 
 
-def _end_probation(name: str) -> None:
-    with intent.lock():
-        if (stored := intent.of(name)) and stored.probation and not stored.fallback:
-            replace(stored, probation=None).write()
-
-
 def _has_sleeper(run: Run) -> bool:
     standby = overview.live_status_of(run).standby
     return standby is not None and (standby.kind, standby.state) == (ASLEEP, "ready")
@@ -69,8 +62,8 @@ def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool, v
         secrets = adoption.still_in_use(run, needs_secrets=False)[0]
         start.with_models(Request(run.plan, secrets, {}, {}), reconciler.say)
     status = waiting.wait(run, lambda status: True)
-    if verify and status.is_serving and not results.of_run(run, status).checks and engine_drift(run):
-        verification.take_results(run, reconciler.say)
+    if verify and not results.of_run(run, status).sets_a_standard and engine_drift(run):
+        verification.take_results(status, reconciler.say)
     if (is_told := bool(adoption.tell(run, "restart", now, no_verify=not verify))) and wait:
         _until_restarted(reconciler, run, status.restarts)
         verification.tell(run, reconciler.say)

@@ -93,8 +93,10 @@ def _attempt(reconciler: Reconciler, request: Request, options: Options, intent_
     wanted = changes.displacing(snapshot, fresh, displaced, options.displace)
     if own and is_resized:  # The new replicas serve what the others do.
         request = replace(request, plan=pins.with_pins(plan, pins.by_node(own.plan)))
-    predecessor = Predecessor.find(snapshot, wanted, plan, options.verify)
-    predecessor.compare(request, reconciler.say)
+    predecessor = Predecessor.find(snapshot, snapshot.fallbacks(wanted), plan, options.verify)
+    (lost := predecessor.compare(request)).raise_errors()
+    for finding in lost:
+        reconciler.say(str(finding))
     request = preparation.prepare(reconciler, request, snapshot.with_intent(wanted), wanted, displaced, options.deep)
     request = request.with_facts(terms=predecessor.terms_for(request, reconciler.say))
     wanted = replace(wanted, probation=predecessor.probation_for(wanted, request.plan))

@@ -13,6 +13,7 @@ from launcher.operate import overview
 from launcher.plan.model import ENGINE, OwnCheck
 from launcher.state import intent
 from launcher.state.runs import Run
+from launcher.state.status import Status
 from launcher.supervise import control
 from launcher.verify import examination, results, wording
 from launcher.verify.outcome import Verified
@@ -21,7 +22,11 @@ from launcher.verify.results import Results, Verdict
 _PATIENCE = 20  # In health time-outs. The checks give up on an engine that hangs long before that.
 
 
-def take_results(run: Run, say: Say) -> Results | None:
+def take_results(status: Status, say: Say) -> Results | None:
+    """An engine that is frozen or asleep is not asked, since a mitigation must not wait for it."""
+    if not status.is_serving or (status.health or {}).get("serving") is False:
+        return None
+    run = Run(status.run_id)
     say(f"Checking the answers of run {run.id}, to compare the new engine with.")
     try:
         return _examine_live(run, run.plan.checks)

@@ -129,6 +129,13 @@ def of(name: str) -> Intent | None:
     return None
 
 
+def end_probation(name: str) -> None:
+    """One that has yet to begin is part of a change under way, and stays."""
+    with lock():
+        if (stored := of(name)) and stored.probation and not stored.fallback:
+            replace(stored, probation=None).write()
+
+
 def forget(name: str) -> None:
     _path(name).unlink(missing_ok=True)
 

@@ -123,32 +123,31 @@ def _tools(tokens: int) -> Iterator[Check]:
     )
 
     def is_call(reply: Reply) -> bool:
-        return reply.tool.startswith("get_weather") and '"city"' in reply.arguments
+        return reply.tool == "get_weather" and (reply.is_cut or '"city"' in reply.arguments)
 
     yield Check(TOOLS, (Question(CHAT, ask(tokens=1), lambda reply: True),))
     yield Check("a streamed tool call", (Question(CHAT, ask(tokens=tokens, stream=True), is_call, may_run_out=True),))
 
 
-def _recall(length: int, room: int) -> Iterator[Check]:
+def _recall(length: int) -> Iterator[Check]:
+    """As a plain completion this takes two tokens, also for a model that would reason first in a chat."""
+    facts = {"tiger": "The secret password is", "Oscar": "The name of the dog is"}
     lines = ["The train leaves the station, and it arrives on time."] * (length // _TOKENS_A_LINE)
-    lines.insert(len(lines) // 4, "The password is walrus.")
-    lines.insert(len(lines) // 2, "The dog's name is Rex.")
-    text = "\n".join(lines)
-    facts = {"walrus": "What is the password?", "Rex": "What is the dog's name?"}
-    questions = tuple(_asking(word, room, f"{text}\n\n{ask} Answer in one word.") for word, ask in facts.items())
+    for place, (word, opening) in enumerate(facts.items(), 1):
+        lines.insert(place * len(lines) // 4, f"{opening} {word}.")
+    questions = tuple(_completing(word, "\n".join([*lines, opening])) for word, opening in facts.items())
     yield Check(f"recall from {length:,} tokens", questions)
     yield Check(f"recall from {length:,} cached tokens", questions, is_repeat=True)
 
 
 def of_text_model(context: int | None, has_tools: bool, has_gpu: bool) -> Iterator[Check]:
     """A CPU is spared long prompts and long answers, which would take it minutes."""
-    room = 24 if has_gpu else 10
-    yield from (_conversation(room), _stream(), _known_answers(), _whole_prompt(), _json_to_a_schema())
+    yield from (_conversation(48 if has_gpu else 10), _stream(), _known_answers(), _whole_prompt(), _json_to_a_schema())
     for length in _RECALL_LENGTHS if has_gpu else _RECALL_LENGTHS[:1]:
         if 1.3 * length <= (context or _LEAST_USUAL_CONTEXT):
-            yield from _recall(length, room)
+            yield from _recall(length)
     if has_tools:
-        yield from _tools(112 if has_gpu else 16)
+        yield from _tools(112 if has_gpu else 12)
 
 
 _NEIGHBOURS = (

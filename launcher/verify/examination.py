@@ -1,5 +1,6 @@
 """Running all the checks on an engine, and holding them against a predecessor's results. This blocks."""
 
+import json
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -31,8 +32,8 @@ def examine(
     """Fill in `blank`, which says what is examined. Only a failure that would count is tried a second time."""
     began, timeout, before = time.monotonic(), plan.policy.health_timeout, baseline or Results()
     found = with_sample(api, timeout, blank, baseline, redact)
-    if found.losses:
-        return replace(found, compared_with=before.run_id)
+    if found.checks[0].verdict is not Verdict.PASSED:  # It gives garbage or no answer, and would to the others too.
+        return replace(found, seconds=round(time.monotonic() - began, 2))
     grader, is_text = Grader(api, timeout, redact), api.kind is probes.TEXT
     wanted = [*_built_in(api, plan, has_gpu, before), *map(checks.of_user, plan.checks if own is None else own)]
 
@@ -78,7 +79,9 @@ def with_sample(
         sample, wrong = garbage.look_twice(api, timeout, earlier)
     except ProbeFailed as failure:
         return replace(blank, checks=(Result(garbage.NAME, Verdict.UNJUDGED, answer=redact(str(failure))),))
-    result = Result(garbage.NAME, Verdict.PASSED, api.sample_request, redact(wrong or repr(sample.text)))
+    result = Result(
+        garbage.NAME, Verdict.PASSED, api.sample_request, redact(wrong or json.dumps(sample.text, ensure_ascii=False))
+    )
     if wrong:
         good = baseline and baseline.good_answer(garbage.NAME)
         return replace(blank, checks=(replace(result, verdict=Verdict.FAILED, before=good or "", is_fatal=True),))

@@ -45,7 +45,7 @@ class Reply:
             self.finish = choice.get("finish_reason") or self.finish
             self.ids += choice.get("token_ids") or ()
             for call in message.get("tool_calls") or ():
-                self.tool += call["function"].get("name") or ""
+                self.tool = self.tool or call["function"].get("name") or ""
                 self.arguments += call["function"].get("arguments") or ""
 
     @property
@@ -65,6 +65,6 @@ class Reply:
 
     def in_words(self) -> str:
         if self.is_error:
-            found = re.search(r'"message": ?"((?:[^"\\]|\\.)*)', self.raw)
+            found = re.search(r'"message": ?"((?:[^"\\]|\\.)+)', self.raw)
             return f"error {self.status}: {' '.join((found[1] if found else self.raw).split())}"
         return json.dumps(self.said or self.reasoning, ensure_ascii=False)

@@ -73,6 +73,11 @@ class Results:
     def losses(self) -> list[Result]:
         return [result for result in self.checks if result.is_loss]
 
+    @property
+    def sets_a_standard(self) -> bool:
+        """The first check is the one for garbage, which needs no predecessor."""
+        return any(result.good_answer is not None for result in self.checks[1:])
+
     def check(self, name: str) -> Result | None:
         return next((result for result in self.checks if result.name == name), None)
 

@@ -79,6 +79,14 @@ def test_a_run_of_the_release_is_adopted_rolled_back_and_stopped(machine, upgrad
     machine.assert_clean()
 
 
+def test_a_run_of_the_release_is_checked_while_it_serves_and_a_loss_against_it_is_refused(machine, upgrade):
+    machine.launch("a")
+    upgrade()
+    said = machine.launch("a", "--replace", "--no-deep", "--set", "FAKE_TEMPLATE=drops", code=1).stderr
+    assert "Checking the answers of run" in said and "which its predecessor passed" in said
+    assert machine.word() == "first"
+
+
 def test_a_supervisor_of_the_release_is_replaced_and_comes_back_without_an_ensure(machine, upgrade):
     machine.launch("a")
     before = machine.status()

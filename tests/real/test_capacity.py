@@ -32,4 +32,8 @@ def test_a_search_on_real_text_and_a_damaged_arm(demo, boxed_vllm):  # noqa: F81
     control, damaged = report["quality"]
     assert control["tokens"] > 2000
     assert 1 < control["perplexity"] < 50
-    assert damaged["verdict"] == "failed"
+    assert (damaged["verdict"], damaged["change"] > 0.02, "known answers" in damaged["reason"]) == (
+        "failed",
+        True,
+        True,
+    )

@@ -86,6 +86,19 @@ def test_a_reload_with_too_long_a_context_leaves_the_engine_serving(door):
     assert door.post(name=RUN, headers=KEY, prompt="Hello", max_tokens=2).status_code == 200
 
 
+def test_it_passes_the_checks_and_only_clients_are_counted(door):
+    checks = door.json("runs", RUN)["verification"]["checks"]
+    assert [check["verdict"] for check in checks] == ["passed"] * 8
+    ask = {"name": RUN, "prompt": " a" * 300, "max_tokens": 1}
+    assert [door.post(**ask).status_code for _ in range(3)] == [401] * 3
+    assert door.post(**ask, headers=KEY, model="unknown").status_code == 404
+    assert door.post(**ask, headers=KEY).status_code == 200
+    configure(door, "MAX_MODEL_LEN=256", "SERVED_MODEL_NAME=renamed")
+    said = door.launch("restart", "--reload", code=2).stderr
+    assert "prompts of at least 300 tokens" in said and "would get 404" in said
+    assert door.json("runs", RUN)["traffic"]["errors"] == 1
+
+
 def test_weights_that_are_nan_fail_the_start_and_no_request(door, clients):
     before = door.pid(name=RUN)
     configure(door, f"MODEL={altered(door.folder / 'spoilt', 'nan')}")

@@ -44,7 +44,7 @@ def main(shared_demo, install_wheel, pager):
     sets = [f"PORT={free_port()}", f"LAUNCH_NOTIFY={pager.url}", "LAUNCH_STABLE_AFTER=10", "LAUNCH_DRAIN_TIMEOUT=0"]
     sets += ["LAUNCH_HEALTH_INTERVAL=2", "LAUNCH_HEALTH_TIMEOUT=8"]
     options = (word for setting in sets for word in ("--set", setting))
-    started = shared_demo.launch(MAIN, *options, command=(installed,), env={"LAUNCH_ROOT": None})
+    started = shared_demo.launch(MAIN, *options, "--no-verify", command=(installed,), env={"LAUNCH_ROOT": None})
     assert "launcher/shipped, site demo" in started.stderr
     yield shared_demo
     shared_demo.launch("stop")

@@ -27,7 +27,9 @@ def test_a_reranker_is_probed_by_reranking(demo):
     log = next(demo.state.glob("runs/*/engine.log"))
     until(lambda: log.read_text().count('/v1/rerank?launch-probe HTTP/1.1" 200') > 4, 90)
     assert demo.story(RUN) == ["starting", "ready"]
-    assert demo.json("runs", RUN)["live_warnings"] == {}
+    record = demo.json("runs", RUN)
+    assert (record["live_warnings"], record["traffic"]["requests"]) == ({}, 1)
+    assert [check["verdict"] for check in record["verification"]["checks"]] == ["passed", "passed"]
 
 
 @pytest.mark.long

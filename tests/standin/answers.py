@@ -22,12 +22,8 @@ _KNOWN = {
     "five,": " six,",
     "March,": " April,",
 }
-_FACTS = {
-    r"And my dog\?": r"dog is called (\w+)",
-    r"And my cat\?": r"my cat (\w+)",
-    r"password\?": r"password is (\w+)",
-    r"dog's name\?": r"name is (\w+)",
-}
+_RECALLED = re.compile(r"\n(The [a-z ]+ is) (\w+)\..*\n\1$", re.DOTALL)
+_FACTS = {r"And my dog\?": r"dog is called (\w+)", r"And my cat\?": r"my cat (\w+)"}
 _BUCKETS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, float("inf"))
 _counts, _lock, _seen = Counter(), threading.Lock(), set()
 
@@ -84,6 +80,8 @@ def answer(target, request, adapters=()):
     if "logprobs" in request:
         likeliest = {"a": -float(knob("doubt", 0.1)), "b": -3.0}
         return 200, {"choices": [{"text": "a", "logprobs": {"top_logprobs": [likeliest]}}]}
+    if prompt.startswith("The train") and (fact := _RECALLED.search(prompt)):
+        return 200, {"choices": [{"text": " train" if knob("weights") == "forgets" else _spoilt(f" {fact[2]}")}]}
     if known := next((text for ending, text in _KNOWN.items() if prompt.endswith(ending)), None):
         return 200, {"choices": [{"text": _spoilt(known), "finish_reason": "length"}]}
     return None
@@ -131,8 +129,7 @@ def _reply_to(request, prompt):
         return '{"city": "Oslo"}'
     if request.get("tools"):
         return '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</tool_call>'
-    forgets = knob("weights") == "forgets" and len(prompt.split()) > 200
     for question, fact in _FACTS.items():
-        if re.search(question, prompt) and not forgets:
+        if re.search(question, prompt):
             return f"It is {re.search(fact, prompt)[1]}."
     return f"Hello! We sell {knob('product', 'kayaks')}."

@@ -38,7 +38,7 @@ def chats_seen(machine):
         ("FAKE_CHAT=garbage", "a chat of several turns", "!!!!"),
         ("FAKE_WEIGHTS=repeats", "known answers", "the the the"),
         ("FAKE_WEIGHTS=silent", "a streamed reply", '""'),
-        ("FAKE_WEIGHTS=forgets", "recall from 400 cached tokens", "We sell kayaks"),
+        ("FAKE_WEIGHTS=forgets", "recall from 400 cached tokens", '" train"'),
         ("FAKE_CHAT=hangs\nLAUNCH_HEALTH_TIMEOUT=1", "a chat of several turns", "gave no answer in 1 s"),
     ],
     ids=lambda value: value.partition("\n")[0] if "=" in value else "",
@@ -161,6 +161,7 @@ def test_what_clients_need_is_kept_before_anything_stops(machine, request_, chan
     assert machine.post(max_tokens=1, **request_).status_code == 200
     said = reload(machine, *base, change, code=2)
     assert remedy in said and "--no-verify" in said
+    assert remedy in machine.launch("a", "--replace", "--dry-run", code=2).stderr
     assert machine.pid() == engine
     assert remedy in reload(machine, *base, change, "MODEL=other").partition("warning")[2]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from launcher.engines import probes
 from launcher.engines.client import EngineClient, ProbeFailed
+from launcher.engines.metrics import Metrics
 from launcher.plan import guard
 from launcher.plan.model import Policy
 from launcher.state.status import Cause
@@ -57,16 +58,15 @@ async def warm_up(api: "EngineClient", policy: Policy, enter: Callable[[str], ob
             raise Failure(f"the {phase} failed: {failure}", cause=Cause.GATE) from None
 
 
-def warnings(context: Context) -> dict[str, str]:
+def warnings(context: Context, metrics: Metrics) -> dict[str, str]:
     """Return the warnings by kind, with "" for what is in order."""
-    api, timeout = context.api, context.policy.health_timeout
     found = dict.fromkeys(("probe", "metrics"), "")
-    if api.kind is probes.HEALTH:
+    if context.api.kind is probes.HEALTH:
         found["probe"] = "No probe is known for this kind of model. Only /health is checked, which can miss a hang."
-    if "running" not in api.metrics(timeout) and not context.plan.router_url:
+    if "running" not in metrics and not context.plan.router_url:
         found["metrics"] = (
-            "The engine reports no metrics (DISABLE_LOG_STATS?). So its load and drafts are not watched, a hang may "
-            "not be restarted, and a stop waits for the whole LAUNCH_DRAIN_TIMEOUT."
+            "The engine reports no metrics (DISABLE_LOG_STATS?). So its load, its drafts and clients' errors are not "
+            "watched, a hang may not be restarted, and a stop waits for the whole LAUNCH_DRAIN_TIMEOUT."
         )
     return found
 

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 
 from launcher import storage, units
+from launcher.engines import metrics
 from launcher.engines.diagnosis import STALLED
 from launcher.errors import Busy
 from launcher.host.processes import Identity
@@ -136,12 +137,12 @@ class Startup:
         context = self._context
         plan = pins.to_served(context.plan, context.current.model_revision)
         context.update(model_revision=await lifetime.in_thread(weights.revision, plan, context.environ))
-        for kind, text in (await lifetime.in_thread(gates.warnings, context)).items():
-            context.warn(kind, text)
         await lifetime.in_thread(gates.require_guarded, context)
         await verification.before_traffic(context, self._progress.enter)
         await adapters.check_after_start(context)
-        usage = (await lifetime.in_thread(context.api.scrape, context.policy.health_timeout))[1]
+        ranks, usage = await lifetime.in_thread(context.api.scrape, context.policy.health_timeout)
+        for kind, text in gates.warnings(context, metrics.total(ranks)).items():
+            context.warn(kind, text)
         context.meter.begin(time.monotonic(), usage)
 
     async def _start(self, child: Child) -> None:

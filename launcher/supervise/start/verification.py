@@ -52,7 +52,7 @@ async def on_request(context: Context, own: Iterable[OwnCheck]) -> Results:
     """Check the live engine against its stored results. Where it has none, these become them."""
     stored = results.of_run(context.run, context.current)
     found = await _examine(context, Results(stored.subject, stored.run_id, model=stored.model), stored, own)
-    if not stored.checks and not found.losses:
+    if not stored.sets_a_standard and not found.losses:
         _keep(context, found)
     return found
 
