@@ -252,8 +252,7 @@ def listen_on(host: str, port: int, beside: socket.socket | None = None) -> sock
         listener.listen(_BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            advice = "Stop that program yourself, or choose another PORT."
-            raise Busy(f"Port {port} is in use by {ports.describe_listener(port)}. {advice}") from None
+            raise Busy(ports.in_use(port)) from None
         raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. Check HOST and PORT.") from None
     finally:
         for sharer in sharers:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from launcher.config.settings import COMMAND_LINE
 from launcher.errors import Findings, LaunchError, Say, ignore
@@ -15,14 +15,14 @@ from launcher.lifecycle.request import Request
 from launcher.lifecycle.waiting import Progress
 from launcher.notify.alarms import Kind
 from launcher.notify.pages import page
-from launcher.operate import changes, displacement
+from launcher.operate import changes, way_back
 from launcher.operate.doors import reconcile
 from launcher.operate.next_step import Adopt, RollBack, Save, Start, Step, Stop, TakeBack, due, next_step
 from launcher.operate.observe import observe
 from launcher.operate.snapshot import Snapshot
 from launcher.operate.start import start_replica, with_models
 from launcher.plan.model import CALLER
-from launcher.state import history, holds, intent
+from launcher.state import holds, intent
 from launcher.state.intent import TO_START, Intent
 from launcher.state.runs import Run
 from launcher.storage import Json
@@ -43,7 +43,7 @@ class Reconciler:
         names = list(names)
         while isinstance(step := next_step(snapshot := observe(), names), Save):
             if isinstance(step, RollBack):
-                self._write_rollback(snapshot, snapshot.intents[step.intent.name], step.intent, pages=True)
+                way_back.write(snapshot, snapshot.intents[step.intent.name], step.intent, self.credentials, pages=True)
             else:
                 step.intent.write()
         return snapshot
@@ -145,55 +145,34 @@ class Reconciler:
             ):
                 return False
             self.keep_credentials(current)
-            self._write_rollback(snapshot, current, changes.rolled_back(snapshot, current, why), pages)
+            way_back.write(snapshot, current, changes.rolled_back(snapshot, current, why), self.credentials, pages)
         return True
 
     def _take_back(self, step: TakeBack, snapshot: Snapshot) -> None:
         """A change that fails some clients is better than no engine, so it stays if its predecessor cannot start."""
         failed, obstacle = changes.reopened(snapshot.intents[step.name]), ""
-        try:
-            for entry in snapshot.fallbacks(failed):
-                self._require_way_back(failed, entry)
-        except (LaunchError, OSError) as error:
-            obstacle = f"{entry.name} cannot come back: {error}"
+        self.keep_credentials(failed)
+        for entry in snapshot.fallbacks(failed):
+            try:
+                found = way_back.with_rotated_keys(
+                    entry, self.credentials_of(entry), failed, self.credentials_of(failed)
+                )
+                way_back.require_open(entry, found, failed)
+                self.credentials[entry.run_id] = found
+            except (LaunchError, OSError) as error:
+                obstacle = f"{entry.name} cannot come back: {error}"
         with intent.lock():
             snapshot = self.settle([step.name])
-            if (
-                not (current := snapshot.intents.get(step.name))
-                or current.id != step.intent_id
-                or not current.probation
-            ):
+            current = snapshot.intents.get(step.name)
+            if not (current and current.id == step.intent_id and current.probation):
                 return
             if obstacle:
-                replace(current, probation=None).write()
+                intent.end_probation(step.name)
                 cause = f"It has failed its probation: {step.why}. It stays, since {obstacle}"
                 page(Kind.NOT_ROLLED_BACK, failed.plan, cause, run_id=step.run_id)
             else:
                 back = changes.rolled_back(snapshot, changes.reopened(current), step.why, step.run_id)
-                self._write_rollback(snapshot, current, back, pages=True)
-
-    def _require_way_back(self, failed: Intent, entry: Intent) -> None:
-        """The command has returned, and clients may have moved to a new key. So a rotation is not undone."""
-        self.keep_credentials(failed)
-        (secrets, environ), newer = self.credentials_of(entry), self.credentials_of(failed)[0]
-        rotated = {
-            one.key: newer[one.key] for one in entry.plan.secrets if one in failed.plan.secrets and newer.get(one.key)
-        }
-        self.credentials[entry.run_id] = secrets | rotated, environ
-        Request.again(entry.run, "rollback", *self.credentials[entry.run_id], plan=entry.plan)
-        displacement.require_room(entry.plan, list(filter(None, failed.runs)))
-
-    def _write_rollback(self, snapshot: Snapshot, failed: Intent, back: Intent, pages: bool) -> None:
-        served = [Run(run_id) for run_id in failed.runs if snapshot.run(run_id).has_served]
-        history.mark_rolled_back(served, back.failure if pages else "")
-        back.write()
-        returning = back if back.wanted else back.restores[0]
-        how = "failed under traffic" if back.failed_run in (run.id for run in served) else "did not come up"
-        secrets = self.credentials[returning.run_id][0] if returning.run_id in self.credentials else None
-        with suppress(LaunchError, OSError):
-            if pages:
-                cause = f"{failed.name} {how}: {back.failure}"
-                page(Kind.ROLLED_BACK, returning.run.setup, cause, run_id=back.failed_run, secret_values=secrets)
+                way_back.write(snapshot, current, back, self.credentials, pages=True)
 
 
 def _tidy(snapshot: Snapshot) -> None:

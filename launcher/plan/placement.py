@@ -80,10 +80,7 @@ def _way_out(holder: Lease, other: str) -> str:
 def port_obstacle(host: str, port: int, held: list[Lease], advises: bool = True) -> str:
     if holder := next((lease for lease in held if port in lease.ports), None):
         return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto') if advises else ''}"
-    if ports.is_free(host, port):
-        return ""
-    advice = " Stop that program yourself, or choose another PORT." if advises else ""
-    return f"Port {port} is in use by {ports.describe_listener(port)}.{advice}"
+    return "" if ports.is_free(host, port) else ports.in_use(port, advises)
 
 
 def _may_stay(pid: int, allowed: tuple[str, ...]) -> bool:

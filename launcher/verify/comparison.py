@@ -52,13 +52,11 @@ def _names(old: Plan, new: Plan, traffic: Traffic) -> Iterator[Gone]:
     before, after = _served_names(old), _served_names(new)
     if gone := [name for name in before if name not in after]:
         served = traffic.requests - traffic.errors if gone == before else 0
-        clients = (
-            f"Clients have sent {served} requests for it, and would get 404."
-            if served
-            else "A client that sends it gets 404."
-        )
+        clients = f"Clients have sent {served} requests for it, and" if served else "A client that sends it"
         remedy = f"{key_of(_NAMES)}='{' '.join([*after, *gone])}'"
-        yield Gone(_NAMES, f"The model name {' or '.join(gone)} would be gone. {clients}", remedy, served > 0)
+        yield Gone(
+            _NAMES, f"The model name {' or '.join(gone)} would be gone. {clients} would get 404.", remedy, served > 0
+        )
 
 
 def _adapters(old: Plan, new: Plan, traffic: Traffic) -> Iterator[Gone]:

@@ -15,7 +15,7 @@ from launcher.verify.checks import Check
 from launcher.verify.grading import Grader, Try
 from launcher.verify.results import Probabilities, Result, Results, Verdict
 
-_AT_ONCE = 16  # This is for a GPU. A CPU is quicker with one request at a time.
+_AT_ONCE, _AT_ONCE_ON_A_CPU = 16, 4  # On a CPU, more requests would only wait until their deadline.
 _PROMPTS = probabilities.PROMPTS[:4]
 
 
@@ -29,10 +29,13 @@ def examine(
     own: Iterable[OwnCheck] | None = None,
     repeats_all: bool = False,
 ) -> Results:
-    """Fill in `blank`, which says what is examined. Only a failure that would count is tried a second time."""
+    """Fill in `blank`, which says what is examined. Only a failure that would count is tried a second time.
+
+    `own` takes the place of the Plan's own checks. With `repeats_all`, every failure counts.
+    """
     began, timeout, before = time.monotonic(), plan.policy.health_timeout, baseline or Results()
     found = with_sample(api, timeout, blank, baseline, redact)
-    if found.checks[0].verdict is not Verdict.PASSED:  # It gives garbage or no answer, and would to the others too.
+    if found.losses:  # The other checks would only get garbage too.
         return replace(found, seconds=round(time.monotonic() - began, 2))
     grader, is_text = Grader(api, timeout, redact), api.kind is probes.TEXT
     wanted = [*_built_in(api, plan, has_gpu, before), *map(checks.of_user, plan.checks if own is None else own)]
@@ -42,17 +45,15 @@ def examine(
         if grader.is_out_of_patience:
             return Result(check.name, Verdict.UNJUDGED, answer="it was not asked, since others got no answer in time")
         first, good = grader.attempt(check), before.good_answer(check.name)
-        counts = repeats_all or check.is_own or first.has_garbage or good is not None
-        return (
-            _after_two(first, grader.attempt(check, is_last=True), good)
-            if first.looks_bad and counts
-            else first.result()
-        )
+        would_count = repeats_all or check.is_own or first.has_garbage or good is not None
+        if first.looks_bad and would_count:
+            return _after_two(first, grader.attempt(check, is_last=True), good)
+        return first.result()
 
     def predict(prompt: str) -> Probabilities:
         return () if grader.is_out_of_patience else probabilities.next_tokens(api, prompt, timeout)
 
-    with ThreadPoolExecutor(_AT_ONCE if has_gpu else 1) as pool:
+    with ThreadPoolExecutor(_AT_ONCE if has_gpu else _AT_ONCE_ON_A_CPU) as pool:
         judged: list[Future[Result]] = []
         for check in wanted:
             judged.append(pool.submit(judge, check, judged[-1:] if check.is_repeat else []))
@@ -79,12 +80,11 @@ def with_sample(
         sample, wrong = garbage.look_twice(api, timeout, earlier)
     except ProbeFailed as failure:
         return replace(blank, checks=(Result(garbage.NAME, Verdict.UNJUDGED, answer=redact(str(failure))),))
-    result = Result(
-        garbage.NAME, Verdict.PASSED, api.sample_request, redact(wrong or json.dumps(sample.text, ensure_ascii=False))
-    )
     if wrong:
-        good = baseline and baseline.good_answer(garbage.NAME)
-        return replace(blank, checks=(replace(result, verdict=Verdict.FAILED, before=good or "", is_fatal=True),))
+        good = (baseline or Results()).good_answer(garbage.NAME) or ""
+        result = Result(garbage.NAME, Verdict.FAILED, api.sample_request, redact(wrong), good, is_fatal=True)
+        return replace(blank, checks=(result,))
+    result = Result(garbage.NAME, Verdict.PASSED, api.sample_request, redact(json.dumps(sample.text)))
     return replace(blank, checks=(result,), sample=earlier or (sample if sample.is_varied else None))
 
 

@@ -1,8 +1,8 @@
 """The stand-ins as a small chat model, with vLLM's refusals and its counts of requests. Standard library only.
 
-FAKE_TEMPLATE is none, raises or drops. FAKE_WEIGHTS is repeats, silent or forgets. FAKE_CHAT is garbage, hangs, thinks,
-wordy, stumbles or kills. The tool parser `hermes` fits this model, and any other leaves a streamed call as text.
-FAKE_CLIENTS is the status that everybody but the launcher gets.
+FAKE_TEMPLATE is none, raises or drops. FAKE_WEIGHTS is repeats, silent, forgets or "cannot decode". FAKE_CHAT is
+garbage, hangs, thinks, wordy, stumbles or kills. The tool parser `hermes` fits this model, and any other leaves a
+streamed call as text. FAKE_CLIENTS is the status that everybody but the launcher gets.
 """
 
 import json
@@ -63,6 +63,8 @@ def answer(target, request, adapters=()):
     names = values("--served-model-name") or values("--model-path") or [sys.argv[2]]
     if knob("clients") and query != "launch-probe":
         return _error(int(knob("clients")), "broken for clients")
+    if request.get("max_tokens", 1) > 1 and knob("weights") == "cannot decode":
+        return _error(500, "broken after the first token")
     if request.get("model", names[0]) not in (*names, *adapters):
         return _error(404, f"The model `{request['model']}` does not exist.")
     if request.get("model") in adapters:

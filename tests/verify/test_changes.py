@@ -37,9 +37,10 @@ def chats_seen(machine):
         ("TOOL_CALL_PARSER=mistral", "a streamed tool call", "<tool_call>"),
         ("FAKE_CHAT=garbage", "a chat of several turns", "!!!!"),
         ("FAKE_WEIGHTS=repeats", "known answers", "the the the"),
+        ("FAKE_WEIGHTS='cannot decode'", "known answers", "error 500: broken after the first token"),
         ("FAKE_WEIGHTS=silent", "a streamed reply", '""'),
         ("FAKE_WEIGHTS=forgets", "recall from 400 cached tokens", '" train"'),
-        ("FAKE_CHAT=hangs\nLAUNCH_HEALTH_TIMEOUT=1", "a chat of several turns", "gave no answer in 1 s"),
+        ("FAKE_CHAT=hangs\nLAUNCH_HEALTH_TIMEOUT=1", "a streamed reply", "gave no answer in 1 s"),
     ],
     ids=lambda value: value.partition("\n")[0] if "=" in value else "",
 )
@@ -214,6 +215,7 @@ def test_an_engine_that_was_upgraded_in_place_is_a_change(machine, door):
         assert machine.status()["state"] == "ready"
         os.kill(machine.pid(), signal.SIGKILL)  # A recovery runs the new installation, and is checked afterwards.
     assert "which its predecessor passed" in machine.reaches("degraded", restarts=1)["reason"]
+    assert "is degraded" in machine.launch("restart", code=1).stderr
     install("0.34.1", "")
     assert "Verified against" in machine.launch("restart").stderr
     assert machine.status()["state"] == "ready"

@@ -19,24 +19,32 @@ _GARBAGE_ADVICE = "Look at the weights, the quantisation and the KV cache's type
 
 
 async def before_traffic(context: Context, enter: Say) -> None:
-    """Raises the Failure that ends the start. A start that is no change is only asked for one sample."""
+    """Raises the Failure that ends the start."""
     terms = context.terms()
     if terms.mode is not Mode.AFTERWARDS:
         await _note_installation(context)
     blank, baseline = _blank(context, terms), terms.baseline
-    is_change = not baseline or baseline.subject != blank.subject
-    if is_change and terms.mode in (Mode.REFUSE, Mode.DEGRADE):
+    is_same = baseline is not None and baseline.subject == blank.subject
+    is_settled = is_same and not (baseline and baseline.losses)
+    if is_settled or terms.mode is Mode.AFTERWARDS:
+        await _sample(context, terms, blank, kept=baseline or blank)
+    elif terms.mode is Mode.SKIP:
+        await _sample(context, terms, blank, kept=blank)
+    else:
         enter(wording.PHASE)
         found = await _examine(context, blank, baseline)
-        _require_sound(context, found, terms.mode)
-        return _keep(context, found)
-    timeout = context.policy.health_timeout
-    sampled = await lifetime.in_thread(examination.with_sample, context.api, timeout, blank, baseline, context.redact)
+        # A loss that the same thing has had before is no reason to keep it down.
+        _require_sound(context, found, Mode.DEGRADE if is_same else terms.mode)
+        _keep(context, found)
+
+
+async def _sample(context: Context, terms: Terms, blank: Results, kept: Results) -> None:
+    """Look only for garbage, and carry the other results on."""
+    arguments = context.api, context.policy.health_timeout, blank, terms.baseline, context.redact
+    sampled = await lifetime.in_thread(examination.with_sample, *arguments)
     if terms.mode is not Mode.SKIP:
         _require_sound(context, sampled, terms.mode)
-    if not baseline or (terms.mode is Mode.SKIP and (is_change or baseline.losses)):
-        baseline = blank
-    return _keep(context, replace(baseline, sample=sampled.sample) if baseline.subject == blank.subject else baseline)
+    _keep(context, replace(kept, sample=sampled.sample) if kept.subject == blank.subject else kept)
 
 
 async def once_serving(context: Context) -> None:
