@@ -85,6 +85,7 @@ class EngineClient:
         self._sleep_paths = list(engine.sleep.state_paths if engine.sleep else ())
         self.kind: Probe | None = None  # The first answer settles the kind.
         self._own = Counter[str]()  # The engine counts our requests among its clients'.
+        self.probes_answered = 0
 
     @property
     def embeds(self) -> bool:
@@ -185,6 +186,7 @@ class EngineClient:
         answer = self._ask(self.kind, timeout, rank) if self.kind else self._find_kind(timeout)
         if answer.tokens < 1 and not answer.has_nan:
             raise ProbeFailed(f"{probes.TEXT.path} answered without a token", 200)
+        self.probes_answered += 1
         return answer
 
     def _find_kind(self, timeout: float) -> Answer:

@@ -2,13 +2,14 @@
 
 import json
 import re
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
 from launcher.engines.client import EngineClient, ProbeFailed, TimedOut
 from launcher.engines.probes import Answer
+from launcher.storage import Json
 from launcher.verify import garbage
 from launcher.verify.checks import Check, Question
 from launcher.verify.replies import Reply
@@ -18,7 +19,7 @@ _CLEAR_MAJORITY = 0.75
 _MORE_TOKENS = 48  # A second try has twice the room and this much more, so that a wordy model gets to its answer.
 _NO_FAULT_OF_THE_MODEL = (401, 429, 503)
 _TOO_LONG = re.compile(r"maximum context length|max_model_len|maximum model length|model's context length")
-_SIGNS_OF_WORK = ("generated", "prompt_tokens", "steps", "kv_usage")
+_LONG_PROMPT = 10_000  # In characters. Reading such a prompt can take long, and moves no counter.
 _MOST_TIMEOUTS = 2
 _SHOWN = 240
 
@@ -28,7 +29,7 @@ class Mark(Enum):
 
     GARBAGE = auto()
     WRONG = auto()
-    CUT = auto()  # It ran out of tokens before it was right.
+    CUT = auto()  # It ran out of tokens or time before it was right.
     UNSURE = auto()
     RIGHT = auto()
 
@@ -81,24 +82,32 @@ class Grader:
             if body and question.may_run_out and is_last:
                 body = body | {"max_tokens": 2 * body["max_tokens"] + _MORE_TOKENS}
             request = self._shown(f"{question.path} {json.dumps(body, ensure_ascii=False) if body else ''}")
+            generated = self._generated() if is_last else None
             try:
                 reply = Reply.parse(*self._api.send(question.path, body, self._timeout))
             except ProbeFailed as failure:
-                self._timeouts += isinstance(failure, TimedOut)
+                mark = Mark.UNSURE
+                if isinstance(failure, TimedOut):
+                    self._timeouts += 1
+                    mark = Mark.WRONG if self._has_hung(body, generated) else Mark.UNSURE if is_last else Mark.CUT
                 # The other questions would only wait as long again.
-                mark = Mark.WRONG if isinstance(failure, TimedOut) and self._stands_still() else Mark.UNSURE
                 answers += [Marked(mark, request, self._shown(str(failure)))] * (len(check.questions) - len(answers))
                 break
             answers.append(Marked(_mark(question, reply, is_last), request, self._shown(reply.in_words())))
         return Try(check, answers)
 
-    def _stands_still(self) -> bool:
-        """A request that is late in a busy or slow engine says nothing of its answers."""
-        before = self._api.metrics()
-        time.sleep(min(2, self._timeout / 4))
-        after = self._api.metrics()
-        is_told = any(name in after for name in _SIGNS_OF_WORK)
-        return is_told and all(before.get(name) == after.get(name) for name in _SIGNS_OF_WORK)
+    def _generated(self) -> float | None:
+        """Leave out the health check's probes, which go on meanwhile."""
+        generated = self._api.metrics().get("generated")
+        return None if generated is None else generated - self._api.probes_answered
+
+    def _has_hung(self, body: Json | None, generated: float | None) -> bool:
+        """Return whether the engine is idle and quick. A busy or slow one is late without being wrong."""
+        if generated is None or (now := self._generated()) is None or now > generated or len(str(body)) > _LONG_PROMPT:
+            return False
+        with suppress(ProbeFailed):
+            return bool(self._api.probe(self._timeout / 4))
+        return False
 
     def _shown(self, text: str) -> str:
         text = self._redact(text.strip())

@@ -26,7 +26,7 @@ def podman(machine, tmp_path_factory):
     for name in ("bin", "lib", "lib64", "sbin"):
         (tree / name).symlink_to(f"usr/{name}")
     (tree / "tmp").mkdir()
-    for name in ("engine.py", "core.py", "middleware.py"):
+    for name in ("engine.py", "answers.py", "core.py", "middleware.py"):
         shutil.copy(STANDIN / name, tree / "opt")
 
     def run(*arguments):

@@ -1,8 +1,8 @@
 """The stand-ins as a small chat model, with vLLM's refusals and its counts of requests. Standard library only.
 
 FAKE_TEMPLATE is none, raises or drops. FAKE_WEIGHTS is repeats, silent, forgets or "cannot decode". FAKE_CHAT is
-garbage, hangs, thinks, wordy, stumbles or kills. The tool parser `hermes` fits this model, and any other leaves a
-streamed call as text. FAKE_CLIENTS is the status that everybody but the launcher gets.
+garbage, hangs, crawls, thinks, wordy, stumbles or kills. The tool parser `hermes` fits this model, and any other
+leaves a streamed call as text. FAKE_CLIENTS is the status that everybody but the launcher gets.
 """
 
 import json
@@ -105,8 +105,8 @@ def _chat(request, prompt, length):
         return _error(400, "You must provide a chat template." if knob("template") == "none" else "No such role.")
     if request.get("tools") and not {"--enable-auto-tool-choice", "--tool-call-parser"} <= set(sys.argv):
         return _error(400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set')
-    if knob("chat") in (HANGS, "kills"):
-        return HANGS if knob("chat") == HANGS else os._exit(1)
+    if knob("chat") in (HANGS, "crawls", "kills"):
+        return os._exit(1) if knob("chat") == "kills" else HANGS
     if knob("chat") == "stumbles" and prompt not in _seen:
         _seen.add(prompt)
         return _error(500, "once")

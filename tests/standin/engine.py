@@ -169,6 +169,7 @@ class Handler(BaseHTTPRequestHandler):
             self.generate(1, 0)
             return self.reply(200, json.dumps(result_of(kind, body)).replace("0.5", "null" if knob("nan") else "0.5"))
         while (found := answers.answer(self.path, json.loads(body), server.adapters)) == answers.HANGS:
+            server.count(generation_tokens_total=knob("chat") == "crawls")
             time.sleep(0.05)
         return self.reply(*found) if found else self.complete(json.loads(body))
 

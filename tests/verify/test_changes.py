@@ -40,7 +40,7 @@ def chats_seen(machine):
         ("FAKE_WEIGHTS='cannot decode'", "known answers", "error 500: broken after the first token"),
         ("FAKE_WEIGHTS=silent", "a streamed reply", '""'),
         ("FAKE_WEIGHTS=forgets", "recall from 400 cached tokens", '" train"'),
-        ("FAKE_CHAT=hangs\nLAUNCH_HEALTH_TIMEOUT=1", "a streamed reply", "gave no answer in 1 s"),
+        ("FAKE_CHAT=hangs\nLAUNCH_HEALTH_TIMEOUT=4", "a streamed reply", "gave no answer in 4 s"),
     ],
     ids=lambda value: value.partition("\n")[0] if "=" in value else "",
 )
@@ -94,6 +94,12 @@ def test_a_warm_up_reads_its_answer(machine):
 def test_an_engine_that_dies_of_a_check_names_the_way_past(machine):
     machine.config("a", "FAKE_CHAT=kills")
     assert "ended during the checks. --no-verify" in machine.launch("a", code=1).stderr
+
+
+def test_an_engine_that_is_only_too_slow_for_the_deadline_is_not_refused(machine):
+    machine.config("a")
+    machine.launch("a")
+    assert "not judged" in reload(machine, "FAKE_CHAT=crawls", "LAUNCH_HEALTH_TIMEOUT=2")
 
 
 def test_a_failure_that_is_seen_once_refuses_nothing(machine):

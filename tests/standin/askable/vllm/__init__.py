@@ -14,6 +14,7 @@ class ServeSubcommand:
     def subparser_init(self, subparsers):
         parser = subparsers.add_parser("serve")
         parser.add_argument("model_tag")
+        parser.add_argument("--chat-template")
         parser.add_argument("--lora-modules", nargs="+")
         for name in _VALUED.split():
             parser.add_argument(f"--{name}", type=dict_or_text if name.endswith("-config") else None)
