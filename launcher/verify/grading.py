@@ -93,7 +93,7 @@ class Grader:
                 # The other questions would only wait as long again.
                 answers += [Marked(mark, request, self._shown(str(failure)))] * (len(check.questions) - len(answers))
                 break
-            answers.append(Marked(_mark(question, reply, is_last), request, self._shown(reply.in_words())))
+            answers.append(Marked(_mark(check, question, reply, is_last), request, self._shown(reply.in_words())))
         return Try(check, answers)
 
     def _generated(self) -> float | None:
@@ -114,9 +114,11 @@ class Grader:
         return text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
 
 
-def _mark(question: Question, reply: Reply, is_last: bool) -> Mark:
+def _mark(check: Check, question: Question, reply: Reply, is_last: bool) -> Mark:
     if reply.is_error:
-        return Mark.UNSURE if reply.status in _NO_FAULT_OF_THE_MODEL or _TOO_LONG.search(reply.raw) else Mark.WRONG
+        # Our prompts need not fit a short context, but the user's own must.
+        is_excused = reply.status in _NO_FAULT_OF_THE_MODEL or (_TOO_LONG.search(reply.raw) and not check.is_own)
+        return Mark.UNSURE if is_excused else Mark.WRONG
     if garbage.in_answer(Answer(reply.text, len(reply.ids or reply.text), tuple(reply.ids))):
         return Mark.GARBAGE
     try:

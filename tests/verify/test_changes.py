@@ -86,6 +86,12 @@ def test_garbage_or_a_check_of_the_user_fails_a_first_start_and_every_retry(mach
     machine.launch("restart", "a", "--no-verify")
 
 
+def test_a_check_of_the_user_has_to_fit_the_context(machine):
+    machine.write("checks.yaml", OWN.replace("What do", "a " * 200))
+    machine.config("a", "LAUNCH_VERIFY=checks.yaml", "MAX_MODEL_LEN=150")
+    assert "maximum context length" in machine.launch("a", code=1).stderr
+
+
 def test_a_warm_up_reads_its_answer(machine):
     machine.config("a", "LAUNCH_WARMUP_PROMPT=50", "FAKE_TOKEN_IDS=0")
     assert "the warm-up with a long prompt failed: the engine answers only" in machine.launch("a", code=1).stderr
