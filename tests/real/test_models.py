@@ -25,10 +25,13 @@ def test_a_reranker_is_probed_by_reranking(demo):
     answer = demo.post("/v1/rerank", RUN, query="How many people live in Berlin?", documents=documents).json()
     assert [result["relevance_score"] for result in answer["results"]] == pytest.approx([8.61, -4.32], abs=0.05)
     log = next(demo.state.glob("runs/*/engine.log"))
-    until(lambda: log.read_text().count('/v1/rerank?launch-probe HTTP/1.1" 200') > 4, 90)
+    probe = '/v1/rerank?launch-probe HTTP/1.1" 200'
+    of_the_start = log.read_text().count(probe)
+    until(lambda: log.read_text().count(probe) > of_the_start + 1, 90)
+    until(lambda: demo.json("runs", RUN)["traffic"]["requests"] == 1, 90)
     assert demo.story(RUN) == ["starting", "ready"]
     record = demo.json("runs", RUN)
-    assert (record["live_warnings"], record["traffic"]["requests"]) == ({}, 1)
+    assert record["live_warnings"] == {}
     assert [check["verdict"] for check in record["verification"]["checks"]] == ["passed", "passed"]
 
 
