@@ -29,7 +29,6 @@ from launcher.cli.options import (
 from launcher.cli.output import print_lines, print_result, say
 from launcher.cli.status import HOSTS, show_status, watch_status
 from launcher.cli.terminal import Terminal
-from launcher.cli.verified import as_table
 from launcher.errors import ConfigError, LaunchError, combined
 
 Held = Annotated[str, typer.Argument(help="Default: the whole node.", show_default=False)]
@@ -176,6 +175,8 @@ def verify(name: Running = None, as_json: AsJson = False, root: AnyRoot = None, 
 
     Example: launch verify D-kv6-async-pack
     """
+    from launcher.cli.verified import as_table  # `status` and `stop` do without what this imports.
+
     found = api.verify(name)
     print_result(found, "\n\n".join(map(as_table, found)), as_json)
     raise typer.Exit(0 if all(each.ok for each in found) else 1)

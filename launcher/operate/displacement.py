@@ -57,12 +57,12 @@ def place_all(plan: Plan, leaving: Iterable[str], returning: Iterable[str] = ())
     return chosen
 
 
-def require_room(plan: Plan, leaving: list[str]) -> None:
-    """Raise unless every replica of the Plan could start once these runs have gone."""
+def require_room(plan: Plan, leaving: list[str], findings: Findings) -> Placement:
+    """Return where the first replica would go. Raises unless each could start once these runs have gone."""
     refuse_taken_port(plan, plan.port, leaving, lambda run: run.id in leaving)
-    for index in range(plan.replicas):
-        requests.check(replicas.replica(plan, index), leaving, Findings())
-    place_all(plan, leaving)
+    fixed, *_ = (requests.check(replicas.replica(plan, index), leaving, findings) for index in range(plan.replicas))
+    chosen = place_all(plan, leaving)[0]
+    return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
 
 
 def fewest_needed(plan: Plan, leaving: list[str], candidates: list[str], returning: Iterable[str] = ()) -> list[str]:
@@ -110,11 +110,9 @@ def try_placement(plan: Plan, findings: Findings, displace: bool = False) -> Pla
     """As a launch would place its first replica now, without taking anything. Raises as that launch would."""
     namesakes = [run for run in readable(runs.unfinished()) if run.plan.name == plan.name]
     leaving = [run.id for run in (in_the_way(plan) if displace else namesakes)]
-    refuse_taken_port(plan, plan.port, leaving, lambda run: run.id in leaving)
-    fixed, *_ = (requests.check(replicas.replica(plan, index), leaving, findings) for index in range(plan.replicas))
-    chosen = place_all(plan, leaving)[0]
+    chosen = require_room(plan, leaving, findings)
     room.require(plan, chosen, os.environ)
-    return replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
+    return chosen
 
 
 def refuse_taken_port(plan: Plan, port: int, leaving: list[str], makes_way: Callable[[Run], bool]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher import storage
 from launcher.config import secrets
+from launcher.engines.client import EngineClient
 from launcher.errors import Busy, LaunchError, NotRunning, Say
 from launcher.lifecycle import adoption
 from launcher.operate import overview
@@ -71,6 +72,12 @@ def _verify(run: Run) -> Verified:
     return Verified.of(status.name, run.id, now, stored)
 
 
+def engine_api(run: Run, status: Status, values: dict[str, str]) -> EngineClient:
+    """A standby that has taken over listens on the port of its own slot."""
+    engine = status.process(ENGINE)
+    return run.plan.api(run.placement.of_slot(engine.slot if engine else 0).port, values)
+
+
 def _examine_live(run: Run, own: Iterable[OwnCheck]) -> Results:
     """Its supervisor makes the checks where it can, so that they are not counted as clients' requests."""
     plan, status, own = run.plan, run.read_status(), tuple(own)
@@ -84,7 +91,7 @@ def _examine_live(run: Run, own: Iterable[OwnCheck]) -> Results:
         if answer := control.ask(run, "verify", patience, checks=own):
             return storage.decode(Results, answer)
     values, stored = adoption.still_in_use(run)[0], results.of_run(run, status)
-    api = plan.api(run.placement.of_slot(engine.slot if engine else 0).port, values)
+    api = engine_api(run, status, values)
     redact = partial(secrets.redact, values=secrets.parts(values))
     blank = Results(stored.subject, run.id, model=plan.model)
     return examination.examine(api, plan, bool(run.placement.all_gpus), blank, stored, redact, own)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from launcher.errors import LaunchError
+from launcher.errors import Findings, LaunchError
 from launcher.lifecycle.adoption import Credentials
 from launcher.lifecycle.request import Request
 from launcher.notify.alarms import Kind
@@ -24,7 +24,7 @@ def with_rotated_keys(returning: Intent, its_own: Credentials, failed: Intent, n
 def require_open(returning: Intent, credentials: Credentials, failed: Intent) -> None:
     """Raise unless the predecessor could start once the change has stopped."""
     Request.again(returning.run, "rollback", *credentials, plan=returning.plan)
-    displacement.require_room(returning.plan, list(filter(None, failed.runs)))
+    displacement.require_room(returning.plan, list(filter(None, failed.runs)), Findings())
 
 
 def write(snapshot: Snapshot, failed: Intent, back: Intent, credentials: dict[str, Credentials], pages: bool) -> None:

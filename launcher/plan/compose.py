@@ -25,7 +25,6 @@ from launcher.plan import (
     guard,
     options,
     overlays,
-    own_checks,
     ranks,
     replicas,
     secret_flags,
@@ -143,6 +142,7 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
 def _own_checks(settings: Settings) -> tuple[str, tuple[OwnCheck, ...]]:
     if not settings.get("LAUNCH_VERIFY"):
         return "", ()
+    from launcher.plan import own_checks  # Most starts do without YAML.
 
     return own_checks.of_settings(settings, "LAUNCH_VERIFY")
 

@@ -23,12 +23,12 @@ class Gone(NamedTuple):
     is_needed: bool  # Some client is known to need it.
 
 
-def compare(old: Plan, new: Plan, traffic: Traffic, before: Results | None, where: Callable[[str], str]) -> Findings:
+def compare(old: Plan, new: Plan, traffic: Traffic, before: Results, where: Callable[[str], str]) -> Findings:
     """With other weights, clients are expected to change too, so nothing is an error."""
     findings = Findings()
     if new.ranks[0].flags.has("config"):  # The engine's own file may set any of this.
         return findings
-    had_tools = traffic.has_tool_calls or bool(before and before.good_answer(checks.TOOLS) is not None)
+    had_tools = traffic.has_tool_calls or before.good_answer(checks.TOOLS) is not None
     for gone in (
         *_names(old, new, traffic),
         *_adapters(old, new, traffic),

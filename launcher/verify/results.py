@@ -7,7 +7,7 @@ from launcher import storage
 from launcher.engines.probes import Answer
 from launcher.plan import replicas
 from launcher.plan.model import Plan
-from launcher.state.runs import Run
+from launcher.state.runs import Record, Run
 from launcher.state.status import Status
 
 Probabilities = tuple[dict[str, float], ...]  # Each place in a greedy answer has its likeliest tokens.
@@ -94,8 +94,15 @@ def plan_digest(setup: Plan) -> str:
     return storage.digest(replicas.replica(setup, 0).identity())[:32]
 
 
+def subject_of(plan: str, status: Status, record: Record) -> Subject:
+    """The status names the installation only where it has changed since the record was written."""
+    installation = (status.engine or record.engine).get("fingerprint", "")
+    return Subject(plan, status.model_revision or "", installation)
+
+
 def of_run(run: Run, status: Status) -> Results:
     """Return the results of a run that has served. One from an earlier release has none but its subject."""
-    installation = (status.engine or run.read_record().engine).get("fingerprint", "")
-    subject = Subject(plan_digest(run.setup), status.model_revision or "", installation)
-    return stored(status) or Results(subject, run.id, status.restarts, run.plan.model)
+    if found := stored(status):
+        return found
+    subject = subject_of(plan_digest(run.setup), status, run.read_record())
+    return Results(subject, run.id, status.restarts, run.plan.model)

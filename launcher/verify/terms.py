@@ -42,24 +42,24 @@ def baseline_from(run: Run) -> Results | None:
 
 def of_repeat(run: Run, verb: str) -> Terms:
     """Return the terms of a new run with this one's Plan. What was refused is not let in by a retry."""
-    if not run.read_status().ready_at:
+    if not (status := run.read_status()).ready_at:
         return recorded(run)
     mode = Mode.AFTERWARDS if verb in _RETURNS else Mode.DEGRADE if verb == "restart" else Mode.REFUSE
-    return Terms(mode, baseline_from(run))
+    return Terms(mode, results.of_run(run, status))
 
 
 def of_start(run: Run, status: Status, is_skipped: bool) -> Terms:
     """Return the terms of the start that a run is making now."""
     terms, record = recorded(run), run.read_record()
     if status.ready_at:
-        terms = replace(terms, mode=Mode.AFTERWARDS if status.streak else Mode.DEGRADE)
-    elif terms.mode is Mode.DEGRADE and record.overlaps:  # The predecessor still serves, and can stay.
-        terms = replace(terms, mode=Mode.REFUSE)
-    own = results.stored(status)
-    if status.ready_at:
-        terms = replace(terms, baseline=results.of_run(run, status))
-    elif own and not own.losses:  # A sleeping standby has passed the checks before this engine.
-        terms = replace(terms, baseline=own)
+        mode = Mode.AFTERWARDS if status.streak else Mode.DEGRADE
+        terms = replace(terms, mode=mode, baseline=results.of_run(run, status))
+    else:
+        if terms.mode is Mode.DEGRADE and record.overlaps:  # The predecessor still serves, and can stay.
+            terms = replace(terms, mode=Mode.REFUSE)
+        own = results.stored(status)
+        if own and not own.losses:  # A sleeping standby has passed the checks before this engine.
+            terms = replace(terms, baseline=own)
     if not record.is_node_run:
         terms = replace(terms, plan=results.plan_digest(run.setup), run_id=run.id, restarts=status.restarts)
     return replace(terms, mode=Mode.SKIP) if is_skipped else terms

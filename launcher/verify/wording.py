@@ -44,10 +44,10 @@ def summary(results: Results) -> str:
     counts = {verdict: sum(result.verdict is verdict for result in results.checks) for verdict in Verdict}
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
     beside = f" against run {results.compared_with}" if results.compared_with else ""
-    return "; ".join([f"Verified{beside} in {results.seconds:.1f}s: {tally}", *measures(results)]) + "."
+    return "; ".join([f"Verified{beside} in {results.seconds:.1f}s: {tally}", *_measures(results)]) + "."
 
 
-def measures(results: Results) -> list[str]:
+def _measures(results: Results) -> list[str]:
     found = [] if results.distance is None else [f"probabilities moved by {results.distance:.3f}"]
     if results.first_token_ms is not None:
         was = f" (before, {results.first_token_ms_before:.0f} ms)" if results.first_token_ms_before else ""

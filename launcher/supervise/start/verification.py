@@ -12,7 +12,7 @@ from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Failure
 from launcher.verify import examination, garbage, results, wording
-from launcher.verify.results import Results, Subject
+from launcher.verify.results import Results
 from launcher.verify.terms import Mode, Terms
 
 _GARBAGE_ADVICE = "Look at the weights, the quantisation and the KV cache's type."
@@ -66,9 +66,7 @@ async def on_request(context: Context, own: Iterable[OwnCheck]) -> Results:
 
 
 def _blank(context: Context, terms: Terms) -> Results:
-    status = context.current
-    installation = (status.engine or context.record.engine).get("fingerprint", "")
-    subject = Subject(terms.plan, status.model_revision or "", installation)
+    subject = results.subject_of(terms.plan, context.current, context.record)
     return Results(subject, terms.run_id, terms.restarts, context.plan.model)
 
 

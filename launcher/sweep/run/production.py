@@ -10,12 +10,11 @@ from launcher.host.processes import Identity, boot_id
 from launcher.lifecycle import adoption, reservations, waiting
 from launcher.lifecycle.request import Request
 from launcher.nodes import requests
-from launcher.operate import changes, completion, displacement, start
+from launcher.operate import changes, completion, displacement, start, verification
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Snapshot
 from launcher.plan import recovery
-from launcher.plan.model import ENGINE
 from launcher.state import holds, intent, runs
 from launcher.state.intent import Intent
 from launcher.state.runs import Run
@@ -160,9 +159,8 @@ class ProductionPause:
         """Return None where the engine is out of this machine's reach, or gives no text."""
         with suppress(ProbeFailed, LaunchError):
             secrets = recovery.secret_values(wanted.run.plan, self._reconciler.credentials_of(wanted)[0])
-            engine = wanted.run.read_status().process(ENGINE)
-            port = wanted.run.placement.of_slot(engine.slot if engine else 0).port
-            return probabilities.greedy_outputs(wanted.run.plan.api(port, secrets), _GREEDY_TIMEOUT)
+            api = verification.engine_api(wanted.run, wanted.run.read_status(), secrets)
+            return probabilities.greedy_outputs(api, _GREEDY_TIMEOUT)
         return None
 
 
