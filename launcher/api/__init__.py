@@ -85,7 +85,7 @@ def _request(source: "Source", name: str, verb: str, say: Say) -> "Request":
     from launcher.lifecycle.request import Request
     from launcher.plan.compose import compose
 
-    composition = compose(source, name)
+    composition = compose(source, name, has_door=intent.has_door)
     say(f"{composition.plan.name}: {sources.where_from(composition)}")
     if NOTIFY in composition.variables.secret_values:
         from launcher.preflight.setups import of_settings
@@ -97,6 +97,7 @@ def _request(source: "Source", name: str, verb: str, say: Say) -> "Request":
 def _launch(
     reconciler: "Reconciler", request: "Request", options: "Options", wait: bool, foreground: bool = False
 ) -> RunInfo:
+    from launcher.operate import losses
     from launcher.operate import up as starting
     from launcher.operate.restart import engine_drift
 
@@ -111,7 +112,8 @@ def _launch(
             request, options
         )
     else:
-        operation = starting.up(reconciler, request, options, wait)
+        with losses.told(reconciler.say):
+            operation = starting.up(reconciler, request, options, wait)
     if not operation.is_new:
         for note in engine_drift(operation.intent.run):
             reconciler.say(f"note: {note}")
@@ -178,12 +180,14 @@ def stop(
     progress: Progress = ignore,
 ) -> tuple[str, ...]:  # fmt: skip
     """Drain and stop. Returns the names, once no process of theirs is left."""
+    from launcher.operate import losses
     from launcher.operate import stop as stopping
 
     if all and names:
         raise ConfigError("Give a name or --all, not both.")
     chosen = stopping.everything() if all else stopping.resolve(names)
-    return tuple(stopping.stop(_reconciler(say, progress), chosen, now, abandon))
+    with losses.told(say):
+        return tuple(stopping.stop(_reconciler(say, progress), chosen, now, abandon))
 
 
 def restart(
@@ -192,6 +196,7 @@ def restart(
     progress: Progress = ignore,
 ) -> RunInfo:  # fmt: skip
     """Restart with the running Plan and environment, or with `reload` from the files as they are today."""
+    from launcher.operate import losses
     from launcher.operate import restart as restarting
     from launcher.operate.displacement import Options
     from launcher.operate.observe import observe
@@ -208,7 +213,8 @@ def restart(
         return _launch(reconciler, request, options, not no_wait)
     for note in (*restarting.file_drift(run), *restarting.engine_drift(run)):
         say(f"note: {note}")
-    restarting.restart(reconciler, run, now, not no_wait, not no_verify)
+    with losses.told(say):
+        restarting.restart(reconciler, run, now, not no_wait, not no_verify)
     return _info(run.plan.name, is_new=True)
 
 
@@ -217,10 +223,13 @@ def rollback(
     progress: Progress = ignore,
 ) -> tuple[RunInfo, ...]:  # fmt: skip
     """Put back what a run displaced, or else the last other good Plan under its name or port."""
+    from launcher.operate import losses
     from launcher.operate.rollback import rollback as roll_back
 
     run = overview.find(name, stopped_too=True)
-    return tuple(_info(back, True) for back in roll_back(_reconciler(say, progress), run, not no_wait, not no_deep))
+    with losses.told(say):
+        restored = roll_back(_reconciler(say, progress), run, not no_wait, not no_deep)
+    return tuple(_info(back, True) for back in restored)
 
 
 def verify(name: str | None = None) -> "tuple[Verified, ...]":

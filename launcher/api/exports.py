@@ -88,7 +88,7 @@ ExecStart={_unit_word(program, False)} {" ".join(map(_unit_word, arguments))}
 ExecReload={_unit_word(program, False)} {" ".join(map(_unit_word, reload))}
 # A download, or the reload of several replicas, may take long. Each start has LAUNCH_START_TIMEOUT.
 TimeoutStartSec=infinity
-TimeoutStopSec={policy.drain_timeout + max(policy.stop_timeout, plan.shutdown_timeout) + 60:.0f}
+TimeoutStopSec={policy.longest_drain() + max(policy.stop_timeout, plan.shutdown_timeout) + 60:.0f}
 KillMode=mixed
 # An engine that the kernel kills for memory is restarted, so the unit must outlive it.
 OOMPolicy=continue

@@ -18,6 +18,7 @@ from launcher.plan.compose import Composition, compose
 from launcher.plan.invocation import invocation
 from launcher.plan.model import Plan, Program
 from launcher.plan.placement import Placement
+from launcher.state import intent
 from launcher.storage import Json
 
 _EXAMPLE_SPARE_PORT = 18620
@@ -85,7 +86,7 @@ class DryRun:
 
 def dry_run(source: Source, name: str, displace: bool, verify: bool, say: Say) -> DryRun:
     """Run every check of a start, and take nothing."""
-    composition = compose(source, name)
+    composition = compose(source, name, has_door=intent.has_door)
     plan = composition.plan
     say(f"{plan.name}: {sources.where_from(composition)}")
     composition.findings.raise_errors()

@@ -121,6 +121,7 @@ def _of_engine(row: Json) -> list[tuple[str, str]]:
         f"{p['name']} {p['pid'] or '-'}{' on ' + p['node'] if p.get('node') else ''} {p['state']}"
         for p in row["processes"]
     ]
+    traffic = {"of requests": row.get("share"), "of prompt tokens cached": health.get("cache_hit_rate")}
     load = [f"{health[key]:g} {key}" for key in ("running", "waiting") if health.get(key) is not None]
     load += [f"KV cache {health['kv_usage']:.0%}"] if health.get("kv_usage") is not None else []
     drafts = [f"{health['acceptance']:.0%} accepted"] if health.get("acceptance") is not None else []
@@ -130,6 +131,7 @@ def _of_engine(row: Json) -> list[tuple[str, str]]:
         ("serving", _serving(row)),
         ("latency", ", ".join(f"{_time(value)} {what}" for what, value in latency.items() if value is not None)),
         ("errors", f"{share:.0%} of recent requests" if (share := health.get("error_share")) else ""),
+        ("traffic", ", ".join(f"{value:.0%} {what}" for what, value in traffic.items() if value is not None)),
         ("load", ", ".join(load)),
         ("drafts", ", ".join(drafts)),
         ("processes", ", ".join(programs)),

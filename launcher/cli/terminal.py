@@ -59,8 +59,6 @@ class Terminal:
         copies = f", {len(run.replicas)} replicas" if len(run.replicas) > 1 else ""
         print(f"{run.name} is {coloured(run.state)} at {run.url}{took} (run {run.run_id}{copies})", flush=True)
         say(*([run.reason] if is_up and run.reason else []), *(f"warning: {text}" for text in run.warnings.values()))
-        if run.is_new and is_up and (door := _at_the_door(run)):
-            say(door)
 
 
 def announce_start(terminal: Terminal, run: api.RunInfo) -> None:
@@ -77,15 +75,6 @@ def _label(run: Run, name: str) -> str:
         if run.setup.replicas > 1:
             return f"{name}, replica {run.read_record().replica}"
     return name
-
-
-def _at_the_door(run: api.RunInfo) -> str:
-    counts = [Run(replica["run_id"]).read_status().requests or {} for replica in run.replicas]
-    waited, failed = (sum(count.get(key, 0) for count in counts) for key in ("waited", "failed"))
-    longest = max((count.get("longest_wait", 0) for count in counts), default=0)
-    return (
-        f"At the door, {waited} requests waited up to {longest:.1f} s, and {failed} failed." if waited or failed else ""
-    )
 
 
 def notify_systemd(message: str) -> None:

@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher import storage
-from launcher.door.protocol import REFUSING, SOCKET, Server, View, folder, lease_id
+from launcher.door.protocol import REFUSING, SOCKET, Server, Standing, View, folder, lease_id
 from launcher.errors import Busy, ConfigError, LaunchError
 from launcher.host import processes, unix_sockets
 from launcher.storage import Json
@@ -64,6 +65,18 @@ def _ensure_keeper(port: int, name: str) -> None:
             owners.start_daemon(name, argv, env, nothing.fileno(), log, listener.fileno())
 
 
+def _end_outdated_keeper(port: int) -> None:
+    """End a keeper from before an upgrade. HAProxy serves on, until the next keeper has put a new one in its place."""
+    from launcher.door.configuration import CODE
+
+    if (reply := _ask(port, "view", timeout=3)) and reply.get("keeper_code") != CODE:
+        keeper = processes.Identity.of(reply["keeper_pid"])
+        began = time.monotonic()
+        while keeper in processes.family(lease_id(port), ()):
+            processes.kill([keeper], began)
+            time.sleep(0.01)
+
+
 def _open(plan: "Plan", port: int, setup: "Setup", is_revival: bool) -> None:
     from launcher.door import history
 
@@ -80,6 +93,7 @@ def ensure_open(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
     """Open the door, repair it, or give it this whole Plan's settings, without failing a request."""
     setup, is_new = _setup(plan, secrets), not folder(port).exists()
     storage.make_dir(folder(port))
+    _end_outdated_keeper(port)
     try:
         _open(plan, port, setup, is_revival=False)
     except LaunchError:
@@ -94,10 +108,10 @@ def revive(plan: "Plan", port: int, secrets: Mapping[str, str]) -> None:
         _open(plan, port, _setup(plan, secrets), is_revival=True)
 
 
-def steer(port: int, server: Server, force: bool = False) -> int | None:
-    """Admit or withdraw an engine. Returns the requests that a withdrawn one still has; None without a keeper."""
-    reply = _ask(port, "steer", server=server, insist=force)
-    return reply.get("in_flight", 0) if reply and reply["is_set_up"] and reply["pid"] else None
+def steer(port: int, server: Server, force: bool = False, cuts: bool = False) -> Standing | None:
+    """Admit or withdraw an engine, and with `cuts` end the requests that it still has. None without a keeper."""
+    reply = _ask(port, "steer", server=server, insist=force, cuts=cuts)
+    return storage.decode(Standing, reply) if reply and reply["is_set_up"] and reply["pid"] else None
 
 
 def claim_death(port: int, died_at: float) -> bool:

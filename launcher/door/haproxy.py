@@ -1,17 +1,20 @@
 """One HAProxy process, and its runtime socket."""
 
 import csv
+import json
 import os
 import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher import storage
 from launcher.door import configuration, history
 from launcher.door.configuration import Setup
 from launcher.door.history import Requests
+from launcher.door.outliers import Counts
 from launcher.door.protocol import Server
 from launcher.errors import ConfigError
 from launcher.host import processes, unix_sockets
@@ -19,9 +22,18 @@ from launcher.host.processes import Identity
 
 _PATIENCE = 10  # An HAProxy that is silent for this long is frozen.
 _PROMPT = b"\n> "
+_SILENT_SECONDS = 3600
+_FRONTEND, _BACKEND, _SERVERS = 1, 2, 4  # `show stat` numbers its kinds of rows so.
 _ADMIN = "admin.sock"
 # Without these, glibc frees the large buffers after each burst, and the next pays for the page faults.
 _REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**29), "MALLOC_ARENA_MAX": "1"}
+
+
+class Sample(NamedTuple):
+    """What has happened since the last one."""
+
+    requests: Requests
+    counts: dict[str, Counts]  # The keys are the names of the admitted engines.
 
 
 class Haproxy:
@@ -35,18 +47,19 @@ class Haproxy:
         self._ask("prompt")
         self.process = Identity.of(int(self._info()["Pid"]))
         self.variables = processes.environment(self.process.pid)
-        self.waiting = 0
-        self._failed, self.in_flight = self._count()
+        self.waiting = self.in_flight = 0
+        self._down_for: dict[str, float] = {}
 
     @classmethod
     def adopt(cls, folder: Path) -> "Haproxy":
         return cls(unix_sockets.connect_to(folder / _ADMIN, _PATIENCE))
 
     @classmethod
-    def start(
-        cls, folder: Path, setup: Setup, listener: socket.socket, servers: list[Server], refusing: bool
-    ) -> "Haproxy":
-        """Its files are in memory, so that no key is stored, and it comes back also on a full disk."""
+    def start(cls, folder: Path, setup: Setup, listener: socket.socket, servers: list[Server]) -> "Haproxy":
+        """It holds all requests until it is steered.
+
+        Its files are in memory, so that no key is stored, and it comes back also on a full disk.
+        """
         draft = folder / f".{_ADMIN}"
         with ExitStack() as stack:
 
@@ -58,8 +71,9 @@ class Haproxy:
             admin = stack.enter_context(unix_sockets.listen_at(draft))
             link = unix_sockets.connect_to(draft, _PATIENCE)
             inherited = {"listener": listener.fileno(), "admin": admin.fileno()}
-            inherited |= {"script": in_memory(configuration.SCRIPT), "pem": in_memory(setup.pem)}
-            text = configuration.render(setup, servers, refusing, inherited)
+            inherited |= {tier: in_memory(configuration.script(tier)) for tier in ("inner", "outer")}
+            inherited["pem"] = in_memory(setup.pem)
+            text = configuration.render(setup, servers, inherited)
             inherited["text"] = in_memory(text)
             env = os.environ | _REUSE_MEMORY | setup.variables
             env |= {"DOOR_LISTENER": str(listener.fileno()), "DOOR_HOST": setup.host}
@@ -79,6 +93,8 @@ class Haproxy:
             child.kill()
             child.wait()
             raise ConfigError(_why_not(setup, listener.getsockname()[1])) from None
+        # The kernel keeps a connection that has sent nothing, so it takes none of HAProxy's. HAProxy resets this.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _SILENT_SECONDS)
         draft.replace(folder / _ADMIN)
         with suppress(OSError):  # The copy is only for people to read.
             storage.write_text(folder / "haproxy.cfg", text, durable=False)
@@ -99,46 +115,60 @@ class Haproxy:
     def _rows(self, proxy: str, kind: int) -> list[dict[str, str]]:
         return list(csv.DictReader(self._ask(f"show stat {proxy} {kind} -1").splitlines()))
 
-    def _count(self) -> tuple[int, int]:
-        """Return the requests that have failed so far, and those that it has now."""
-        row = self._rows("replay", 2)[0]
-        return int(row["hrsp_5xx"]) + int(row["srv_abrt"]), int(row["scur"])
-
-    def sample(self) -> Requests:
-        """Return what has happened since the last one."""
-        waiting, waited, seconds, longest = self._ask("take waiting").split()
-        before, self.waiting = self._failed, int(waiting)
-        self._failed, self.in_flight = self._count()
-        return Requests(int(waited), float(seconds), float(longest), self._failed - before)
+    def sample(self) -> Sample:
+        outer = self._rows("replay", _BACKEND)[0]
+        self.in_flight, failed = int(outer["scur"]), int(outer["hrsp_5xx"]) + int(outer["srv_abrt"])
+        try:
+            figures = json.loads(self._ask(f"door sample {failed}"))
+        except ValueError:  # It was started by another version, and is about to be replaced.
+            return Sample(Requests(), {})
+        self.waiting, engines = figures["waiting"], figures["engines"]
+        self._down_for = {name: down_for for name, (_, _, down_for) in engines.items()}
+        return Sample(storage.decode(Requests, figures), {name: Counts(*row[:2]) for name, row in engines.items()})
 
     def connections(self) -> int:
         return int(self._info()["CurrConns"])
 
     def requests(self) -> int:
-        return self._count()[1]
+        return int(self._rows("replay", _BACKEND)[0]["scur"])
+
+    def limit_reached(self) -> int:
+        """Return the most connections that it takes, if it has that many."""
+        row = self._rows("door", _FRONTEND)[0]
+        return int(row["slim"]) if int(row["scur"]) >= int(row["slim"]) else 0
 
     def _row(self, server: Server) -> dict[str, str]:
-        return next((row for row in self._rows("engines", 4) if row["svname"] == server.name), {})
+        return next((row for row in self._rows("engines", _SERVERS) if row["svname"] == server.name), {})
 
     def requests_at(self, server: Server) -> int:
         return int(self._row(server).get("scur", 0))
 
-    def seconds_out_of_reach(self, server: Server) -> int:
-        row = self._row(server)
-        return int(row["lastchg"]) if row.get("status") == "DOWN" else 0
+    def seconds_out_of_reach(self, server: Server) -> float:
+        """This is as of the last sample."""
+        return self._down_for.get(server.name, 0)
 
-    def steer(self, server: Server) -> None:
+    def steer(self, server: Server, rank: int) -> None:
         """Admit or withdraw an engine. Its requests in flight go on."""
         is_new = not self._row(server)
+        if not server.is_admitted:
+            self._ask(f"door withdraw {server.name}")
         for backend in ("engines", "probes"):
             if is_new:
-                self._ask(f"add server {backend}/{server.name} {configuration.server_options(server, backend)}")
+                self._ask(f"add server {backend}/{server.name} {configuration.server_options(server)}")
             self._ask(f"set server {backend}/{server.name} state {'ready' if server.is_admitted else 'maint'}")
-        self._ask(f"enable health engines/{server.name}")
+        if server.is_admitted:
+            self._ask(f"door admit {server.name} {server.address} {server.port} {server.tls:d} {rank}")
+
+    def cut(self, server: Server) -> None:
+        """End an engine's requests. Those whose reply has not begun are sent again."""
+        self._ask(f"shutdown sessions server engines/{server.name}")
 
     def refuse(self, refusing: bool) -> None:
-        self._ask("experimental-mode on")
-        self._ask(f"set var proc.refusing int({int(refusing)})")
+        self._ask(f"door refuse {refusing:d}")
+
+    def hand_over(self) -> None:
+        """Leave the next process a file that says where the conversations are."""
+        self._ask("door hand-over")
 
     def retire(self) -> None:
         """It accepts no more connections, and exits after its last."""

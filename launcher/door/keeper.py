@@ -1,7 +1,5 @@
 """What keeps one door: its socket, its lease and its servers, with an HAProxy that is replaced when need be."""
 
-import ctypes
-import errno
 import os
 import socket
 import time
@@ -11,12 +9,14 @@ from dataclasses import dataclass, field, replace
 
 from launcher import storage, units
 from launcher.door import history, protocol
-from launcher.door.configuration import Setup
+from launcher.door.configuration import CODE, Setup
 from launcher.door.haproxy import Haproxy
 from launcher.door.history import Requests
-from launcher.door.protocol import Server
-from launcher.errors import Busy, ConfigError, LaunchError
-from launcher.host import leases, ports, processes
+from launcher.door.listener import borrow, listen_on
+from launcher.door.outliers import SOUND, Outliers, Verdict
+from launcher.door.protocol import Server, Standing
+from launcher.errors import Busy, LaunchError
+from launcher.host import leases, ports
 from launcher.host.leases import Lease
 from launcher.host.processes import Identity, boot_id
 from launcher.plan.placement import port_obstacle
@@ -25,8 +25,7 @@ from launcher.state.runs import Run
 from launcher.state.status import State
 
 _BRIEFLY = 2.0
-_BACKLOG = 4096
-_SYS_PIDFD_GETFD = 438
+_JUDGING_PAUSE = 0.25
 
 
 @dataclass
@@ -60,6 +59,8 @@ class Keeper:
         self.saved = Saved()
         self._listener: socket.socket | None = None
         self._host = self._name = ""
+        self._outliers, self._verdicts, self._judged_at = Outliers(), dict[str, Verdict](), 0.0
+        self._limit_reached, self._had_room_at = 0, time.monotonic()
         self._lease = Lease(protocol.lease_id(port), "", protocol.lease_id(port), ports=(port,))
         with suppress(OSError, LaunchError):
             saved = storage.load(Saved, self.folder / "door.json")
@@ -69,7 +70,7 @@ class Keeper:
             say(f"adopted HAProxy, pid {found.process.pid}")
             self._host = found.variables.get("DOOR_HOST", "")
             self._listener = borrow(found.process, int(found.variables.get("DOOR_LISTENER", -1)))
-        if not self.current and self.is_served:  # It has died together with the keeper before this one.
+        if not self.current and self.admitted:  # It has died together with the keeper before this one.
             self._note_death(None)
 
     @property
@@ -77,23 +78,26 @@ class Keeper:
         return [*filter(None, [self.current]), *self.retired]
 
     @property
-    def is_served(self) -> bool:
-        return any(server.is_admitted for server in self.saved.servers.values())
+    def admitted(self) -> list[Server]:
+        return [server for server in self.saved.servers.values() if server.is_admitted]
 
     @property
     def _is_refusing(self) -> bool:
-        return not self.is_served and is_kept_down(self.port, self._name)
+        return not self.admitted and is_kept_down(self.port, self._name)
 
     def open(self, setup: Setup, name: str, is_revival: bool) -> None:
         """A revival changes no settings. If new ones fail, the door stays as it was."""
         if is_revival and self.setup:
             setup, name = self.setup, self._name
-        if not self.current or not (is_revival or self.current.variables.get("DOOR_SETUP") == setup.digest):
+        running = self.current.variables if self.current else {}
+        if running.get("DOOR_CODE") != CODE or not (is_revival or running.get("DOOR_SETUP") == setup.digest):
             self._start(setup)
         self.setup, self._name = setup, name
+        self.refuse()
         self._keep_lease()
 
     def _start(self, setup: Setup) -> None:
+        self._on_current(Haproxy.hand_over)
         old, listener = self.current, self._listener
         if old and not listener:  # HAProxy was adopted without its socket, so the port is closed for a moment.
             ports.is_free(setup.host, self.port)  # This raises for an address that is not this machine's.
@@ -104,12 +108,14 @@ class Keeper:
             self._host = setup.host
         elif setup.host != self._host:
             listener = listen_on(setup.host, self.port, beside=listener)
-        self.saved.servers = {name: server for name, server in self.saved.servers.items() if server.is_admitted}
-        started = Haproxy.start(self.folder, setup, listener, list(self.saved.servers.values()), self._is_refusing)
+        self.saved.servers = {server.name: server for server in self.admitted}
+        started = Haproxy.start(self.folder, setup, listener, self.admitted)
         say(f"started HAProxy, pid {started.process.pid}")
         if self.current:
             self._retire(self.current)
         self.current, self._listener, self._host = started, listener, setup.host
+        for server in self.admitted:
+            self._tell_of(server)
 
     def _retire(self, old: Haproxy) -> None:
         old.retire()
@@ -145,6 +151,9 @@ class Keeper:
                 self._forget(haproxy)
         return total
 
+    def _on_current(self, action: Callable[[Haproxy], int | None]) -> int:
+        return self._on_each(lambda haproxy: action(haproxy) if haproxy is self.current else 0)
+
     def _note_death(self, cut: int | None) -> None:
         self.saved.died_at, self.saved.cut = time.time(), cut
         self._count(Requests(failed=cut or 0))
@@ -170,43 +179,81 @@ class Keeper:
             say(f"{'admitted' if server.is_admitted else 'withdrew'} {server.run_id}, port {server.port}")
         if force or known != server:
             self.saved.servers[server.name] = server
-            self._on_each(lambda haproxy: haproxy.steer(server))
+            self._judge()
+            self._tell_of(server)
             self.refuse()
             self._save()
+
+    def _tell_of(self, server: Server) -> None:
+        self._on_each(lambda haproxy: haproxy.steer(server, self._verdicts.get(server.name, Verdict()).rank))
+
+    def _judge(self) -> None:
+        self._judged_at, before = time.monotonic(), self._verdicts
+        self._verdicts = self._outliers.judge(self._judged_at, self.admitted)
+        for server in self.admitted:
+            if (verdict := self._verdicts[server.name]) != before.get(server.name):
+                self._tell_of(server)
+            if verdict != before.get(server.name, Verdict()):
+                say(f"{'no longer avoids' if verdict.rank == SOUND else 'avoids'} {server.run_id}, port {server.port}")
+
+    def cut(self, server: Server) -> None:
+        self._on_each(lambda haproxy: haproxy.cut(server))
 
     def refuse(self) -> None:
         refusing = self._is_refusing
         self._on_each(lambda haproxy: haproxy.refuse(refusing))
 
-    def requests_at(self, server: Server) -> int:
-        return self._on_each(lambda haproxy: haproxy.requests_at(server))
-
-    def require_reach(self, server: Server) -> None:
-        """Fail if the door cannot reach the engine, or its run would say `ready` while requests wait."""
-        down_for = self._on_each(lambda haproxy: haproxy.seconds_out_of_reach(server) if haproxy is self.current else 0)
-        if down_for > _BRIEFLY:
+    def standing(self, server: Server) -> Standing:
+        """Fail if the door cannot reach an admitted engine, or its run would say `ready` while requests wait."""
+        if server.is_admitted and self.current and self.current.seconds_out_of_reach(server) > _BRIEFLY:
             raise Busy(f"The door gets no good /health from {server.address}:{server.port}, and sends it no requests.")
+        siblings = [other for other in self.admitted if other.run_id != server.run_id]
+        return Standing(
+            in_flight=0 if server.is_admitted else self._on_each(lambda haproxy: haproxy.requests_at(server)),
+            has_sibling=bool(siblings),
+            has_sound_sibling=any(self._verdicts.get(other.name, Verdict()).rank == SOUND for other in siblings),
+            trouble=self._shortage() or self._verdicts.get(server.name, Verdict()).reason,
+        )
+
+    def _shortage(self) -> str:
+        if not self._limit_reached or time.monotonic() - self._had_room_at < _BRIEFLY:
+            return ""
+        return (
+            f"its door is full, so new clients wait: all {self._limit_reached} connections are in use (see ulimit -Hn)"
+        )
+
+    def shares(self) -> dict[str, float]:
+        return self._outliers.shares(time.monotonic(), self.admitted)
 
     def sample(self) -> int:
         """Returns how many requests wait."""
 
         def take(haproxy: Haproxy) -> int:
-            if requests := haproxy.sample():
+            requests, counts = haproxy.sample()
+            if requests:
                 self._count(requests)
+            for name, (served, errors) in counts.items():
+                self._outliers.count(time.monotonic(), name, served, errors)
             return haproxy.waiting
 
-        return self._on_each(take)
+        waiting = self._on_each(take)
+        if time.monotonic() - self._judged_at > _JUDGING_PAUSE:
+            self._judge()
+        return waiting
 
     def repair(self) -> None:
         """Raises LaunchError while HAProxy cannot be brought back."""
         self.sample()
+        self._limit_reached = self._on_current(Haproxy.limit_reached)
+        if not self._limit_reached:
+            self._had_room_at = time.monotonic()
         for old in list(self.retired):
             with suppress(OSError):
                 if not old.connections():
                     old.link.close()
                     self._forget(old)
-        for server in list(self.saved.servers.values()):
-            if server.is_admitted and server.process and not server.process.alive:  # Its supervisor may be dead too.
+        for server in self.admitted:
+            if server.process and not server.process.alive:  # Its supervisor may be dead too.
                 self.steer(replace(server, is_admitted=False))
         if self.setup and not (self.current and (self.folder / "inner.sock").exists()):
             self._start(self.setup)
@@ -222,6 +269,9 @@ class Keeper:
         self.sample()
         for haproxy in self.haproxies:
             haproxy.kill()
+        if self._listener:
+            self._listener.close()
+        _wait_until(lambda: not any(haproxy.process.alive for haproxy in self.haproxies))
         if self.setup:
             say("closed")
 
@@ -238,32 +288,3 @@ def _is_coming_up(run: Run, port: int) -> bool:
         is_at_work = not status.waiting and bool(status.supervisor and status.supervisor.alive)
         return status.state in (State.STARTING, State.RESTARTING) and is_at_work and run.read_record().door_port == port
     return False
-
-
-def listen_on(host: str, port: int, beside: socket.socket | None = None) -> socket.socket:
-    """`beside` is our own socket on this port, for another address. The two share the port only for this call."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    sharers = (listener, beside) if beside else ()
-    try:
-        for sharer in sharers:
-            sharer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        listener.bind((host, port))
-        listener.listen(_BACKLOG)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise Busy(ports.in_use(port)) from None
-        raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. Check HOST and PORT.") from None
-    finally:
-        for sharer in sharers:
-            sharer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
-    return listener
-
-
-def borrow(owner: Identity, descriptor: int) -> socket.socket | None:
-    """Return a copy of another process's socket. Many systems allow that only to root."""
-    if (handle := processes.exit_descriptor(owner)) is None:
-        return None
-    copy = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, handle, descriptor, 0)
-    os.close(handle)
-    return socket.socket(fileno=copy) if copy >= 0 else None

@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from launcher import storage
 from launcher.door import protocol
-from launcher.door.configuration import Setup
+from launcher.door.configuration import CODE, Setup
 from launcher.door.keeper import Keeper, say
 from launcher.door.protocol import Server
 from launcher.errors import LaunchError
@@ -26,21 +26,21 @@ _UNUSED_SECONDS = 30  # After this long, a keeper's starter has died without say
 
 
 def answer(keeper: Keeper, request: Json) -> Json:
-    reply: Json = {}
+    reply: Json = {"waiting": keeper.sample()}  # Sampling also notices a dead HAProxy.
     match request["do"]:
         case "open":
-            keeper.sample()  # Sampling also notices a dead HAProxy.
             keeper.open(storage.decode(Setup, request["setup"]), request["name"], request["is_revival"])
         case "steer":
             server = storage.decode(Server, request["server"])
             keeper.steer(server, request["insist"])
-            if server.is_admitted:
-                keeper.require_reach(server)
-            else:
-                reply["in_flight"] = keeper.requests_at(server)
+            reply |= asdict(keeper.standing(server))
+            if request.get("cuts"):
+                keeper.cut(server)
         case "refuse":
             keeper.refuse()
-    reply |= {"waiting": keeper.sample(), "keeper_pid": os.getpid(), "is_set_up": bool(keeper.setup)}
+        case "view":
+            reply["shares"] = keeper.shares()
+    reply |= {"keeper_pid": os.getpid(), "keeper_code": CODE, "is_set_up": bool(keeper.setup)}
     reply |= {"died_at": keeper.saved.died_at, "cut": keeper.saved.cut}
     return reply | asdict(keeper.saved.requests) | {"pid": keeper.current and keeper.current.process.pid}
 
@@ -64,7 +64,7 @@ def serve(keeper: Keeper, link: socket.socket) -> bool:
 def keep(keeper: Keeper, listener: socket.socket) -> None:
     began = repaired = time.monotonic()
     while keeper.setup or keeper.current or time.monotonic() - began < _UNUSED_SECONDS:
-        due = repaired + (_TICK if keeper.current and keeper.is_served else _QUICK_TICK)
+        due = repaired + (_TICK if keeper.current and keeper.admitted else _QUICK_TICK)
         links = [haproxy.link for haproxy in keeper.haproxies]  # Readable only once it has died.
         readable = select.select([listener, *links], [], [], max(0, due - time.monotonic()))[0]
         try:

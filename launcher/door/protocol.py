@@ -1,15 +1,11 @@
-"""x"""
+"""What a door's keeper and its callers say to each other, and where they find each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from launcher import storage
 from launcher.host import processes
 from launcher.state.runs import names_in
-
-if TYPE_CHECKING:
-    pass
 
 SOCKET, REFUSING = "keeper.sock", "refusing"
 
@@ -26,11 +22,12 @@ class View:
     failed: int = 0
     died_at: float = 0  # The last time that HAProxy died.
     cut: int | None = None  # HAProxy had this many requests then, if that is known.
+    shares: dict[str, float] = field(default_factory=dict)  # Each run has this share of the last minute's requests.
 
 
 @dataclass(frozen=True)
 class Server:
-    """An engine, as the door knows it."""
+    """An engine, as its supervisor describes it to the door."""
 
     run_id: str
     address: str
@@ -38,10 +35,23 @@ class Server:
     tls: bool = False
     is_admitted: bool = False
     process: processes.Identity | None = None  # Only an engine on this machine has a process.
+    setup: str = ""  # Engines with the same digest here should be equally fast.
+    sample_seconds: tuple[float, ...] = ()  # Its latest answers to one and the same request took this long.
+    has_garbage: bool = False
 
     @property
     def name(self) -> str:
         return f"{storage.digest([self.run_id, self.address])[:12]}-{self.port}"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How an engine stands at the door."""
+
+    in_flight: int = 0  # This is counted only for an engine that has been withdrawn.
+    has_sibling: bool = False  # Another engine is admitted.
+    has_sound_sibling: bool = False
+    trouble: str = ""  # The door avoids the engine, or is full.
 
 
 def folder(port: int) -> Path:

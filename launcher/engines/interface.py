@@ -99,6 +99,7 @@ class Engine(ABC):
     server_modules: tuple[str, ...] = ()
     command_modules: tuple[str, ...] = ()  # These take `serve`.
     listens_everywhere: bool = False  # Without --host it does so.
+    drains_by_itself: bool = False  # After SIGTERM it finishes its requests, with no flag to ask for that.
     own_keys: Mapping[str, str] = {}  # A key of the default engine maps to this engine's own.
 
     # Its flags.

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 Metrics = dict[str, float]
 Ranks = dict[str, Metrics]  # The keys are the data-parallel ranks, in order.
 RECENT = 60.0
+TOKENS = ("generated", "prompt_tokens", "steps")
+PROGRESS = (*TOKENS, "kv_usage")  # KV usage is the one sign of life during a long prefill.
+_LEAST_QUERIES = 64  # A hit rate over fewer prompt tokens says nothing.
 _NOT_SUMMED = {"kv_usage": max, "awake": min}
 _LONGEST_LINE = 4096
 
@@ -64,7 +67,7 @@ def change(before: Mapping[str, float], after: Mapping[str, float]) -> Metrics:
     return {name: value - before[name] for name, value in after.items() if name in before}
 
 
-class Latency:
+class Recent:
     """Means over the last minute."""
 
     def __init__(self) -> None:
@@ -76,13 +79,17 @@ class Latency:
             self._changes.popleft()
 
     def summary(self) -> dict[str, float | None]:
+        queries = self._sum("cache_queries")
         # One gap between outputs covers a token and the drafts that were accepted with it.
         return {
             "ttft_ms": self._mean("ttft_sum", "ttft_count"),
             "tpot_ms": self._mean("gap_sum", "gap_count", "accepted"),
+            "cache_hit_rate": round(self._sum("cache_hits") / queries, 3) if queries >= _LEAST_QUERIES else None,
         }
 
+    def _sum(self, *names: str) -> float:
+        return sum(rise.get(name, 0) for _, rise in self._changes for name in names)
+
     def _mean(self, seconds: str, *counts: str) -> float | None:
-        spent = sum(rise.get(seconds, 0) for _, rise in self._changes)
-        count = sum(rise.get(name, 0) for _, rise in self._changes for name in counts)
+        spent, count = self._sum(seconds), self._sum(*counts)
         return round(1000 * spent / count, 1) if spent > 0 and count > 0 else None

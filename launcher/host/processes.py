@@ -108,6 +108,12 @@ class Identity:
         return self.stat() is not None or (self.boot == boot_id() and _hidden(self.pid))
 
     @property
+    def is_dying(self) -> bool:
+        """Return whether its main thread has ended, while another still frees its memory."""
+        found = self.stat()
+        return found is not None and found.state == "Z"
+
+    @property
     def frozen(self) -> bool:
         found = self.stat()
         return found is not None and found.state == "T"

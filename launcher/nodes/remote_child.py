@@ -15,10 +15,11 @@ from launcher.state.status import Cause, Process, State, Status
 from launcher.storage import Json
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Child
+from launcher.supervise.programs.drain import record_cut
 from launcher.verify.terms import Mode, Terms
 
 RECONNECT_SECONDS = 1.0
-MIRRORED = ("phase", "timings", "kv_cache_tokens", "model_revision", "health")
+MIRRORED = ("phase", "timings", "kv_cache_tokens", "model_revision", "health", "sample_seconds")
 _LONGEST_LINE = 2**24
 
 
@@ -125,7 +126,9 @@ class RemoteChild(Child):
         return complaint
 
     def _see(self, update: Json) -> None:
-        there = Status.from_json(update["status"])
+        there, before = Status.from_json(update["status"]), self.node_status
+        if there.cut and not (before and before.cut):
+            record_cut(self.context, there.cut.requests, there.cut.why)
         self.node_status, self._offset, self._link_trouble = there, update["offset"], ""
         self._machine, self._is_known_there = update["machine"], True
         self.log.append(update["log"])
@@ -153,7 +156,7 @@ class RemoteChild(Child):
             return
         self.set_state("stopping")
         policy = self.context.policy
-        timeout = 60 + policy.drain_timeout + max(patience, self.context.plan.shutdown_timeout)
+        timeout = 60 + policy.longest_drain() + max(patience, self.context.plan.shutdown_timeout)
         try:
             await self._call("stop", timeout, part_id=self.part_id, now=not drain)
         except LaunchError as error:

@@ -23,6 +23,8 @@ def in_words(event: Json) -> str:
         return f"  checks: {event.get('result')}"
     if event["event"] == "downtime":
         return f"  {downtime(event)}"
+    if event["event"] == "requests cut":
+        return f"  ended with {event.get('requests')} requests in flight: {event.get('why')}"
     if event["event"] == "requests at the door":
         waits = f"{event.get('waited', 0)} requests waited up to {event.get('longest_wait', 0):.1f}s"
         return f"  at the door, {waits}, and {event.get('failed', 0)} failed"

@@ -19,6 +19,7 @@ _OF_HEALTH = {
     "running": ("requests_running", 1),
     "waiting": ("requests_waiting", 1),
     "kv_usage": ("kv_cache_usage", 1),
+    "cache_hit_rate": ("prefix_cache_hit_rate", 1),
     "ttft_ms": ("time_to_first_token_seconds", _MILLISECOND),
     "tpot_ms": ("time_per_output_token_seconds", _MILLISECOND),
 }
@@ -40,6 +41,8 @@ _MEANINGS = {
     "warnings": "Warnings in the status, such as pages that do not arrive.",
     "door_waiting": "Requests that wait at the door for an engine.",
     "replica_serving": "Tokens come back from this replica.",
+    "replica_request_share": "This replica's share of the last minute's requests.",
+    "prefix_cache_hit_rate": "The share of the last minute's prompt tokens that were cached.",
     "replica_restarts_total": "Restarts of this replica.",
     "standby_ready": "A standby waits beside the engine.",
     "downtime_seconds_total": "From a last token to the next first one, over the run's starts and restarts.",
@@ -99,6 +102,7 @@ def _of_name(row: Json) -> Iterator[Sample]:
     for number, replica in {replica.get("replica", at): replica for at, replica in enumerate(engines)}.items():
         own = labels | {"replica": str(number)}
         yield "replica_serving", own, rows.is_serving(replica)
+        yield "replica_request_share", own, replica.get("share")
         yield "replica_restarts_total", own, replica.get("restarts")
         yield from _of_engine(replica, own)
 

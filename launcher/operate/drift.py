@@ -22,7 +22,7 @@ OVERRIDES = "--set"
 def against_files(run: Run, root: Path | None, site: str | None) -> list[Difference]:
     """The files are composed as the run was: with its overrides, and what its caller's environment gave it."""
     source = sources.relocated(run.setup.source, root, site)
-    composition = sources.for_reading(source)
+    composition = sources.for_reading(source, run.plan.name)
     plan = replace(composition.plan, inherited=run.setup.inherited)
     running = diff.plan_facts(run.setup, run.read_record().settings or {})
     differences = diff.compare(running, diff.plan_facts(plan, provenance.of_files(composition)["settings"]))

@@ -11,7 +11,6 @@ from launcher.nodes import requests
 from launcher.operate import completion, displacement, overview, sources, start, up, verification
 from launcher.operate.reconcile import Reconciler
 from launcher.plan import pins, recovery
-from launcher.plan.model import ASLEEP
 from launcher.state import intent, provenance
 from launcher.state.runs import Run
 from launcher.verify import results
@@ -25,7 +24,9 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     if current and current.wanted and not snapshot.run(run.id).is_running and run.id in (current.run_id, *current.runs):
         run = current.run
     replicas = [Run(run_id) for run_id in snapshot.still_running(current.runs)] if current and run.plan.door else []
-    in_place = replicas if all(replica.id and _has_sleeper(replica) for replica in replicas) else []
+    in_place = (
+        replicas if all(replica.id and overview.live_status_of(replica).has_sleeper for replica in replicas) else []
+    )
     if snapshot.run(run.id).is_running and not run.plan.door:
         in_place = [run]
     if in_place:
@@ -46,11 +47,6 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
     if wait:
         completion.complete(reconciler, operation.intent)
         verification.tell(operation.intent.run, reconciler.say)
-
-
-def _has_sleeper(run: Run) -> bool:
-    standby = overview.live_status_of(run).standby
-    return standby is not None and (standby.kind, standby.state) == (ASLEEP, "ready")
 
 
 def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool, verify: bool) -> bool:

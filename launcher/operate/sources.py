@@ -51,10 +51,10 @@ def overrides(sets: list[str] | None, gpus: str | None) -> tuple[str, ...]:
     return (*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ()))
 
 
-def for_reading(wanted: names.Source) -> "Composition":
+def for_reading(wanted: names.Source, name: str = "") -> "Composition":
     from launcher.plan.compose import compose
 
-    composition = compose(wanted, to_run=False)
+    composition = compose(wanted, name, to_run=False, has_door=intent.has_door)
     composition.findings.raise_errors()
     return composition
 

@@ -117,5 +117,7 @@ def _behind_the_door(run: Run, port: int, name: str) -> RunInfo:
         crashes=sum(row.crashes for row in replicas),
         warnings={kind: text for row in replicas for kind, text in row.warnings.items()},
         door={"pid": view and view.pid, "waiting": view.waiting if view else 0},
-        replicas=tuple(row.as_replica(number) for number, row in numbered),
+        replicas=tuple(
+            row.as_replica(number, view.shares.get(row.run_id) if view else None) for number, row in numbered
+        ),
     )

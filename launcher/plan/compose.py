@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -64,8 +65,13 @@ def checked_name(name: str) -> str:
     return name
 
 
-def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
-    """Unless it is `to_run`, no node or image is contacted, nothing is staged, and placeholders only warn."""
+def compose(
+    source: Source, name: str = "", to_run: bool = True, has_door: Callable[[str], bool] = lambda name: False
+) -> Composition:
+    """Unless it is `to_run`, no node or image is contacted, nothing is staged, and placeholders only warn.
+
+    `has_door` says whether a name is served behind a door now.
+    """
     settings = Settings.load(source)
     findings, unfilled = settings.findings, checks.placeholders(settings)
     findings += [Finding("error" if to_run else "warning", *finding[1:]) for finding in unfilled]
@@ -123,7 +129,8 @@ def compose(source: Source, name: str = "", to_run: bool = True) -> Composition:
         checks=users_checks,
         checks_file=checks_file,
     )
-    plan = standbys.with_standby(settings, arguments, replicas.with_door(settings, arguments, plan), installation)
+    plan = replicas.with_door(settings, arguments, plan, has_door(plan.name))
+    plan = standbys.with_standby(settings, arguments, plan, installation)
     plan = guard.with_guard(plan, variables)
     checks.check_support(settings, plan, variables, installation, is_overlaid)
     checks.check_variable_names(settings, variables, arguments, catalogue)

@@ -33,6 +33,8 @@ LAUNCHER = "launcher"  # A secret of this origin is made up by the launcher.
 TUNING = (*VARIABLE_PREFIXES, "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
 _INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop", "checks_file")
 OFF, IMPORTED, ASLEEP = STANDBYS = ("off", "imported", "asleep")
+PREFIX, LEAST = BALANCES = ("prefix", "least")
+_LONGEST_DRAIN, _LONGEST_DRAIN_BESIDE_SUCCESSOR = 600, 3600
 _LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby", "probation")
 
 
@@ -90,7 +92,7 @@ class Policy:
 
     start_timeout: Seconds = 3600
     stop_timeout: Seconds = 30
-    drain_timeout: Seconds = 30
+    drain_timeout: Seconds = 30  # Unless the user has set it, this is only how long a drain waits for progress.
     health_interval: Seconds = 10
     health_timeout: Seconds = 30
     health_failures: int = 3
@@ -108,6 +110,17 @@ class Policy:
     warmup_prompt: int = 0
     standby: str = OFF
     probation: Seconds = 300
+
+    @property
+    def drain_limit(self) -> float | None:
+        """Return the user's own LAUNCH_DRAIN_TIMEOUT. A setting is read as a float, and the default is whole."""
+        return self.drain_timeout if isinstance(self.drain_timeout, float) else None
+
+    def longest_drain(self, has_successor: bool = False) -> float:
+        """Nobody waits for an engine whose successor serves, so its replies get more time."""
+        if self.drain_limit is not None:
+            return self.drain_limit
+        return _LONGEST_DRAIN_BESIDE_SUCCESSOR if has_successor else _LONGEST_DRAIN
 
 
 @dataclass(frozen=True)
@@ -140,6 +153,7 @@ class Door:
     certificate: str = ""
     key_file: str = ""
     ciphers: str = ""
+    balance: str = PREFIX
 
 
 @dataclass(frozen=True)
@@ -249,6 +263,8 @@ class Plan:
         for name in _LATER_POLICY:
             if getattr(self.policy, name) == getattr(Policy, name):
                 del facts["policy"][name]
+        if self.door and self.door.balance == PREFIX:
+            del facts["door"]["balance"]
         if not any(rank.flags.has(self.kind.fraction_flag) for rank in self.ranks):
             facts["memory_fraction"] = Plan.memory_fraction  # The engine's default is none of the settings.
         unused = [*(() if self.door else ("door", "replicas")), *(() if self.checks else ("checks",))]

@@ -16,7 +16,7 @@ from launcher.host import ports
 from launcher.host.gpu_choice import GpuRequest
 from launcher.plan import options, side_ports
 from launcher.plan.arguments import Arguments
-from launcher.plan.model import ASLEEP, ENGINE, SUPERVISOR, Door, Plan, Program
+from launcher.plan.model import ASLEEP, BALANCES, ENGINE, SUPERVISOR, Door, Plan, Program
 
 MOST = 64
 _LONGEST_WAIT = 86400
@@ -33,6 +33,12 @@ def _wait(text: str) -> float:
     if (wait := units.seconds(text)) > _LONGEST_WAIT:
         raise ValueError("expected at most a day")
     return wait
+
+
+def _balance(text: str) -> str:
+    if text.lower() not in BALANCES:
+        raise ValueError(f"expected {' or '.join(BALANCES)}")
+    return text.lower()
 
 
 def count(settings: Settings) -> int:
@@ -60,11 +66,17 @@ def divide_gpus(settings: Settings, key: str, request: GpuRequest, each: int) ->
     return replace(request, count=each)
 
 
-def with_door(settings: Settings, arguments: Arguments, plan: Plan) -> Plan:
-    """Return the Plan as it is, unless its settings ask for the door."""
+def with_door(settings: Settings, arguments: Arguments, plan: Plan, has_door: bool) -> Plan:
+    """Return the Plan as it is, unless its settings ask for the door.
+
+    A name that `has_door` keeps it until LAUNCH_DOOR=0, since requests fail while a door hands its port over.
+    """
     copies = count(settings)
-    if not settings.parse("LAUNCH_DOOR", units.boolean, False) and copies == 1 and plan.policy.standby != ASLEEP:
-        for key in filter(settings.get, ("LAUNCH_DOOR_WAIT", "LAUNCH_DOOR_QUEUE")):
+    needs_door = copies > 1 or plan.policy.standby == ASLEEP
+    if has_door and not (needs_door or settings.get("LAUNCH_DOOR")):
+        settings.findings.warn("", f"{plan.name} keeps the door that it has. LAUNCH_DOOR=0 or a stop removes it.")
+    if not (settings.parse("LAUNCH_DOOR", units.boolean, has_door) or needs_door):
+        for key in filter(settings.get, ("LAUNCH_DOOR_WAIT", "LAUNCH_DOOR_QUEUE", "LAUNCH_DOOR_BALANCE")):
             settings.findings.warn(settings.where(key), f"{key} does nothing without the profile door.")
         return plan
     programs = tuple(_behind_door(settings, plan, program) for program in plan.programs)
@@ -97,6 +109,7 @@ def _read_door(settings: Settings, arguments: Arguments) -> Door:
         command=options.locate_command(settings, "LAUNCH_DOOR_CMD", {"PATH": search}, True, "haproxy"),
         wait=settings.parse("LAUNCH_DOOR_WAIT", _wait, Door.wait),
         queue=settings.parse("LAUNCH_DOOR_QUEUE", units.positive, Door.queue),
+        balance=settings.parse("LAUNCH_DOOR_BALANCE", _balance, Door.balance),
         certificate=file("ssl-certfile"),
         key_file=file("ssl-keyfile"),
         ciphers=arguments.value("ssl-ciphers"),

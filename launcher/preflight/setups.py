@@ -10,12 +10,13 @@ from launcher.notify.targets import problems
 from launcher.plan.compose import Composition, compose
 from launcher.preflight import deep as deep_check
 from launcher.preflight import fit
+from launcher.state import intent
 
 
 def check(source: Callable[[], Source], deep: bool = False) -> Findings:
     """A set-up that cannot even be found or composed has that as its one finding."""
     try:
-        composition = compose(source())
+        composition = compose(source(), has_door=intent.has_door)
     except ConfigError as error:
         return Findings([Finding("error", "", str(error))])
     findings = of_settings(composition)

@@ -20,6 +20,7 @@ from launcher.supervise.programs.group import Group
 from launcher.supervise.programs.local_child import LocalChild
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 600.0
+_LAST_MOMENTS = 5  # Python's resource tracker clears /dev/shm once the others have ended.
 
 
 class StandbyPool:
@@ -89,7 +90,9 @@ class StandbyPool:
         raise StandbyLost(shortage)
 
     async def _make(self, child: Child) -> Standby[Any]:
-        await child.terminate(0)  # An earlier supervisor may have left one.
+        # A failover leaves the old engine here, and an earlier supervisor may have left a standby.
+        await lifetime.ask_to_end(await lifetime.call_with_timeout(child.family), _LAST_MOMENTS)
+        await child.terminate(0)
         if child.program.node:
             self.standbys[child.name] = NodeStandby(self._context, child, self._publish)
         elif isinstance(child, LocalChild) and not await self._put_sleeper_beside(child):

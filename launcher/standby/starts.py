@@ -4,19 +4,19 @@ import asyncio
 import time
 from typing import Any
 
-from launcher.errors import LaunchError
+from launcher.errors import Busy, LaunchError
 from launcher.plan.model import ASLEEP
 from launcher.standby.base import Standby, StandbyLost
 from launcher.standby.pool import StandbyPool
 from launcher.state.status import Cause
-from launcher.supervise import evidence
+from launcher.supervise import evidence, holding
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.group import Group
 from launcher.supervise.programs.local_child import LocalChild
 from launcher.supervise.start import resources
-from launcher.supervise.start.startup import Starter, Startup
+from launcher.supervise.start.startup import WAKING, Starter, Startup
 
 _LONGEST_AHEAD = 300  # A successor imports at low priority, so a busy machine could keep it waiting for ever.
 _POLL = 0.1
@@ -28,6 +28,7 @@ class StandbyStarter(Starter):
         self.pool = StandbyPool(context, group)
         self._factory = self.pool.factory
         self.used: set[str] = set()
+        self._has_failed_over = False
         self._installation = ""  # This signature is from before the engine's start.
         context.learn_now = self._learn
 
@@ -49,10 +50,36 @@ class StandbyStarter(Starter):
                 await asyncio.sleep(_POLL)
         context.update(is_prewarming=False, phase="")
 
+    async def fail_over(self) -> bool:
+        """An engine that was woken takes seconds to exit, and locks the driver for part of them. So where the GPUs
+        have room for both, the sleeper is woken first, and the pool ends the old engine afterwards.
+        """
+        context, group, engine = self._context, self._group, self._group.engine
+        if not (engine and context.current.has_sleeper) or len(group.children) > 1 or await holding.held(context):
+            return False
+        await group.admission.withdraw(drain=False)
+        await self._drop_unfit_sleeper()
+        try:
+            if not (sleeper := self.pool.sleeper) or not await self._factory.has_room_beside():
+                return False
+        except Busy:
+            return False
+        engine.set_state("stopped")
+        group.forget_exits()
+        context.update(phase=WAKING)
+        context.downtime.enter(WAKING)
+        await self.pool.take(engine.name)
+        if why := await self._hand_over(sleeper, engine):
+            await self._factory.blame({ASLEEP}, why)
+            return False
+        context.note("started from a standby", kind=ASLEEP)
+        self._has_failed_over = True
+        return True
+
     async def bring_up(self, patience: float, is_planned: bool) -> None:
         """Only a start that `is_planned` takes the time to put a sleeper ahead of its engine."""
         context, group = self._context, self._group
-        self.used = set()
+        self.used, self._has_failed_over = {ASLEEP} if self._has_failed_over else set(), False
         await self._drop_unfit_sleeper()
         try:
             await Startup(context, group, self).run(patience)

@@ -168,3 +168,8 @@ def promised_ports() -> set[int]:
         with suppress(LaunchError, OSError, TypeError, ValueError):  # A damaged record blocks no other run.
             found.add(int(run.placement.port))
     return found
+
+
+def has_door(name: str) -> bool:
+    stored = of(name)
+    return bool(stored and stored.wanted and stored.door_port)

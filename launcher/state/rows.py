@@ -67,9 +67,9 @@ class RunInfo:
         processes = (process.to_json() for process in self.processes)
         return fields | {"processes": [{key: one[key] for key in _OF_A_PROCESS if key in one} for one in processes]}
 
-    def as_replica(self, number: int) -> Json:
+    def as_replica(self, number: int, share: float | None) -> Json:
         fields = self.to_json()
-        return {key: fields[key] for key in _OF_A_REPLICA} | {"replica": number}
+        return {key: fields[key] for key in _OF_A_REPLICA} | {"replica": number, "share": share}
 
 
 def replicas(row: Json) -> list[Json]:

@@ -16,6 +16,7 @@ _STORED_AS = {
 }
 _PROCESS_LISTS = ("processes", "standby_processes")
 LEAST_ERRORS = 10  # Fewer failed requests than this prove nothing.
+SAMPLES_COMPARED = 3
 _NULLABLE = ("supervisor", "model_revision")
 
 
@@ -98,6 +99,15 @@ class Downtime:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """The latest stop or restart that could not wait for all requests."""
+
+    at: float
+    requests: int
+    why: str
+
+
+@dataclass(frozen=True)
 class HostMemory:
     """In bytes."""
 
@@ -176,11 +186,13 @@ class Status:
     verification: Json | None = None  # `verify.results` reads this.
     traffic: Traffic | None = None
     health: Json | None = None
+    sample_seconds: tuple[float, ...] = ()  # The door compares these, of the latest checks, between replicas.
     host_memory: HostMemory | None = None
     adapters: tuple[str, ...] = ()  # The engine has these LoRA adapters, or had them before its last start.
     lost_adapters: tuple[str, ...] = ()
     door_died_at: float = 0  # The last time that HAProxy died in front of this run.
     requests: Json | None = None  # These are the door's counts for the latest start or restart.
+    cut: Cut | None = None
     degradations: int = 0
     last_degradation: str = ""
 
@@ -216,6 +228,10 @@ class Status:
     @property
     def is_serving(self) -> bool:
         return self.state in (State.READY, State.DEGRADED)
+
+    @property
+    def has_sleeper(self) -> bool:
+        return self.standby is not None and (self.standby.kind, self.standby.state) == ("asleep", "ready")
 
     def process(self, name: str) -> Process | None:
         return next((process for process in self.processes if process.name == name), None)

@@ -47,11 +47,15 @@ class Actions:
         return Event.DIED
 
     async def recover(self, machine: Machine) -> Event:
+        """A sleeper has taken a whole start to prepare, so it needs no backoff."""
+        backoff = 0 if self._context.current.has_sleeper else machine.backoff
+        if await self._starter.fail_over():
+            return await self.restart()
         await self._persist(self._group.clear)
-        self._context.update(phase=f"backing off for {machine.backoff:g} s" if machine.backoff else "")
-        if machine.backoff:
+        self._context.update(phase=f"backing off for {backoff:g} s" if backoff else "")
+        if backoff:
             self._context.driver.let_go()
-            await asyncio.sleep(machine.backoff)
+            await asyncio.sleep(backoff)
         await holding.until_released(self._context, self._block)
         return await self.restart()
 

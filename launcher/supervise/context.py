@@ -11,6 +11,7 @@ from typing import Any
 from launcher import __version__
 from launcher.config import secrets
 from launcher.config.expansion import fill
+from launcher.door.protocol import Standing
 from launcher.engines.client import EngineClient
 from launcher.engines.dspark.health import DraftHealth
 from launcher.host.processes import Identity
@@ -52,11 +53,12 @@ class Context:
         self.driver = Driver(self.placement.all_gpus, self.policy.health_timeout)
         self.drafts, self.cores = DraftHealth(), Cores()
         self.last_metrics: dict[str, float] = {}
+        self.standing = Standing()  # The door has said this last.
         self.meter = Meter(self.current.traffic)
         self.skips_checks = False  # The restart under way was asked for with --no-verify.
         self.downtime = Stopwatch(self)
         self.called = asyncio.Event()  # The head wants a prewarming node run to go on.
-        self.check_now: Callable[[], Awaitable[None]] | None = None
+        self.check_now: Callable[[], Coroutine[Any, Any, None]] | None = None
         self.learn_now: Callable[[], Awaitable[None]] | None = None
         self.followers: list[Callable[[], None]] = []
         self._saved_milestones = _milestones(self.current)

@@ -10,11 +10,12 @@ QUICK = ("peers", "idle", "soak", "history", "fifty_hosts")
 MODULES = {
     "on_stand_in": ("peers", "idle", "soak", "history"),
     "fleet": ("fifty_hosts",),
-    "through_door": ("door",),
+    "through_door": ("door", "bad_neighbours"),
+    "conversations": ("affinity", "hot_keys", "cached_turns"),
     "on_vllm": ("check", "share", "sweep"),
     "changes": ("bad_changes", "sound_changes"),
     "cost_of_checks": ("checks",),
-    "after_a_crash": ("imported", "asleep"),
+    "after_a_crash": ("imported", "asleep", "in_a_row"),
 }
 HOMES = {name: module for module, names in MODULES.items() for name in names}
 

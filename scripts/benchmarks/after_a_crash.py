@@ -10,6 +10,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from statistics import median
 
 import httpx
@@ -86,13 +87,18 @@ def _wait_for_standby(machine, name, kind):
     return status
 
 
-def _crash(machine, name, kind, victim="server"):
-    """Behind the door, clients that ask just after the kill must all be answered."""
-    status = _wait_for_standby(machine, name, kind)
-    url, server = status["url"], psutil.Process(machine.pid(name=name))
+def _kill(machine, name, victim):
+    server = psutil.Process(machine.pid(name=name))
     core = next(child for child in server.children() if child.name().startswith("VLLM::Engine"))
     began = time.perf_counter()
     (server if victim == "server" else core).send_signal(signal.SIGKILL)
+    return began
+
+
+def _crash(machine, name, kind, victim="server"):
+    """Behind the door, clients that ask just after the kill must all be answered."""
+    status = _wait_for_standby(machine, name, kind)
+    url, began = status["url"], _kill(machine, name, victim)
     if status.get("door"):
         with ThreadPoolExecutor(CLIENTS) as clients:
             answered = list(clients.map(lambda _: (_complete(url), time.perf_counter())[1], range(CLIENTS)))
@@ -132,3 +138,33 @@ def asleep(machine: Machine) -> None:
     set_up(machine)
     machine.launch(name := "vllm-failover")
     _compare(machine, name, "asleep", 0.05, "--set", "ENABLE_SLEEP_MODE=1")  # or it would compile anew
+
+
+def _stream(url):
+    """Return when its first token came, or None if the stream has failed."""
+    body = {"prompt": "w5", "max_tokens": 4, "ignore_eos": True, "stream": True}
+    with suppress(httpx.HTTPError), _http.stream("POST", f"{url}/v1/completions", json=body) as reply:
+        events = [(time.perf_counter(), line) for line in reply.iter_lines() if line]
+        if all("choices" in line for _, line in events[:-1]) and "[DONE]" in events[-1][1]:
+            return events[0][0]
+    return None
+
+
+def in_a_row(machine: Machine) -> None:
+    """Each engine leaves room for another, so that a new sleeper is made while it serves."""
+    assert ON_GPU, "vLLM sleeps only on a GPU"
+    set_up(machine)
+    machine.launch(name := "vllm-failover", "--set", "GPU_MEMORY_UTILIZATION=0.4", "--set", "ENFORCE_EAGER=1")
+    seconds, failed, cold = [], 0, machine.json("runs", name)["start_seconds"]
+    for number in range(int(os.environ.get("BENCH_ROUNDS", "5"))):
+        status, victim = _wait_for_standby(machine, name, "asleep"), ("server", "core")[number % 2]
+        began = _kill(machine, name, victim)
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            firsts = list(clients.map(_stream, [status["url"]] * CLIENTS))
+        failed += firsts.count(None)
+        seconds.append((min(filter(None, firsts), default=None) or _stream(status["url"])) - began)
+        after = machine.reaches("ready", name, PATIENCE, restarts=number + 1)
+        print(f"{victim} killed: {seconds[-1]:.2f} s, {firsts.count(None)} failed; {after['downtime']}", flush=True)
+    print(machine.launch("runs", name).stdout)
+    measure = f"SIGKILL to first token, {failed} of {CLIENTS * len(seconds)} streams failed"
+    show(measure, {"asleep": median(seconds), "its own start": cold}, "s", "its own start", round(1.5 / cold, 4))

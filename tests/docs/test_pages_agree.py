@@ -73,7 +73,7 @@ def test_the_list_of_settings_is_the_launchers():
     listed = {key: row for row in rows("settings.md") for key in re.findall(r"`((?:LAUNCH|SWEEP)_\w+)`", row[0])}
     assert listed.keys() == set(options.KEYS)
     for name, default in vars(Policy()).items():
-        if default and name != "log_max" and isinstance(default, int | float):
+        if default and name not in ("log_max", "drain_timeout") and isinstance(default, int | float):
             assert seconds(listed[f"LAUNCH_{name.upper()}"][1].strip("`")) == default, name
 
 

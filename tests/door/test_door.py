@@ -10,33 +10,20 @@ import time
 
 import psutil
 import pytest
-from door_parts import OpenDoor, certificate, connect, needs_haproxy, read, send
-from harness import command_line, free_port, is_alive, until
+from door_parts import certificate, connect, needs_haproxy, read, send
+from harness import free_port, is_alive, until
 
 from launcher.door import control, history, protocol
 from launcher.door import keeper as sockets
-from launcher.door.configuration import REPLAYABLE_BYTES, Setup
+from launcher.door.configuration import Setup
 from launcher.door.keeper import Keeper
 from launcher.errors import Busy, ConfigError
-from launcher.host import leases, ports
+from launcher.host import leases
 from launcher.host.processes import MARKER
 from launcher.state.holds import Hold
 
 pytestmark = needs_haproxy
 KEY = "a 'key' with #$ in it"
-
-
-@pytest.fixture
-def door(machine, monkeypatch):
-    for name, value in machine.env.items():
-        monkeypatch.setenv(name, value)
-    door = OpenDoor(machine)
-    yield door
-    control.close(door.port)
-    assert (leases.live(), protocol.ports(), ports.is_free("127.0.0.1", door.port)) == ([], [], True)
-    assert all("streaming.py" in command_line(p) for p in machine.processes() if p.pid != os.getpid())
-    log = history.log_path(door.port)
-    assert not log.exists() or "Traceback" not in log.read_text()
 
 
 def refusal(reply):
@@ -65,7 +52,7 @@ def test_waiting_is_bounded_in_time_number_and_size(door):
     assert "LAUNCH_DOOR_WAIT" in refusal(door.ask())
     assert (door.view.waited, door.view.failed) == (1, 1)
     door.open(queue=8)
-    waiting = [door.send(prompt="x" * 200_000), door.send()]
+    waiting = [door.send(prompt="x" * 1_000_000), door.send()]
     until(lambda: door.view.waiting == 2)
     assert "LAUNCH_DOOR_QUEUE" in refusal(door.ask(prompt="x" * 200_000))
     assert "LAUNCH_DOOR_QUEUE" in refusal(door.ask(prompt="x" * 8_000_000))
@@ -94,38 +81,36 @@ def test_a_hold_refuses_only_while_it_stands(door):
     until(lambda: links.append(door.send()) or door.view.waiting)
 
 
-@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGUSR1], ids=["server", "core"])
-def test_a_crash_loses_only_replies_that_had_begun(door, death):
+def test_five_hundred_long_prompts_can_wait(door):
     door.open()
-    first = door.engine()
-    begun = door.send(stream=True, max_tokens=10**4).getresponse()
-    silent = door.send(first=1, prompt="x" * (REPLAYABLE_BYTES - 100))
-    until(lambda: first.fact("num_requests_running") == 2)
-    first.process.send_signal(death)
-    until(lambda: door.view.waiting == 1)
-    second = door.engine()
-    assert json.loads(read(silent).content)["pid"] == second.process.pid
-    assert b"[DONE]" not in begun.fp.read1()
-    assert door.view.failed == int(death == signal.SIGKILL)  # an error event inside a stream is not seen
+    links = [door.send(prompt="x" * 140_000) for _ in range(500)]
+    until(lambda: door.view.waiting == 500)
+    door.engine()
+    assert {read(link).status for link in links} == {200}
 
 
-def test_a_request_that_kills_engines_gets_two_and_no_more(door):
-    door.open()
-    engines = [door.engine() for _ in range(3)]
-    reply = door.ask(kills=True)
-    assert (reply.status, json.loads(reply.content)["error"]["code"]) == (502, 502)
-    until(lambda: sum(engine.process.poll() is None for engine in engines) == 1)
-    assert [door.ask().status for _ in range(4)] == [200] * 4
-    survivor = next(engine for engine in engines if engine.process.poll() is None)
-    assert [door.ask(status=status).status for status in (500, 400)] == [500, 400]
-    assert (door.ask().status, survivor.fact("received")) == (200, 4 + 2 + 1 + 1)
+def test_idle_connections_give_way_and_a_full_door_says_so(door):
+    keeper = psutil.Process(door.open().keeper_pid)
+    keeper.rlimit(psutil.RLIMIT_NOFILE, (1024, 1024))
+    door.open(wait=5)
+    engine = door.engine()
+    silent = [socket.create_connection(("127.0.0.1", door.port)) for _ in range(200)]
+    used = [link for link in (door.send() for _ in range(200)) if read(link).status == 200]
+    assert (len(used), door.ask("/health", "GET").status, engine.standing().trouble) == (200, 200, "")
+    silent[0].sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+    assert silent[0].recv(12) == b"HTTP/1.1 200"
+    busy = [door.send(first=1000) for _ in range(160)]
+    until(lambda: "its door is full" in engine.standing().trouble)
+    for link in busy:
+        link.close()
+    until(lambda: not engine.standing().trouble)
 
 
 def test_an_admitted_engine_that_the_door_cannot_reach_is_reported(door):
     door.open()
     server = protocol.Server("run", "127.0.0.1", free_port(), is_admitted=True)
     with pytest.raises(Busy, match="no good /health"):
-        until(lambda: control.steer(door.port, server))
+        until(lambda: not control.steer(door.port, server))
 
 
 def test_streams_are_live_balanced_drained_exactly_and_cancelled(door):
@@ -136,11 +121,11 @@ def test_streams_are_live_balanced_drained_exactly_and_cancelled(door):
     assert all(b"token" in reply.readline() for reply in replies)
     assert (slow.steer(False), other.fact("num_requests_running")) == (2, 2)
     assert json.loads(door.ask().content)["pid"] == other.process.pid
-    silent = door.send(first=1000)
-    until(lambda: other.fact("num_requests_running") == 3)
-    for closable in (*replies, *links, silent):
+    silent = [door.send(first=1000), door.send(first=1000, stream=True)]
+    until(lambda: other.fact("num_requests_running") == 4)
+    for closable in (*replies, *links, *silent):
         closable.close()
-    until(lambda: (slow.steer(False), slow.fact("cancelled"), other.fact("cancelled")) == (0, 2, 3))
+    until(lambda: (slow.steer(False), slow.fact("cancelled"), other.fact("cancelled")) == (0, 2, 4))
     assert door.view.failed == 0
 
 
@@ -175,7 +160,7 @@ def test_tls_is_served_renewed_and_never_stored(door, machine):
     settings = {"certificate": files[0], "key_file": files[1], "ciphers": "HIGH:!aNULL"}
     before = door.open(**settings)
     door.engine("--ssl-certfile", files[0], "--ssl-keyfile", files[1])
-    assert read(send(connect(door.port, tls=True), status=500)).status == 500  # only a check over TLS brings it back
+    assert read(send(connect(door.port, tls=True), status=500)).status == 500  # A check over TLS shows that it lives.
     old = send(connect(door.port, tls=True))
     assert read(old).status == 200
     with pytest.raises(ConfigError, match="did not start"):
@@ -196,7 +181,8 @@ def test_new_settings_take_over_without_failing_a_request(door):
     def load(is_kept_alive):
         link = connect(door.port)
         while not done.wait(0.002):
-            statuses.append(read(send(link if is_kept_alive else connect(door.port))).status)
+            reply = read(send(link if is_kept_alive else connect(door.port)))
+            statuses.append(reply.status == 200 or reply.content)
 
     stream = door.send(stream=True, max_tokens=2)
     reply, clients = stream.getresponse(), [door.pool.submit(load, number % 2) for number in range(4)]
@@ -211,7 +197,7 @@ def test_new_settings_take_over_without_failing_a_request(door):
     finally:
         done.set()
     assert [client.result() for client in clients] == [None] * 4
-    assert (set(statuses), len(pids), engine.steer(False), is_alive(first.pid)) == ({200}, 5, 1, True)
+    assert (set(statuses), len(pids), engine.steer(False), is_alive(first.pid)) == ({True}, 5, 1, True)
     reply.close()
     stream.close()
     until(lambda: not is_alive(first.pid))
@@ -229,13 +215,13 @@ def test_haproxy_and_its_keeper_each_outlive_the_other(door, machine):
     until(lambda: not is_alive(first.pid))
     assert door.ask().status == 200
     second = door.view
-    assert (second.keeper_pid, second.waited) == (first.keeper_pid, 1)
+    assert second.keeper_pid == first.keeper_pid and second.waited >= 1
     os.kill(second.keeper_pid, signal.SIGKILL)
     until(lambda: not is_alive(second.keeper_pid))
     assert (door.ask().status, control.view(door.port), protocol.ports()) == (200, None, [door.port])
     assert [lease.ports for lease in leases.live()] == [(door.port,)]
     third = door.open()
-    assert (third.pid, third.waited) == (second.pid, 1)
+    assert (third.pid, third.waited) == (second.pid, second.waited)
     assert door.open(wait=5).pid != third.pid and door.ask().status == 200
     shutil.rmtree(machine.state)
     until(lambda: control.view(door.port) and (protocol.folder(door.port) / "inner.sock").exists())

@@ -1,22 +1,39 @@
 """Operations behind a door, through the real command."""
 
+import json
 import os
+import re
+import shutil
 import signal
 
 import pytest
 from door_parts import certificate, connect, needs_haproxy, read, send
 from door_stories import CUT, Load, configure, engine_pid, play
 from fake_nodes import FakeNodes
-from harness import command_line, free_port, is_alive, until
+from harness import REPO, command_line, free_port, is_alive, until
 
+TOKENS = "generation_tokens_total"
 pytestmark = [needs_haproxy, pytest.mark.timeout(600)]
 
 
 @pytest.mark.parametrize(
     ("seed", "steps"),
     [
-        (2, ("restart", "bad_reload", "crash", "lose_keeper", "reload", "rollback", "lose_haproxy")),
-        (4, ("scale", "lose_core", "replace", "lose_supervisor", "freeze", "bad_reload", "reboot")),
+        (2, ("restart", "bad_reload", "crash", "fatal_request", "lose_keeper", "reload", "rollback", "lose_haproxy")),
+        (
+            4,
+            (
+                "scale",
+                "lose_core",
+                "bad_requests",
+                "restart_now",
+                "replace",
+                "lose_supervisor",
+                "freeze",
+                "bad_reload",
+                "reboot",
+            ),
+        ),
     ],
 )
 @pytest.mark.slow
@@ -94,3 +111,104 @@ def test_replicas_on_nodes(machine):
         assert set(load.take()) <= {CUT} and is_alive(engine_pid(replicas[1]))
         machine.launch("restart")
         assert not load.take() and not is_alive(engine_pid(replicas[1]))
+
+
+def port_of(row):
+    return int(row["url"].rpartition(":")[2])
+
+
+def two_replicas(machine, *lines):
+    configure(machine, "a", "LAUNCH_DOOR=", "LAUNCH_REPLICAS=2", "LAUNCH_HEALTH_INTERVAL=0.3", *lines)
+    machine.launch("a")
+    return machine.status()
+
+
+def become(replica, **model):
+    read(send(connect(port_of(replica)), "/become", **model))
+
+
+def pids_met(status):
+    return {json.loads(read(send(connect(port_of(status)))).content)["pid"] for _ in range(6)}
+
+
+def test_a_name_keeps_its_door_until_it_is_told_otherwise(machine):
+    status = two_replicas(machine, port := f"PORT={free_port()}")
+    configure(machine, "a", "LAUNCH_DOOR=", "LAUNCH_HEALTH_INTERVAL=0.3", port)
+    with Load(port_of(status)) as load:
+        assert "keeps the door" in machine.launch("a", "--replace").stderr
+        assert [engine_pid(replica) for replica in machine.status()["replicas"]] == [engine_pid(status["replicas"][0])]
+        machine.launch("restart", "--reload")
+        assert not load.take()
+    assert "unchanged" in machine.launch("a").stdout and "No differences" in machine.launch("diff", "a").stdout
+    machine.launch("a", "--replace", "--set", "LAUNCH_DOOR=0")
+    assert "door" not in machine.status()
+    machine.launch("a", "--replace", "--set", "LAUNCH_DOOR=1")
+    machine.launch("stop")
+    machine.launch("a")
+    assert "door" not in machine.status()
+
+
+def test_status_and_metrics_give_each_replicas_share_and_cache_hits(machine):
+    status = two_replicas(machine)
+    for prompt in ("one " * 500, *["two " * 500] * 3):
+        read(send(connect(port_of(status)), prompt=prompt))
+
+    def figures():
+        return sorted((row["share"], row["health"]["cache_hit_rate"] or 0) for row in machine.status()["replicas"])
+
+    (few, cold), (most, warm) = until(lambda: (found := figures())[1][1] > 0.6 and found)
+    assert (few, most) == (0.25, 0.75) and cold < 0.5 < warm
+    assert re.search(r"traffic +75% of requests, 6\d% of prompt tokens cached", machine.launch("status").stdout)
+    metrics = machine.launch("status", "--prometheus").stdout
+    assert re.search(r"launch_replica_request_share\S+ 0.75", metrics) and "launch_prefix_cache_hit_rate{" in metrics
+
+
+def test_a_slow_replica_is_avoided_and_named_until_it_recovers(machine):
+    status = two_replicas(machine, "FAKE_STEP=0", "FAKE_FIRST=0")
+    sound, slow = status["replicas"]
+    become(slow, step=0.15)
+    assert (
+        "replica 1 is degraded: the door avoids it: it is over 3 times slower" in machine.reaches("degraded")["reason"]
+    )
+    assert pids_met(status) == {engine_pid(sound)}
+    become(slow, step=0)
+    machine.reaches("ready", restarts=0)
+    assert len(pids_met(status)) == 2
+
+
+def test_garbage_is_restarted_while_a_sound_replica_serves_but_never_the_last(machine):
+    status = two_replicas(machine)
+    sound, spoilt = status["replicas"]
+    machine.launch("hold")
+    become(spoilt, word="!")
+    machine.reaches("degraded")
+    until(lambda: pids_met(status) == {engine_pid(sound)})
+    become(sound, word="!")
+    until(lambda: len(pids_met(status)) == 2)
+    machine.launch("release")
+    tokens = machine.fetch(facts := f"{spoilt['url']}/facts").json()[TOKENS]
+    until(lambda: machine.fetch(facts).json()[TOKENS] > tokens + 30)  # Several checks have passed.
+    assert machine.status()["restarts"] == 0
+    become(sound, word="token")
+    after = machine.reaches("ready", restarts=1)["replicas"]
+    assert engine_pid(after[0]) == engine_pid(sound) and not is_alive(engine_pid(spoilt))
+
+
+def test_a_fatal_call_with_its_retries_leaves_the_run_ready(machine):
+    configure(machine, "a")
+    machine.launch("a")
+    assert [machine.post(kills=True).status_code for _ in range(3)] == [502] * 3
+    assert machine.reaches("ready", crashes=3) and machine.word() == "token"
+
+
+def test_a_door_from_another_version_is_replaced_without_failing_a_request(machine):
+    shutil.copytree(REPO / "launcher", older := machine.folder / "older/launcher")
+    (older / "door/lua/common.lua").write_text(f"-- Older.\n{(older / 'door/lua/common.lua').read_text()}")
+    configure(machine, "a")
+    machine.launch("a", env={"PYTHONPATH": str(older.parent)})
+    before = machine.status()
+    with Load(port_of(before), long_tokens=50) as load:
+        machine.launch("ensure")
+        assert not load.take()
+    assert machine.status()["door"]["pid"] != before["door"]["pid"]
+    assert machine.pid() == engine_pid(before["replicas"][0])

@@ -56,9 +56,11 @@ def test_no_damage_raises():
 
 
 def test_latency_is_recent_and_counts_accepted_drafts_as_tokens():
-    latency = metrics.Latency()
+    latency = metrics.Recent()
     latency.add(0, {"ttft_sum": 50, "ttft_count": 1})
     latency.add(61, {"ttft_sum": 0.4, "ttft_count": 2, "gap_sum": 3, "gap_count": 100, "accepted": 200})
-    assert latency.summary() == {"ttft_ms": 200, "tpot_ms": 10}
+    assert latency.summary() == {"ttft_ms": 200, "tpot_ms": 10, "cache_hit_rate": None}
+    latency.add(61, {"cache_hits": 300, "cache_queries": 400})
+    assert latency.summary()["cache_hit_rate"] == 0.75
     latency.add(122, {})
-    assert latency.summary() == {"ttft_ms": None, "tpot_ms": None}
+    assert latency.summary() == {"ttft_ms": None, "tpot_ms": None, "cache_hit_rate": None}

@@ -95,6 +95,19 @@ def test_with_room_it_is_made_beside_the_engine_and_again_after_use(machine):
     assert (machine.folder / "hooks").read_text() == "\n"
 
 
+def test_with_room_crashes_in_a_row_wait_for_neither_an_exit_nor_a_backoff(machine):
+    failover(machine, ROOMY, "FAKE_OUTLIVES_CORE=1000", "FAKE_STUBBORN_CORE=1")
+    machine.launch("a")
+    waiting = None
+    for restarts, victim in enumerate(("engine", "core", "engine"), 1):
+        waiting, old = sleeper(machine, other_than=waiting), {name: machine.pid(name) for name in ("engine", "core")}
+        with no_request_fails(machine):
+            os.kill(old[victim], signal.SIGKILL)
+            status = machine.reaches("ready", restarts=restarts)
+        assert machine.pid() == waiting and "waiting" not in status["downtime"]["phases"]
+        until(lambda old=old: not any(map(is_alive, old.values())))
+
+
 def test_it_is_watched_without_being_woken_and_cannot_be_reached_through_the_door(machine):
     failover(machine, "HOST=127.0.0.2")
     machine.launch("a")

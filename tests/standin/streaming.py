@@ -2,10 +2,13 @@
 
 FAKE_WORD is the token. FAKE_FIRST and FAKE_STEP are the seconds to the first token and between tokens. FAKE_DELAY and
 FAKE_FAILS slow or fail the start. As in vLLM, a stream's headers go out before its first token, a client that leaves
-cancels its generation, and SIGTERM lets requests finish for --shutdown-timeout.
+cancels its generation, and SIGTERM lets requests finish for --shutdown-timeout, while new ones get 500.
 
 SIGUSR1 plays the death of the core: requests get a 500 or an error event, /health gets 503, and the exit comes later.
-A request may carry `first` (its own FAKE_FIRST), `status` (the reply's) or `kills` (the process dies of it).
+A request may carry `first` (its own FAKE_FIRST), `status` (the reply's), `fails_at` (the token in whose place an error
+event comes) or `kills` (the process dies of it; with "core", only its core). /become changes the `model`, and its
+`clients` is the status that everybody but the launcher gets. With FAKE_BATCH, only that many requests run at once,
+and a chat is answered as a completion is. A prompt is cached once its start has been seen.
 """
 
 import asyncio
@@ -20,8 +23,9 @@ from urllib.parse import unquote
 
 import answers
 
-WORD = os.environ.get("FAKE_WORD", "token")
-FIRST, STEP = float(os.environ.get("FAKE_FIRST", 0.02)), float(os.environ.get("FAKE_STEP", 0.02))
+FIRST, BATCH = float(os.environ.get("FAKE_FIRST", 0.02)), int(os.environ.get("FAKE_BATCH", 0))
+model = {"word": os.environ.get("FAKE_WORD", "token"), "step": float(os.environ.get("FAKE_STEP", 0.02)), "clients": 0}
+batch, cache, stopping = asyncio.Semaphore(BATCH or 10**6), set(), asyncio.Event()
 KEY = os.environ.get("VLLM_API_KEY")
 counters = dict.fromkeys(("num_requests_running", "num_requests_waiting", "generation_tokens_total"), 0)
 facts = {"pid": os.getpid(), "argv": sys.argv[1:], "received": 0, "cancelled": 0, "is_dead": False}
@@ -50,6 +54,8 @@ class Connection(asyncio.Protocol):
             self.method, self.target = start.split()[:2]
             path = unquote(self.target.partition("?")[0])
             self.task = asyncio.create_task(self.answer(path, headers, body))
+            if headers.get("connection") == "close":
+                self.task.add_done_callback(lambda _: self.transport.close())
 
     def reply(self, status, body):
         content = (body if isinstance(body, str) else json.dumps(body)).encode()
@@ -63,6 +69,8 @@ class Connection(asyncio.Protocol):
         self.transport.write(f"{len(text):x}\r\n{text}\r\n{end}".encode())
 
     async def answer(self, path, headers, body):
+        is_clients = not self.target.endswith("?launch-probe")
+        is_paced = BATCH and is_clients
         if "--middleware" in sys.argv and path != "/facts":
             headers = importlib.import_module("middleware").passed("POST", path, headers)
         if isinstance(headers, int):
@@ -74,33 +82,50 @@ class Connection(asyncio.Protocol):
         elif path == "/metrics":
             lines = [f'vllm:{name}{{engine="0"}} {value}\n' for name, value in counters.items()]
             self.reply(200, "".join(lines) + answers.metrics())
-        elif path.endswith("/completions") and (found := answers.answer(self.target, json.loads(body))):
+        elif path == "/become":
+            self.reply(200, model.update(json.loads(body)))
+        elif model["clients"] and is_clients and path.endswith("/completions"):
+            self.reply(model["clients"], {"error": {"message": "broken for clients"}})
+        elif (
+            path.endswith("/completions") and not is_paced and (found := answers.answer(self.target, json.loads(body)))
+        ):
             self.reply(*found)
-        elif path in ("/v1/completions", "/invocations"):
-            facts["received"] += 1
+        elif path in ("/v1/completions", "/invocations", answers.CHAT):
+            facts["received"] += is_clients
             counters["num_requests_running"] += 1
             try:
-                await self.complete(json.loads(body))
+                async with batch:
+                    await self.complete(json.loads(body))
             finally:
                 counters["num_requests_running"] -= 1
         else:
             self.reply(200 if path == "/facts" else 404, facts | counters)
 
     async def complete(self, request):
-        if request.get("kills"):
+        if request.get("kills") == "core":
+            lose_core()
+        elif request.get("kills"):
             os._exit(1)
-        if facts["is_dead"] or "status" in request:
+        words = str(request.get("prompt", "")).split()
+        answers.count("vllm:prefix_cache_queries_total", len(words), engine=0)
+        answers.count("vllm:prefix_cache_hits_total", len(words) * (tuple(words[:16]) in cache), engine=0)
+        cache.add(tuple(words[:16]))
+        if facts["is_dead"] or stopping.is_set() or "status" in request:
             return self.reply(request.get("status", 500), {"error": {"message": "EngineDeadError"}})
         count, is_stream = request.get("max_tokens", 16), request.get("stream")
         if is_stream:
             answers.count_reply(self.target, 200)
             self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n")
             self.transport.write(b"Transfer-Encoding: chunked\r\n\r\n")
-        due, token = time.monotonic() + request.get("first", FIRST), json.dumps({"choices": [{"text": WORD}]})
+        due, token = (
+            time.monotonic() + request.get("first", FIRST),
+            json.dumps({"choices": [{"text": model["word"]}], "pid": os.getpid()}),
+        )
         for number in range(count):
-            await asyncio.sleep(due + number * STEP - time.monotonic())
-            if facts["is_dead"] and is_stream:
-                return self.event('{"error": {"message": "EngineDeadError"}}', "0\r\n\r\n")
+            await asyncio.sleep(due + number * model["step"] - time.monotonic())
+            if is_stream and (facts["is_dead"] or number == request.get("fails_at")):
+                self.event('{"error": {"message": "The server had an error"}}')
+                break
             if facts["is_dead"]:
                 return self.reply(500, {"error": {"message": "EngineDeadError"}})
             counters["generation_tokens_total"] += 1
@@ -109,21 +134,24 @@ class Connection(asyncio.Protocol):
         if is_stream:
             return self.event("[DONE]", "0\r\n\r\n")
         usage = {"completion_tokens": count, "prompt_tokens": str(request.get("prompt", "")).count(" ") + 1}
-        return self.reply(200, {"choices": [{"text": " ".join([WORD] * count)}], "usage": usage, "pid": os.getpid()})
+        return self.reply(
+            200, {"choices": [{"text": " ".join([model["word"]] * count)}], "usage": usage, "pid": os.getpid()}
+        )
+
+
+def lose_core():
+    facts["is_dead"] = True
+    asyncio.get_running_loop().call_later(1, os._exit, 0)
 
 
 async def serve():
     await asyncio.sleep(float(os.environ.get("FAKE_DELAY", 0)))
     if failure := os.environ.get("FAKE_FAILS"):
         sys.exit(failure)
-    loop, stopping, context = asyncio.get_running_loop(), asyncio.Event(), None
+    loop, context = asyncio.get_running_loop(), None
     if certificate := option("--ssl-certfile"):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, option("--ssl-keyfile"))
-
-    def lose_core():
-        facts["is_dead"] = True
-        loop.call_later(1, os._exit, 0)
 
     loop.add_signal_handler(signal.SIGUSR1, lose_core)
     loop.add_signal_handler(signal.SIGTERM, stopping.set)

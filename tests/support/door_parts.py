@@ -56,7 +56,15 @@ class Engine:
         until(lambda: ports.accepts("127.0.0.1", self.port))
 
     def steer(self, is_admitted):
-        return control.steer(self.door.port, Server(f"run-{self.port}", "127.0.0.1", self.port, self.tls, is_admitted))
+        """Return the requests that a withdrawn engine still has."""
+        return self.standing(is_admitted).in_flight
+
+    def standing(self, is_admitted=True, cuts=False, **facts):
+        server = Server(f"run-{self.port}", "127.0.0.1", self.port, self.tls, is_admitted, **facts)
+        return control.steer(self.door.port, server, cuts=cuts)
+
+    def become(self, **model):
+        read(send(connect(self.port), "/become", **model))
 
     def fact(self, name):
         return json.loads(read(send(connect(self.port, self.tls), "/facts", "GET")).content)[name]

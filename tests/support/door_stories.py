@@ -8,26 +8,30 @@ import random
 import signal
 import threading
 from collections import Counter
+from unittest import mock
 
 from door_parts import STREAMING, connect, read, send
 from harness import free_port, is_alive, until
+
+from launcher.door import control, history
 
 PATIENCE = 120
 CUT = "a reply that had begun was cut"
 
 
 def configure(machine, name, *lines):
-    base = (f"LAUNCH_ENGINE_CMD={STREAMING}", "LAUNCH_DOOR=1", "LAUNCH_HEALTH_INTERVAL=1", "LAUNCH_DRAIN_TIMEOUT=60")
+    base = (f"LAUNCH_ENGINE_CMD={STREAMING}", "LAUNCH_DOOR=1", "LAUNCH_HEALTH_INTERVAL=1", "LAUNCH_DRAIN_TIMEOUT=")
     machine.config(name, *base, *lines)
 
 
 class Load:
-    """Clients that never retry: streaming and not, on kept and on new connections."""
+    """Clients that never retry: streaming and not, short and long, on kept and on new connections."""
 
-    def __init__(self, port, headers=None):
+    def __init__(self, port, headers=None, long_tokens=0):
         self._port, self._headers, self._done = port, headers, threading.Event()
         self._outcomes, self._counts, self.served = [], Counter(), 0
-        kinds = [(is_stream, is_kept) for is_stream in (False, True) for is_kept in (False, True)]
+        kinds = [(is_stream, is_kept, 3) for is_stream in (False, True) for is_kept in (False, True)]
+        kinds += [(is_stream, True, long_tokens) for is_stream in (False, True) if long_tokens]
         self._threads = [threading.Thread(target=self._ask_forever, args=kind, daemon=True) for kind in kinds]
 
     def __enter__(self):
@@ -38,35 +42,35 @@ class Load:
     def __exit__(self, *_):
         self._done.set()
 
-    def _ask_forever(self, is_stream, is_kept):
+    def _ask_forever(self, is_stream, is_kept, tokens):
         link = connect(self._port)
         link.timeout = PATIENCE
         while not self._done.is_set():
-            outcome = self._ask(link, is_stream)
+            outcome = self._ask(link, is_stream, tokens)
             self._outcomes.append(outcome)
-            self._counts[is_stream, is_kept] += 1
+            self._counts[is_stream, is_kept, tokens] += 1
             if outcome != "ok":
                 self._done.wait(0.05)
             if outcome != "ok" or not is_kept:
                 link.close()
 
-    def _ask(self, link, is_stream):
+    def _ask(self, link, is_stream, tokens):
         try:
-            reply = send(link, headers=self._headers, stream=is_stream, max_tokens=3, first=0.2).getresponse()
+            reply = send(link, headers=self._headers, stream=is_stream, max_tokens=tokens, first=0.2).getresponse()
         except (OSError, http.client.HTTPException) as error:
             return repr(error)
         with contextlib.suppress(OSError, http.client.HTTPException):
             content = reply.read()
             if reply.status != 200:
                 return f"{reply.status} {content}"
-            if b"[DONE]" in content or not is_stream:
+            if not is_stream or (b"[DONE]" in content and b'"error"' not in content):
                 return "ok"
         return CUT
 
     def take(self):
         """What went wrong since the last call, once every client has been through a whole new request."""
         before = self._counts.copy()
-        until(lambda: len(self._counts) == 4 and all(n >= before[k] + 2 for k, n in self._counts.items()), PATIENCE)
+        until(lambda: sum(n >= before[k] + 2 for k, n in self._counts.copy().items()) == len(self._threads), PATIENCE)
         outcomes = [self._outcomes.pop(0) for _ in range(len(self._outcomes))]
         self.served += outcomes.count("ok")
         assert outcomes[-1] == "ok", outcomes[-1]
@@ -88,6 +92,7 @@ class Story:
         self.machine, self.random, self.port = machine, random.Random(seed), free_port()
         self.name, self.word, self.replicas = "a", "w0", self.random.randint(1, 4)
         self.earlier, self.words = None, (f"w{number}" for number in range(1, 10**6))
+        self.own_failures = 0  # A step's own requests have failed this often.
         self.cards = self.random.choice((self.replicas, 4, 8))
         machine.gpus(*[{}] * self.cards)
 
@@ -174,6 +179,32 @@ class Story:
     def freeze(self, status):
         return self.crash(status, signal.SIGSTOP)
 
+    def fatal_request(self, status):
+        """It is tried three times, as an SDK does."""
+        body = {"kills": self.random.choice(("server", "core")), "prompt": next(self.words)}
+        assert [read(send(connect(self.port), **body)).status for _ in range(3)] == [502] * 3
+        self.own_failures += 3
+        until(lambda: self.machine.status(self.name)["crashes"] >= status["crashes"] + 3, PATIENCE)
+        return {CUT, "502"}
+
+    def bad_requests(self, status):
+        for code in (500, 502, 503):
+            assert read(send(connect(self.port), status=code)).status == code
+        for token in (0, 2):
+            assert b'"error"' in read(send(connect(self.port), stream=True, max_tokens=3, fails_at=token)).content
+        self.own_failures += 5
+        self._keeps_engines(status)
+
+    def restart_now(self, _):
+        self.machine.launch("restart", self.name, "--now")
+        self.earlier = None
+        return {CUT, "502"}  # A request may be cut at one replica, and again at the next.
+
+    def failed_at_the_door(self):
+        with mock.patch.dict(os.environ, self.machine.env):
+            control.view(self.port)  # The keeper takes a sample for this.
+            return history.between(self.port, 0).failed
+
     def lose_supervisor(self, status):
         self._kill(self._of_a_run(status, "supervisor")["pid"])
         self.machine.launch("ensure")
@@ -200,8 +231,10 @@ class Story:
         return now
 
 
-CHANGES = ("restart", "reload", "bad_reload", "replace", "rollback", "scale")
+CHANGES = ("restart", "reload", "bad_reload", "replace", "rollback", "scale", "restart_now")
 FAULTS = ("crash", "lose_core", "freeze", "lose_supervisor", "lose_keeper", "lose_haproxy", "reboot")
+FAULTS += ("fatal_request", "bad_requests")
+UNCOUNTED = ("lose_haproxy", "reboot")  # The counts die with HAProxy, which leaves only an estimate.
 
 
 def play(machine, seed, steps, say=lambda text: None):
@@ -211,13 +244,16 @@ def play(machine, seed, steps, say=lambda text: None):
     story.write(story.name, story.word, story.replicas)
     machine.launch(story.name)
     status = story.settled()
-    with Load(story.port) as load:
+    with Load(story.port, long_tokens=12) as load:
         assert not load.take()
         for name in names:
-            before = story.replicas
+            before, counted = story.replicas, story.failed_at_the_door() - story.own_failures
             allowed = tuple(getattr(story, name)(status) or ())
             status, lost = story.settled(), load.take()
-            say(f"seed {seed}: {name}, {before} to {story.replicas} replicas on {story.cards} GPUs, lost {dict(lost)}")
+            counted = story.failed_at_the_door() - story.own_failures - counted
+            replicas = f"{before} to {story.replicas} replicas on {story.cards} GPUs"
+            say(f"seed {seed}: {name}, {replicas}, counted {counted}, lost {dict(lost)}")
+            assert name in UNCOUNTED or counted == lost.total(), f"{name} lost {lost}, and the door counted {counted}"
             assert all(outcome.startswith(allowed) for outcome in lost), f"{name} lost {lost}"
     machine.launch("stop", "--all")
     machine.assert_clean()

@@ -63,6 +63,8 @@ class Sglang(Engine):
     counting_flags = "[tpd]p-size|nnodes|context-length"
     memory_flags = ("tp-size", "pp-size", "kv-cache-dtype", "dtype", "quantization", "revision", "cpu-offload-gb")
 
+    drains_by_itself = True
+
     metrics = {
         "running": "sglang:num_running_reqs",
         "waiting": "sglang:num_queue_reqs",

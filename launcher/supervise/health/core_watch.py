@@ -31,7 +31,7 @@ async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, No
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_QUICK_POLL if since and time.monotonic() - since < POLL else POLL):
-                    await cores.one_has_ended.wait()
+                    await _until_one_ends(context)
             cores.one_has_ended.clear()
             cores.oom_killer_struck()
             verdict = await _judge(context, group, time.monotonic() - since if since else 0)
@@ -45,6 +45,15 @@ async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, No
             context.update(health={**(context.current.health or {}), "serving": False})
 
 
+async def _until_one_ends(context: Context) -> None:
+    """A core that was woken takes seconds to exit, while its pinned memory is freed. A sleeper need not wait."""
+    cores = context.cores
+    while context.current.has_sleeper and not cores.one_has_ended.is_set():
+        await asyncio.sleep(_QUICK_POLL)
+        cores.first_death()
+    await cores.one_has_ended.wait()
+
+
 async def _judge(context: Context, group: Group, lasted: float) -> Verdict:
     cores, engine = context.cores, group.engine
     suspects = {member: core.who for member, core in cores.living.items()}
@@ -54,6 +63,8 @@ async def _judge(context: Context, group: Group, lasted: float) -> Verdict:
         return Verdict(f"{stopped} is stopped", lasted >= STOPPED_FOR)
     if not (death := cores.first_death()) or not engine:
         return Verdict()
+    if context.current.has_sleeper and context.plan.world_size == 1:  # Its server notices only after the core's exit.
+        return Verdict(str(death), True, death.program, Cause.EXITED)
     is_alive = await lifetime.in_thread(context.api.is_alive, context.policy.health_timeout)
     if is_alive and lasted >= _OUTLIVED_AFTER:
         cores.forgive()

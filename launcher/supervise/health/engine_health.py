@@ -8,6 +8,7 @@ from dataclasses import replace
 from launcher.engines import metrics, probes
 from launcher.engines.client import ProbeFailed, TimedOut
 from launcher.engines.metrics import Metrics
+from launcher.state.status import SAMPLES_COMPARED
 from launcher.storage import Json
 from launcher.supervise.context import Context
 from launcher.supervise.health.drafter_stats import DrafterStats
@@ -17,9 +18,7 @@ from launcher.supervise.process.cores import Activity
 from launcher.supervise.programs.local_child import LocalChild
 from launcher.verify import garbage, results
 
-SAMPLE_EVERY = 300.0
-_TOKENS = ("generated", "prompt_tokens", "steps")
-_PROGRESS = (*_TOKENS, "kv_usage")  # KV usage is the one sign of life during a long prefill.
+SAMPLE_EVERY = 40.0  # A busy engine gets no probes, so this is how long garbage may go unnoticed.
 # It ends on a word: after a trailing space, a model may go on with anything.
 _DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS = " one two three four" * 8, 24
 _BRIEFLY = 5.0
@@ -29,7 +28,7 @@ _LONGEST_STANDSTILL = 180.0  # A queue that stands still for longer makes the ru
 class EngineHealth:
     def __init__(self, context: Context, engine: LocalChild) -> None:
         self._context, self._engine, self._api, self._policy = context, engine, context.api, context.policy
-        self._drafter, self._latency = DrafterStats(context, engine), metrics.Latency()
+        self._drafter, self._recent = DrafterStats(context, engine), metrics.Recent()
         known = context.current.health or {}  # The start has set this, or the supervisor before this one.
         self._ranks = {"": RankHealth(garbage=known.get("garbage", ""))}
         self._is_asleep = bool(known.get("asleep"))
@@ -66,8 +65,14 @@ class EngineHealth:
         return next((rank.garbage for rank in self._ranks.values() if rank.garbage), "")
 
     @property
+    def _is_compared(self) -> bool:
+        """The door compares the replicas' samples. A node does not know whether there are others."""
+        context = self._context
+        return context.standing.has_sibling or bool(context.plan.door and context.record.is_node_run)
+
+    @property
     def _lacks_counters(self) -> bool:
-        return not self.metrics.keys() & set(_TOKENS)
+        return not self.metrics.keys() & set(metrics.TOKENS)
 
     async def scrape(self) -> metrics.Ranks:
         ranks, usage = await lifetime.in_thread(self._api.scrape, min(_BRIEFLY, self._policy.health_timeout))
@@ -96,11 +101,11 @@ class EngineHealth:
     async def check(self) -> None:
         change = await self.sample()
         self._load = self.metrics
-        self._latency.add(time.monotonic(), change)  # What happens during our own requests stays out.
+        self._recent.add(time.monotonic(), change)  # What happens during our own requests stays out.
         may_sleep = self.metrics.get("awake") == 0 or self.metrics.get("sleep_changes")
-        idle = [label for label in self._ranks if may_sleep or not self._moved(label, _PROGRESS)]
+        idle = [label for label in self._ranks if may_sleep or not self._moved(label, metrics.PROGRESS)]
         self._ranks = {label: rank if label in idle else rank.working() for label, rank in self._ranks.items()}
-        wants_sample = bool(self._garbage) or time.monotonic() - self._sampled_at > SAMPLE_EVERY
+        wants_sample = bool(self._garbage) or self._is_compared or time.monotonic() - self._sampled_at > SAMPLE_EVERY
         if (idle or wants_sample) and not self._context.is_measured:
             meanwhile = await self._examine(idle, wants_sample)
             # A probe and a sample are too short to say anything about drafts.
@@ -124,7 +129,7 @@ class EngineHealth:
         for label in self._ranks.keys() & set(idle):
             rank, failure = self._ranks[label], failures.get(label)
             has_waited = isinstance(failure, TimedOut)
-            if self._is_asleep or self._moved(label, _TOKENS) or (has_waited and use.gives_output):
+            if self._is_asleep or self._moved(label, metrics.TOKENS) or (has_waited and use.gives_output):
                 rank = rank.working()  # Though it may have been too busy for our probe.
             elif failure:
                 rank = rank.excused(str(failure)) if has_waited and may_work else rank.failed(str(failure))
@@ -179,6 +184,9 @@ class EngineHealth:
                 failures[label] = outcome
             else:
                 self._ranks[label] = outcome
+        if self._is_compared and not failures:
+            slowest = max(rank.sample_seconds for rank in self._ranks.values())
+            self._context.update(sample_seconds=(*self._context.current.sample_seconds, slowest)[-SAMPLES_COMPARED:])
         return failures
 
     def _ask(self, rank: RankHealth, is_idle: bool, wants_sample: bool) -> RankHealth | ProbeFailed:
@@ -187,14 +195,19 @@ class EngineHealth:
             is_suspect = is_idle and self._api.probe(timeout, rank.position).is_suspect
         except ProbeFailed as failure:
             return failure
-        with suppress(ProbeFailed):
-            if is_suspect or wants_sample:
-                known = results.stored(self._context.current)
-                wrong = garbage.in_answer(self._api.sample(timeout, rank.position), known.sample if known else None)
-                rank = replace(rank, garbage=self._context.redact(wrong))
-            if is_idle and self._context.drafts.needs_traffic:
+        if is_suspect or wants_sample:
+            rank = self._sample(rank, timeout)
+        if is_idle and self._context.drafts.needs_traffic:
+            with suppress(ProbeFailed):
                 self._api.complete(_DRAFTABLE_PROMPT, _DRAFTABLE_TOKENS, timeout, exactly=True)
         return rank
+
+    def _sample(self, rank: RankHealth, timeout: float) -> RankHealth:
+        known, began = results.stored(self._context.current), time.monotonic()
+        with suppress(ProbeFailed):
+            wrong = garbage.in_answer(self._api.sample(timeout, rank.position), known.sample if known else None)
+            rank = replace(rank, garbage=self._context.redact(wrong))
+        return replace(rank, sample_seconds=round(time.monotonic() - began, 3))
 
     def summary(self) -> Json:
         counters, drafts = self.metrics, self._context.drafts
@@ -206,7 +219,7 @@ class EngineHealth:
             "garbage": self._garbage,
             "error_share": self._context.meter.error_share,
             **gauges,
-            **self._latency.summary(),
+            **self._recent.summary(),
             "acceptance": overall if drafts.acceptance is None else drafts.acceptance,
             "drafts_lost": bool(drafts.alarms) if self._context.plan.speculation else None,
             "proxy": self._drafter.latest.get("counters"),

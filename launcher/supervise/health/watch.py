@@ -39,6 +39,7 @@ class Watch:
         self._program_troubles: dict[str, str] = {}
         self._sick_since: dict[str, float] = {}
         self._served_at = time.time()
+        self._garbage = ""  # This is what the last check found.
         self._gpus: list[gpus.Gpu] = []
         self._was_serving = (context.current.health or {}).get("serving")
 
@@ -104,6 +105,7 @@ class Watch:
                 await asyncio.sleep(self._policy.health_interval)
             checks += 1
             await self._check_engine()
+            await self._check_garbage()
             if time.monotonic() - began > self._policy.stable_after and not (self._health and self._health.failures):
                 self._post(Event.STABLE, "")
 
@@ -120,6 +122,13 @@ class Watch:
         if not health.failures or health.restart_reason:
             self._context.update(is_unchecked=False)
         await adapters.check(self._context)
+
+    async def _check_garbage(self) -> None:
+        """A replica is restarted for garbage in two checks in a row, but only while a sound one serves."""
+        context, before = self._context, self._garbage
+        self._garbage = (context.current.health or {}).get("garbage", "")
+        if before and self._garbage and context.standing.has_sound_sibling and not await holding.held(context):
+            raise Failure(self._garbage)
 
     async def _watch_cores(self) -> None:
         async with aclosing(core_watch.verdicts(self._context, self._group)) as verdicts:
@@ -213,6 +222,7 @@ class Watch:
         if self._health:
             known = results.stored(self._context.current)
             self._troubles |= {"checks": wording.reason(known) if known else "", "clients": self._context.meter.trouble}
+        self._troubles["door"] = self._context.standing.trouble
         troubles = (*self._program_troubles.values(), *self._troubles.values(), *self._context.drafts.alarms)
         reason = "; ".join(filter(None, troubles))
         if (serving := (self._context.current.health or {}).get("serving")) != self._was_serving:

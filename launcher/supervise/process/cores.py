@@ -78,7 +78,7 @@ class Cores:
 
     def first_death(self) -> Death | None:
         """The others follow from it."""
-        for member in [member for member in self.living if not member.stat()]:
+        for member in [member for member in self.living if not member.stat() or member.is_dying]:
             self._ended(member)
         return self._death
 

@@ -7,15 +7,18 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
-from launcher import units
+from launcher import storage, units
 from launcher.door import control, history
-from launcher.door.protocol import Server
+from launcher.door.protocol import Server, Standing
 from launcher.errors import LaunchError
 from launcher.host import ports
+from launcher.plan import replicas
 from launcher.plan.model import ENGINE
-from launcher.state.status import State, Status
+from launcher.state.runs import names_in
+from launcher.state.status import Cause, State, Status
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
+from launcher.supervise.programs import drain as draining
 from launcher.supervise.programs.child import Failure
 
 _REPEAT = 0.5  # Saying the same again finds a keeper that has died, and tells a new one.
@@ -69,57 +72,95 @@ class Admission:
             context.update(health=None)  # The last engine's.
         self._has_passed, self._server = True, None
         await self._tell()
-        requests = asdict(await lifetime.in_thread(history.between, self._port, self._since))
-        context.note("requests at the door", **requests)
-        context.update(requests=requests)
+        await self._count_requests()
+        context.note("requests at the door", **(self._status.requests or {}))
+        if context.record.overlaps and not context.current.ready_at:
+            context.background(self._count_while_predecessors_drain())
+
+    async def _count_requests(self) -> None:
+        self._context.update(requests=asdict(await lifetime.in_thread(history.between, self._port, self._since)))
+
+    async def _count_while_predecessors_drain(self) -> None:
+        """What their end costs belongs to this start."""
+        before, has_predecessor = self._status.requests, True
+        while has_predecessor and self._has_passed:
+            await asyncio.sleep(_REPEAT / 2)
+            has_predecessor = bool(set(self._context.record.overlaps) & {*await lifetime.in_thread(names_in, "live")})
+            await self._tell()  # The keeper takes a sample for this.
+            await self._count_requests()
+        if self._has_passed and self._status.requests != before:
+            self._context.note("requests at the door", **(self._status.requests or {}))
 
     async def withdraw(self, drain: bool) -> None:
-        """With `drain`, returns when the last request has ended, or LAUNCH_DRAIN_TIMEOUT has."""
+        """Return when the engine has no more requests. Those that it may not finish are cut, or sent again."""
         if not self._port:
             return
         if self._has_passed:
             self._has_passed, self._since = False, time.time() - _NOTICED_WITHIN
-        context, deadline = self._context, time.monotonic() + self._context.policy.drain_timeout
         with suppress(OSError):  # A time-out is an OSError too.
-            while (left := await asyncio.wait_for(self._tell(), None if drain else _HURRIED)) and drain:
-                if time.monotonic() > deadline:
-                    context.note("drain timed out", requests=left)
-                    break
-                context.update(phase=f"draining ({left} requests)")
-                await asyncio.sleep(_POLL)
+            why = await self._drain() if drain else draining.HURRIED
+            standing = await asyncio.wait_for(self._tell(cuts=True), _HURRIED) if why else None
+            if standing and self._status.cause is Cause.ASKED:
+                draining.record_cut(self._context, standing.in_flight, why)
 
-    async def _tell(self) -> int | None:
-        """Return the requests that a withdrawn engine still has. None while there is no door."""
-        return await asyncio.shield(self._tell_in_turn())  # A cancelled call must not be overtaken by the next.
+    async def _drain(self) -> str:
+        """Return why it was given up, if it was."""
+        drain = draining.Drain(self._context)
+        watching = self._context.background(drain.read_forever())
+        try:
+            while (standing := await self._tell()) and standing.in_flight:
+                if why := drain.reason_to_end(standing.in_flight, standing.has_sibling):
+                    self._context.note("drain timed out", why=why)
+                    return why
+                await asyncio.sleep(_POLL if drain.seconds < _REPEAT else _REPEAT / 2)
+        finally:
+            await lifetime.cancel(watching)
+        return ""
 
-    async def _tell_in_turn(self) -> int | None:
+    async def _tell(self, cuts: bool = False) -> Standing | None:
+        """Return None while there is no door."""
+        return await asyncio.shield(self._tell_in_turn(cuts))  # A cancelled call must not be overtaken by the next.
+
+    async def _tell_in_turn(self, cuts: bool) -> Standing | None:
         async with self._turn:
             self._server = known = self._server or await lifetime.in_thread(self._locate)
-            engine = self._status.process(ENGINE)
-            is_admitted = self._has_passed and is_fit(self._status)
-            server = replace(
-                known, is_admitted=is_admitted, process=engine.identity if engine and is_admitted else None
-            )
+            server, context = self._described(known), self._context
             try:
-                left = await lifetime.in_thread(self._steer, server)
+                standing = await lifetime.in_thread(self._steer, server, cuts)
             except LaunchError as error:
-                self._context.warn("door", str(error))
-                return 0
-            if left is not None:
-                self._context.warn("door", "")
-                if is_admitted != bool(self._told and self._told.is_admitted):
-                    self._context.note("admitted by the door" if is_admitted else "withdrawn from the door")
-                self._told = server
-            return left
+                context.warn("door", str(error))
+                return Standing()
+            if standing:
+                context.warn("door", "")
+                if server.is_admitted != bool(self._told and self._told.is_admitted):
+                    context.note("admitted by the door" if server.is_admitted else "withdrawn from the door")
+                has_news = standing.trouble != context.standing.trouble
+                self._told, context.standing = server, standing
+                if has_news and context.check_now:
+                    context.background(context.check_now())
+            return standing
 
     def _locate(self) -> Server:
         context = self._context
         address = socket.getaddrinfo(urlsplit(context.placement.url).hostname, None)[0][4][0]
-        return Server(context.run.id, str(address), context.placement.port, context.plan.tls)
+        setup = storage.digest(replicas.replica(context.run.setup, 0).identity())
+        return Server(context.run.id, str(address), context.placement.port, context.plan.tls, setup=setup)
 
-    def _steer(self, server: Server) -> int | None:
+    def _described(self, server: Server) -> Server:
+        status = self._status
+        if not (self._has_passed and is_fit(status) and (engine := status.process(ENGINE))):
+            return server
+        return replace(
+            server,
+            is_admitted=True,
+            process=engine.identity,
+            sample_seconds=status.sample_seconds,
+            has_garbage=bool((status.health or {}).get("garbage")),
+        )
+
+    def _steer(self, server: Server, cuts: bool) -> Standing | None:
         context, force = self._context, server != self._told
-        if (left := control.steer(self._port, server, force)) is None:
+        if (standing := control.steer(self._port, server, force, cuts)) is None:
             control.revive(context.run.setup, self._port, context.secret_values)
-            return control.steer(self._port, server, force)
-        return left
+            return control.steer(self._port, server, force, cuts)
+        return standing

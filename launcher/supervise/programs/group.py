@@ -117,11 +117,14 @@ class Group:
                 obstacles.append(str(obstacle))
         await lifetime.kill_all(self._all_but_standbys)
         context.downtime.enter(WAITING)
-        while not self.exits.empty():
-            self.exits.get_nowait()
+        self.forget_exits()
         self.keep_lease(loading=False)
         if obstacles:
             raise Busy("; ".join(obstacles))
+
+    def forget_exits(self) -> None:
+        while not self.exits.empty():
+            self.exits.get_nowait()
 
     async def leave(self) -> None:
         with suppress(Busy):

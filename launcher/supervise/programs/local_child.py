@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import subprocess
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -18,13 +17,12 @@ from launcher.plan.model import ENGINE, OFF
 from launcher.plan.placement import Placement
 from launcher.state.runs import names_in
 from launcher.state.status import Cause, Process
-from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
+from launcher.supervise.programs import drain as draining
 from launcher.supervise.programs.child import Child, Failure
 
 BRIEF_PATIENCE = 2.0  # This is for a program with no work to finish. vLLM ignores SIGTERM while it starts.
 _LAST_WORDS = 0.5  # An engine gets this long to send what it has left.
-_POLL, _LONGEST_ANSWER = 0.1, 5
 
 
 class LocalChild(Child):
@@ -156,12 +154,16 @@ class LocalChild(Child):
 
     async def terminate(self, patience: float, drain: bool = False) -> None:
         was_serving = self.has_served and bool(await lifetime.call_with_timeout(self.family)) and not self.trouble()
-        is_idle = not self.is_standby
-        if drain and was_serving and self.name == ENGINE and self.state == "ready":
-            is_idle = await until_idle(self.context, self)
+        patience = patience if was_serving else min(patience, BRIEF_PATIENCE)
+        has_clients = was_serving and self.name == ENGINE and self.state == "ready" and not self.is_standby
+        why_busy = await draining.without_door(self.context, self) if drain and has_clients else ""
         if self.leader and self.leader.stat():
             self.set_state("stopping")
-            await self._end_leader(patience if was_serving else min(patience, BRIEF_PATIENCE), is_idle, drain)
+            hurries = self.context.plan.hurries_stop and self.program.is_rank and not (self.is_standby or why_busy)
+            why_cut = "" if not has_clients else why_busy if drain else draining.HURRIED
+            grace = _LAST_WORDS if hurries else patience
+            async with draining.counting_cuts(self.context, grace, why_cut):
+                await self._end_leader(patience, hurries, drain)
             if not self.container and (self.context.plan.hurries_stop or not self.leader.stat()):
                 # Python's resource tracker needs this moment to remove what is left in /dev/shm.
                 await lifetime.ask_to_end(
@@ -178,14 +180,14 @@ class LocalChild(Child):
             self.log.new_lines()
         self.set_state("stopped")
 
-    async def _end_leader(self, patience: float, is_idle: bool, drain: bool) -> None:
+    async def _end_leader(self, patience: float, hurries: bool, drain: bool) -> None:
         """Signal the leader alone: an engine whose workers are signalled too cannot finish its requests.
 
         After its last request, vLLM's core and then its server each take seconds to collect garbage and unload Python.
         """
         assert self.leader
         context, asked = self.context, lifetime.ask_to_end([self.leader], patience)
-        if not (context.plan.hurries_stop and self.program.is_rank and is_idle):
+        if not hurries:
             return await asked
 
         async def kill_once_done() -> None:
@@ -208,25 +210,3 @@ class LocalChild(Child):
         leader = self.leader if self.state != "stopped" else None
         own = replace(super().process(), pid=leader.pid if leader else None, identity=leader)
         return replace(own, family=self._known, slot=self.slot)
-
-
-async def load(context: Context, timeout: float) -> float | None:
-    """Return its requests, running and waiting. Missing metrics say nothing."""
-    metrics = await lifetime.in_thread(context.api.metrics, timeout)
-    return metrics["running"] + metrics["waiting"] if metrics.keys() >= {"running", "waiting"} else None
-
-
-async def until_idle(context: Context, engine: Child) -> bool:
-    """Returns whether it is known to be."""
-    if context.plan.door:  # The door has drained the engine by its own count.
-        return await load(context, _LONGEST_ANSWER) == 0
-    if (context.current.health or {}).get("asleep"):  # Its queue cannot move.
-        return False
-    deadline = time.monotonic() + context.policy.drain_timeout
-    while (left := deadline - time.monotonic()) > 0 and engine.is_running:
-        if (requests := await load(context, min(_LONGEST_ANSWER, left))) == 0:
-            return True
-        context.update(phase=f"draining ({'no metrics' if requests is None else f'{requests:g} requests'})")
-        await asyncio.sleep(_POLL)
-    context.note("drain timed out")
-    return False

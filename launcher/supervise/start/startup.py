@@ -21,6 +21,7 @@ from launcher.supervise.programs.group import Group
 from launcher.supervise.start import adapters, gates, readiness, resources, verification
 from launcher.supervise.start.progress import Progress
 
+WAKING = "waking the standby"
 _LOG_POLL = 0.05
 
 
@@ -52,6 +53,10 @@ class Starter:
     async def prewarm(self) -> None:
         """Do what can be done while the predecessor still serves."""
 
+    async def fail_over(self) -> bool:
+        """Put a standby in a failed engine's place without waiting for that one's end, and return whether it worked."""
+        return False
+
     async def bring_up(self, patience: float, is_planned: bool) -> None:
         await Startup(self._context, self._group).run(patience)
 
@@ -79,7 +84,7 @@ class Startup:
         context, group = self._context, self._group
         is_new = not any(child.is_running for child in group.children.values())
         context.cores.forget()
-        context.update(host_memory=None)
+        context.update(host_memory=None, sample_seconds=())
         if group.engine:
             context.update(health={"serving": False, "asleep": False})
         if is_new:
@@ -150,7 +155,7 @@ class Startup:
             await self._ready[name].wait()
         if not child.is_running:
             if self._source.wakes and child is self._group.engine:
-                self._progress.enter("waking the standby")
+                self._progress.enter(WAKING)
             await self._source.start(child)
         if child.state != "ready":
             self._progress.enter(f"starting {child.name}")

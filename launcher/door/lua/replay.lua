@@ -1,0 +1,85 @@
+-- Whether a request whose engine has died is sent again. It may be what killed the engine.
+--
+-- A request is sent twice at most. If both engines die, its body is a suspect, as is every other that was there both
+-- times. When their clients retry, suspects go on trial one at a time, and are sent only once. One whose engine dies
+-- again is refused for a while. So a fatal call costs three crashes however often it is tried, and the rest are served.
+
+local common = require("common")
+
+local SUSPECTED_FOR, BARRED_FOR = 600, 60
+local HEAD_START, LONGEST_TRIAL = 2, 60 -- A long reply must not keep the other suspects waiting.
+local POLL_MS = 20
+
+local replay = {}
+local attempts, suspects, trials = common.recent(20000), common.recent(1000), {}
+
+local function attempt_of(txn)
+  return attempts.get(txn:get_var("txn.id"))
+end
+
+local function is_suspect(txn)
+  local suspect = suspects.get(txn:get_var("txn.body"))
+  return suspect and common.now() - suspect.since < SUSPECTED_FOR
+end
+
+-- Return the engine that this request was last sent to, if any.
+function replay.last_engine(txn)
+  return (attempt_of(txn) or {}).engine
+end
+
+-- Return why the request is not to be sent, if it is not.
+function replay.refusal(txn)
+  local body, attempt, time = txn:get_var("txn.body"), attempt_of(txn), common.now()
+  if attempt then trials[attempt] = nil end
+  local suspect = suspects.get(body)
+  if suspect and suspect.is_barred and time - suspect.since < BARRED_FOR then return "fatal" end
+  if attempt and attempt.left == 0 then
+    suspects.set(body, { since = time, is_barred = attempt.is_sole_suspect })
+    return attempt.is_sole_suspect and "fatal" or "lost"
+  end
+end
+
+-- Return whether it has waited a moment, since another suspect's trial has only just begun.
+function replay.waits_its_turn(txn)
+  if not is_suspect(txn) then return false end
+  for _, began in pairs(trials) do
+    if common.now() - began < HEAD_START then
+      core.msleep(POLL_MS)
+      return true
+    end
+  end
+  return false
+end
+
+local function begin_trial(attempt)
+  attempt.left, attempt.is_sole_suspect = 1, true
+  for other, began in pairs(trials) do
+    if common.now() - began > LONGEST_TRIAL then
+      trials[other] = nil
+    else
+      other.is_sole_suspect, attempt.is_sole_suspect = false, false
+    end
+  end
+  trials[attempt] = common.now()
+end
+
+function replay.sent(txn, engine)
+  local attempt = attempt_of(txn) or { left = 2 }
+  if is_suspect(txn) then begin_trial(attempt) end
+  attempt.left, attempt.engine = attempt.left - 1, engine
+  attempts.set(txn:get_var("txn.id"), attempt)
+end
+
+-- The engine refused the connection, so this attempt has killed nothing.
+function replay.never_arrived(txn)
+  local attempt = attempt_of(txn)
+  if attempt then attempt.left = attempt.left + 1 end
+end
+
+function replay.answered(txn)
+  local body, attempt = txn:get_var("txn.body"), attempt_of(txn)
+  if attempt then trials[attempt] = nil end
+  if suspects.get(body) then suspects.set(body, false) end
+end
+
+return replay
