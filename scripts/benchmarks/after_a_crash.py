@@ -154,7 +154,8 @@ def in_a_row(machine: Machine) -> None:
     """Each engine leaves room for another, so that a new sleeper is made while it serves."""
     assert ON_GPU, "vLLM sleeps only on a GPU"
     set_up(machine)
-    machine.launch(name := "vllm-failover", "--set", "GPU_MEMORY_UTILIZATION=0.4", "--set", "ENFORCE_EAGER=1")
+    sets = ("--set=GPU_MEMORY_UTILIZATION=0.4", "--set=ENFORCE_EAGER=1")
+    machine.launch(name := "vllm-failover", "--no-deep", "--no-verify", *sets)
     seconds, failed, cold = [], 0, machine.json("runs", name)["start_seconds"]
     for number in range(int(os.environ.get("BENCH_ROUNDS", "5"))):
         status, victim = _wait_for_standby(machine, name, "asleep"), ("server", "core")[number % 2]
@@ -165,6 +166,5 @@ def in_a_row(machine: Machine) -> None:
         seconds.append((min(filter(None, firsts), default=None) or _stream(status["url"])) - began)
         after = machine.reaches("ready", name, PATIENCE, restarts=number + 1)
         print(f"{victim} killed: {seconds[-1]:.2f} s, {firsts.count(None)} failed; {after['downtime']}", flush=True)
-    print(machine.launch("runs", name).stdout)
     measure = f"SIGKILL to first token, {failed} of {CLIENTS * len(seconds)} streams failed"
     show(measure, {"asleep": median(seconds), "its own start": cold}, "s", "its own start", round(1.5 / cold, 4))

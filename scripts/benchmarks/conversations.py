@@ -132,7 +132,7 @@ def cached_turns(machine: Machine) -> None:
     assert ON_GPU, "Two replicas with long prompts need a GPU"
     set_up(machine)
     sets = ["LAUNCH_GPU_SHARE=1", "GPU_MEMORY_UTILIZATION=0.4", "ENFORCE_EAGER=1", "SERVED_MODEL_NAME=chat"]
-    machine.launch("vllm", "--replicas", 2, "--no-deep", *(word for text in sets for word in ("--set", text)))
+    machine.launch("vllm", "--replicas", 2, "--no-deep", "--no-verify", *(f"--set={text}" for text in sets))
     status = machine.status("vllm")
     replicas = [replica["url"] for replica in status["replicas"]]
     routes = {"door": [status["url"]], "pinned": replicas}

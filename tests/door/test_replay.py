@@ -68,7 +68,7 @@ def test_a_fatal_call_costs_three_engines_however_often_it_is_tried(door, kills)
 @pytest.mark.parametrize("order", [1, -1], ids=["it retries first", "it retries last"])
 def test_a_request_that_only_happened_to_be_there_is_served_at_its_retry(door, order):
     door.open()
-    bodies = [{"first": 0.5}, {"kills": "core", "first": 0.2}][::order]
+    bodies = [{"first": 1}, {"kills": "server", "first": 0.5}][::order]
     links = [door.send(**body) for body in bodies]
     for _ in range(2):
         until(lambda: door.view.waiting == 2)

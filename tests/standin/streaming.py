@@ -102,10 +102,6 @@ class Connection(asyncio.Protocol):
             self.reply(200 if path == "/facts" else 404, facts | counters)
 
     async def complete(self, request):
-        if request.get("kills") == "core":
-            lose_core()
-        elif request.get("kills"):
-            os._exit(1)
         words = str(request.get("prompt", "")).split()
         answers.count("vllm:prefix_cache_queries_total", len(words), engine=0)
         answers.count("vllm:prefix_cache_hits_total", len(words) * (tuple(words[:16]) in cache), engine=0)
@@ -123,6 +119,10 @@ class Connection(asyncio.Protocol):
         )
         for number in range(count):
             await asyncio.sleep(due + number * model["step"] - time.monotonic())
+            if request.get("kills") == "core":
+                lose_core()
+            elif request.get("kills"):
+                os._exit(1)
             if is_stream and (facts["is_dead"] or number == request.get("fails_at")):
                 self.event('{"error": {"message": "The server had an error"}}')
                 break

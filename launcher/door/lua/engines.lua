@@ -39,15 +39,25 @@ local function check(engine)
   end)
 end
 
--- Only a check that begins after this call counts, since the engine may have died just now.
-function engines.is_alive(engine)
+-- Only a check that begins after this call counts, since the engine may have died just now. The wait also ends when
+-- the engine is withdrawn: some versions of HAProxy try a refused connection again for three seconds.
+function engines.await_check(engine)
   local since = now()
   check(engine)
-  while engine.is_checked and engine.checked_at < since and not engine.down_since do
+  while engines.admitted[engine.name] == engine and engine.checked_at < since and not engine.down_since do
     core.msleep(POLL_MS)
   end
-  if engine.checked_at < since and not engine.down_since then return answers(engine) end -- It has been withdrawn.
+end
+
+function engines.is_alive(engine)
+  engines.await_check(engine)
+  if engines.admitted[engine.name] ~= engine then return answers(engine) end
   return not engine.down_since
+end
+
+function engines.mark_down(engine)
+  engine.down_since = engine.down_since or now()
+  check(engine)
 end
 
 -- An engine of a higher rank gets requests only while none of a lower rank is up.

@@ -12,8 +12,12 @@ core.register_action("name_conversation", { "http-req" }, function(txn)
 end)
 
 core.register_action("route", { "http-req" }, function(txn)
-  local last = replay.last_engine(txn)
-  if last and engines.admitted[last.name] == last then engines.is_alive(last) end -- A dead one is then taken out.
+  local last, has_arrived = replay.end_attempt(txn)
+  if last and has_arrived then
+    engines.await_check(last) -- A dead one is then taken out.
+  elseif last then
+    engines.mark_down(last)
+  end
   local refusal
   repeat
     refusal = replay.refusal(txn) or waiting.hold(txn)

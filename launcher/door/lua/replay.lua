@@ -22,15 +22,16 @@ local function is_suspect(txn)
   return suspect and common.now() - suspect.since < SUSPECTED_FOR
 end
 
--- Return the engine that this request was last sent to, if any.
-function replay.last_engine(txn)
-  return (attempt_of(txn) or {}).engine
+-- A request that is here again has lost its engine. Return that engine, and whether the request had arrived there.
+function replay.end_attempt(txn)
+  local attempt = attempt_of(txn) or {}
+  trials[attempt] = nil
+  return attempt.engine, attempt.has_arrived
 end
 
 -- Return why the request is not to be sent, if it is not.
 function replay.refusal(txn)
   local body, attempt, time = txn:get_var("txn.body"), attempt_of(txn), common.now()
-  if attempt then trials[attempt] = nil end
   local suspect = suspects.get(body)
   if suspect and suspect.is_barred and time - suspect.since < BARRED_FOR then return "fatal" end
   if attempt and attempt.left == 0 then
@@ -66,14 +67,14 @@ end
 function replay.sent(txn, engine)
   local attempt = attempt_of(txn) or { left = 2 }
   if is_suspect(txn) then begin_trial(attempt) end
-  attempt.left, attempt.engine = attempt.left - 1, engine
+  attempt.left, attempt.engine, attempt.has_arrived = attempt.left - 1, engine, true
   attempts.set(txn:get_var("txn.id"), attempt)
 end
 
 -- The engine refused the connection, so this attempt has killed nothing.
 function replay.never_arrived(txn)
   local attempt = attempt_of(txn)
-  if attempt then attempt.left = attempt.left + 1 end
+  if attempt then attempt.left, attempt.has_arrived = attempt.left + 1, false end
 end
 
 function replay.answered(txn)
