@@ -27,6 +27,8 @@ _FRONTEND, _BACKEND, _SERVERS = 1, 2, 4  # `show stat` numbers its kinds of rows
 _ADMIN = "admin.sock"
 # Without these, glibc frees the large buffers after each burst, and the next pays for the page faults.
 _REUSE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**24), "MALLOC_TRIM_THRESHOLD_": str(2**29), "MALLOC_ARENA_MAX": "1"}
+# From 3.3 on the buffers are aligned. glibc cannot reuse those, and would grow by a buffer for most requests.
+_MAP_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(configuration.REPLAYABLE_BYTES)}
 
 
 class Sample(NamedTuple):
@@ -78,6 +80,8 @@ class Haproxy:
             env = os.environ | _REUSE_MEMORY | setup.variables
             env |= {"DOOR_LISTENER": str(listener.fileno()), "DOOR_HOST": setup.host}
             try:
+                if _is_at_least(setup.door.command, "3.3"):
+                    env |= _MAP_BUFFERS
                 child = subprocess.Popen(
                     [*setup.door.command, "-db", "-f", f"/proc/self/fd/{inherited['text']}"],
                     env=env, cwd=folder, stdin=subprocess.DEVNULL, pass_fds=list(inherited.values()),
@@ -177,6 +181,13 @@ class Haproxy:
     def kill(self) -> None:
         self.process.signal(signal.SIGKILL)
         self.link.close()
+
+
+def _is_at_least(command: tuple[str, ...], version: str) -> bool:
+    question = [*command, "-cc", f"version_atleast({version})"]
+    with suppress(subprocess.TimeoutExpired):
+        return not subprocess.run(question, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE).returncode
+    return False
 
 
 def _why_not(setup: Setup, port: int) -> str:

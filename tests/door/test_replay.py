@@ -43,9 +43,18 @@ def test_a_live_engines_error_is_the_answer_and_takes_no_engine_out(door):
     statuses = [400, 500, 502, 503, 504]
     replies = [door.ask(status=status) for status in statuses]
     assert [(reply.status, b"EngineDeadError" in reply.content) for reply in replies] == [(s, True) for s in statuses]
+    assert {reply.headers["content-type"] for reply in replies} == {"application/json"}
+    assert b"EngineDeadError" in door.ask(status=500, prompt="x" * 2 * REPLAYABLE_BYTES).content
     for token in (0, 2):
         assert not is_whole(door.send(stream=True, max_tokens=4, fails_at=token).getresponse())
-    assert (engine.fact("received"), door.view.failed, door.view.waited) == (7, 6, 0)
+    assert (engine.fact("received"), door.view.failed, door.view.waited) == (8, 7, 0)
+
+
+def test_an_engine_that_closes_after_its_error_is_not_taken_for_dead(door):
+    door.open()
+    engine = door.engine(FAKE_FIRST="0", FAKE_STEP="0")
+    replies = door.pool.map(lambda _: door.ask(stream=True, fails_at=0), range(200))
+    assert ({reply.status for reply in replies}, engine.fact("received"), door.view.failed) == ({200}, 200, 200)
 
 
 def test_a_token_that_looks_like_an_error_is_none(door):

@@ -24,7 +24,6 @@ def stream(url, tokens):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("door", [0, 1], ids=["without the door", "behind the door"])
 def test_a_long_stream_survives_restart_replace_and_stop(demo, door):
     port = free_port()

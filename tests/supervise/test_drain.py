@@ -39,7 +39,7 @@ def engine_url(machine):
 
 
 @pytest.mark.parametrize("door", DOORS)
-@pytest.mark.parametrize("command", [["restart"], ["stop"]], ids=" ".join)
+@pytest.mark.parametrize("command", [["restart"], ["stop"], ["a", "--replace", "--set=SEED=1"]], ids=" ".join)
 def test_replies_that_make_progress_finish_once(machine, door, command):
     port = start(machine, door, patience=3)
     links = [send(connect(port), max_tokens=500, stream=stream) for stream in (True, False)]

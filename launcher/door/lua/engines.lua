@@ -39,20 +39,16 @@ local function check(engine)
   end)
 end
 
--- Only a check that begins after this call counts, since the engine may have died just now. The wait also ends when
--- the engine is withdrawn: some versions of HAProxy try a refused connection again for three seconds.
-function engines.await_check(engine)
+-- Only a check that begins after this call counts, since the engine may have died just now. One that is withdrawn
+-- meanwhile is given up at once: some versions of HAProxy try a refused connection again for three seconds.
+function engines.is_serving(engine)
   local since = now()
   check(engine)
-  while engines.admitted[engine.name] == engine and engine.checked_at < since and not engine.down_since do
+  while engines.admitted[engine.name] == engine and not engine.down_since do
+    if engine.checked_at >= since then return true end
     core.msleep(POLL_MS)
   end
-end
-
-function engines.is_alive(engine)
-  engines.await_check(engine)
-  if engines.admitted[engine.name] ~= engine then return answers(engine) end
-  return not engine.down_since
+  return false
 end
 
 function engines.mark_down(engine)

@@ -5,18 +5,45 @@ local engines, events, now = require("engines"), require("events"), require("com
 local replay, waiting = require("replay"), require("waiting")
 
 local UNCOUNTED = { [401] = true, [429] = true } -- A revoked key and a rate limit are meant to refuse.
+local FRAMING = { ["content-length"] = true, ["transfer-encoding"] = true, connection = true }
+local LONGEST_ERROR = 65536
 
 core.register_action("name_conversation", { "http-req" }, function(txn)
   local text = conversation_of(txn)
   if text then txn:set_var("txn.conversation", txn.c:xxh64(text)) end
 end)
 
+local function has_failed(txn)
+  return txn.f:status() >= 500 or (events.are_sent(txn) and events.have_error("\n" .. txn.sf:res_body()))
+end
+
+local function count_answer(txn, engine, is_error)
+  replay.answered(txn)
+  if is_error then
+    engine.errors = engine.errors + 1
+    balance.forget(txn)
+  elseif txn.sf:method() == "POST" then
+    engine.served = engine.served + 1
+  end
+end
+
+local function copy_of_reply(txn)
+  local status, headers = txn.f:status(), {}
+  for name, values in pairs(txn.http:res_get_headers()) do
+    if not FRAMING[name] then headers[name] = table.move(values, 0, #values, 1, {}) end
+  end
+  if status == 502 then status = txn:get_var("proc.final_502") end
+  return { status = status, headers = headers, body = txn.sf:res_body() }
+end
+
 core.register_action("route", { "http-req" }, function(txn)
-  local last, has_arrived = replay.end_attempt(txn)
-  if last and has_arrived then
-    engines.await_check(last) -- A dead one is then taken out.
-  elseif last then
-    engines.mark_down(last)
+  local last = replay.end_attempt(txn)
+  if last.engine and not last.has_arrived then
+    engines.mark_down(last.engine)
+  elseif last.engine and engines.is_serving(last.engine) and last.error then
+    count_answer(txn, last.engine, true)
+    txn:set_var("txn.has_answer", true)
+    return txn:done(last.error)
   end
   local refusal
   repeat
@@ -32,26 +59,19 @@ core.register_action("route", { "http-req" }, function(txn)
   end
 end)
 
--- vLLM answers for a dead core as it does for a bad request, so only its /health tells the two apart.
+-- vLLM answers for a dead core as it does for a bad request, so only its /health tells the two apart. HAProxy lets
+-- no action wait once the engine has closed. So the error is kept, and `route` asks when the request comes again.
 core.register_action("judge", { "http-res" }, function(txn)
-  local engine, status = txn:get_priv(), txn.f:status()
-  local start = events.are_sent(txn) and txn.sf:res_body()
-  if start == "" then return txn:set_var("txn.is_lost", true) end
-  local has_failed = status >= 500 or (start and events.have_error("\n" .. start))
-  if has_failed then
-    txn:set_var("txn.is_lost", true) -- This stands if the request is cut meanwhile, which ends the action.
-    if not engines.is_alive(engine) then return end
-    txn:unset_var("txn.is_lost")
-  end
-  replay.answered(txn)
-  if UNCOUNTED[status] then return end
-  if has_failed or status >= 400 then
-    engine.errors = engine.errors + 1
-    balance.forget(txn)
-  elseif txn.sf:method() == "POST" then
-    engine.served = engine.served + 1
+  local status, length, is_failure = txn.f:status(), txn.f:res_body_len(), has_failed(txn)
+  local can_wait = is_failure and txn:get_var("txn.is_replayable") and length <= LONGEST_ERROR
+  if (length == 0 and events.are_sent(txn)) or (can_wait and replay.keep_error(txn, copy_of_reply(txn))) then
+    txn:set_var("txn.is_lost", true)
+  elseif not UNCOUNTED[status] then
+    count_answer(txn, txn:get_priv(), is_failure or status >= 400)
   end
 end)
+
+core.register_fetches("has_failed", has_failed)
 
 core.register_fetches("never_arrived", function(txn)
   replay.never_arrived(txn)

@@ -22,11 +22,21 @@ local function is_suspect(txn)
   return suspect and common.now() - suspect.since < SUSPECTED_FOR
 end
 
--- A request that is here again has lost its engine. Return that engine, and whether the request had arrived there.
+-- A request that is here again has had no answer. Return what is known of that attempt: its `engine`, whether it
+-- `has_arrived` there, and the `error` that came back, if one did.
 function replay.end_attempt(txn)
-  local attempt = attempt_of(txn) or {}
-  trials[attempt] = nil
-  return attempt.engine, attempt.has_arrived
+  local attempt = attempt_of(txn)
+  if not attempt then return {} end
+  local ended = { engine = attempt.engine, has_arrived = attempt.has_arrived, error = attempt.error }
+  trials[attempt], attempt.error = nil, nil
+  return ended
+end
+
+-- Return whether the error could be kept.
+function replay.keep_error(txn, reply)
+  local attempt = attempt_of(txn)
+  if attempt then attempt.error = reply end
+  return attempt ~= nil
 end
 
 -- Return why the request is not to be sent, if it is not.

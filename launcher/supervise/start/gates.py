@@ -66,7 +66,7 @@ def warnings(context: Context, metrics: Metrics) -> dict[str, str]:
     if "running" not in metrics and not context.plan.router_url:
         found["metrics"] = (
             "The engine reports no metrics (DISABLE_LOG_STATS?). So its load, its drafts and clients' errors are not "
-            "watched, a hang may not be restarted, and a stop waits for the whole LAUNCH_DRAIN_TIMEOUT."
+            "watched, a hang may not be restarted, and every stop waits as if there were requests."
         )
     return found
 

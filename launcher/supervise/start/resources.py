@@ -28,8 +28,12 @@ def _predecessors(context: Context) -> list[Lease]:
 
 
 def predecessor(context: Context) -> str:
-    leaving = _predecessors(context)
-    return f"waiting for {leaving[0].name} to stop" if leaving else ""
+    if not (leaving := _predecessors(context)):
+        return ""
+    phase = ""
+    with suppress(OSError, LaunchError):  # A door has a lease too, and no status.
+        phase = Run(leaving[0].id).read_status().phase
+    return f"waiting for {leaving[0].name} to stop{f': {phase}' if phase else ''}"
 
 
 def is_predecessor_stopping(context: Context) -> bool:
