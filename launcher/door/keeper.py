@@ -13,7 +13,7 @@ from launcher.door.configuration import CODE, Setup
 from launcher.door.haproxy import Haproxy
 from launcher.door.history import Requests
 from launcher.door.listener import borrow, listen_on
-from launcher.door.outliers import SOUND, Outliers, Verdict
+from launcher.door.outliers import GARBAGE, SOUND, Outliers, Verdict
 from launcher.door.protocol import Server, Standing
 from launcher.errors import Busy, LaunchError
 from launcher.host import leases, ports
@@ -211,16 +211,14 @@ class Keeper:
         return Standing(
             in_flight=0 if server.is_admitted else self._on_each(lambda haproxy: haproxy.requests_at(server)),
             has_sibling=bool(siblings),
-            has_sound_sibling=any(self._verdicts.get(other.name, Verdict()).rank == SOUND for other in siblings),
+            has_sound_sibling=any(self._verdicts.get(other.name, Verdict()).rank != GARBAGE for other in siblings),
             trouble=self._shortage() or self._verdicts.get(server.name, Verdict()).reason,
         )
 
     def _shortage(self) -> str:
         if not self._limit_reached or time.monotonic() - self._had_room_at < _BRIEFLY:
             return ""
-        return (
-            f"its door is full, so new clients wait: all {self._limit_reached} connections are in use (see ulimit -Hn)"
-        )
+        return f"its door is full, so new clients wait: all {self._limit_reached} connections are in use"
 
     def shares(self) -> dict[str, float]:
         return self._outliers.shares(time.monotonic(), self.admitted)

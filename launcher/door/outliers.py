@@ -99,10 +99,11 @@ class Outliers:
 
 def _is_slow(_now: float, server: Server, siblings: list[Server]) -> str:
     """Even its best sample has to be slow, since any one of them may have waited behind a long prompt."""
-    peers = [median(other.sample_seconds) for other in siblings if other.setup == server.setup and other.sample_seconds]
+    peers = [other for other in siblings if other.setup == server.setup and other.sample_seconds]
     if not peers or len(server.sample_seconds) < SAMPLES_COMPARED:
         return ""
-    own, usual = min(server.sample_seconds), median(peers)
-    if own > max(_SLOWER * usual, usual + _LEAST_GAP):
+    # An engine with more requests than its peer may be slower in proportion.
+    usual = median(median(peer.sample_seconds) * max(1, (server.load + 1) / (peer.load + 1)) for peer in peers)
+    if min(server.sample_seconds) > max(_SLOWER * usual, usual + _LEAST_GAP):
         return f"it is over {_SLOWER} times slower than the other replicas"
     return ""

@@ -37,6 +37,7 @@ class Server:
     process: processes.Identity | None = None  # Only an engine on this machine has a process.
     setup: str = ""  # Engines with the same digest here should be equally fast.
     sample_seconds: tuple[float, ...] = ()  # Its latest answers to one and the same request took this long.
+    load: float = 0  # It had this many requests at its last check.
     has_garbage: bool = False
 
     @property
@@ -50,7 +51,8 @@ class Standing:
 
     in_flight: int = 0  # This is counted only for an engine that has been withdrawn.
     has_sibling: bool = False  # Another engine is admitted.
-    has_sound_sibling: bool = False
+    has_sound_sibling: bool = False  # Another one's answers are no garbage.
+    failed: int = 0  # This many requests have failed since the door opened.
     trouble: str = ""  # The door avoids the engine, or is full.
 
 

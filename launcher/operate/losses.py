@@ -19,16 +19,24 @@ def told(say: Say) -> Iterator[None]:
     try:
         yield
     finally:
-        after = _restarts([*before, *runs.unfinished()])
-        changed = [run for run, restarts in after.items() if restarts is None or restarts != before.get(run)]
-        for run in changed:
-            if (cut := run.read_status().cut) and cut.at >= began:
-                say(_about_cut(run, cut.requests, cut.why))
-        for port in set(filter(None, map(overview.door_port_of, changed))):
-            control.view(port)  # The keeper takes a sample for this.
-            if seen := history.between(port, began):
-                waits = f"{seen.waited} requests waited up to {seen.longest_wait:.1f} s"
-                say(f"At the door, {waits}, and {seen.failed} failed.")
+        with suppress(LaunchError, OSError):
+            after = _restarts([*before, *runs.unfinished()])
+            changed = [run for run, restarts in after.items() if restarts is None or restarts != before.get(run)]
+            for line in _account(changed, began):
+                say(line)
+
+
+def _account(changed: list[Run], began: float) -> Iterator[str]:
+    for run in changed:
+        if (cut := run.read_status().cut) and cut.at >= began:
+            count = "1 request" if cut.requests == 1 else f"{cut.requests} requests"
+            again = " The door sends again those whose reply had not begun." if overview.door_port_of(run) else ""
+            yield f"warning: {overview.name_of(run)} cut {count}: {cut.why}.{again}"
+    for port in set(filter(None, map(overview.door_port_of, changed))):
+        control.view(port)  # The keeper takes a sample for this.
+        if seen := history.between(port, began):
+            waits = f"{seen.waited} requests waited up to {seen.longest_wait:.1f} s"
+            yield f"At the door, {waits}, and {seen.failed} failed."
 
 
 def _restarts(found: list[Run]) -> dict[Run, int | None]:
@@ -39,9 +47,3 @@ def _restarts(found: list[Run]) -> dict[Run, int | None]:
             status = run.read_status()
             counts[run] = None if status.has_ended or status.state is State.STOPPING else status.restarts
     return counts
-
-
-def _about_cut(run: Run, requests: int, why: str) -> str:
-    count = "1 request" if requests == 1 else f"{requests} requests"
-    line = f"warning: {overview.name_of(run)} cut {count}: {why}."
-    return f"{line} The door sends again those whose reply had not begun." if overview.door_port_of(run) else line

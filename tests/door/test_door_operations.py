@@ -212,3 +212,12 @@ def test_a_door_from_another_version_is_replaced_without_failing_a_request(machi
         assert not load.take()
     assert machine.status()["door"]["pid"] != before["door"]["pid"]
     assert machine.pid() == engine_pid(before["replicas"][0])
+
+
+def test_a_replica_whose_requests_queue_is_not_taken_for_slow(machine):
+    machine.config("a", "LAUNCH_REPLICAS=2")
+    machine.launch("a")
+    path = machine.state / "runs" / machine.status()["run_id"] / "status.json"
+    until(lambda: len(json.loads(path.read_text())["sample_seconds"]) == 3)
+    machine.knobs(gauges='{"num_requests_waiting": 5}')
+    until(lambda: not json.loads(path.read_text())["sample_seconds"])

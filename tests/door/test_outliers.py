@@ -68,6 +68,12 @@ def test_slow_means_always_much_slower_than_the_same_set_up(own, other, setup, r
     assert ranks(Outliers(), 0, *servers) == [rank, SOUND]
 
 
+@pytest.mark.parametrize(("own", "other", "rank"), [(1, 0, POOR), (8, 0, SOUND), (60, 50, POOR), (0, 50, POOR)])
+def test_a_busier_engine_may_be_slower_in_proportion(own, other, rank):
+    servers = replace(A, sample_seconds=(2,) * 3, load=own), replace(B, sample_seconds=(0.1,) * 3, load=other)
+    assert ranks(Outliers(), 0, *servers) == [rank, SOUND]
+
+
 def test_shares_are_of_the_last_minute():
     outliers = Outliers()
     ranks(outliers, 0, a=(500, 0))

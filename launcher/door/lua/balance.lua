@@ -58,7 +58,8 @@ end
 
 -- The caches outlast HAProxy, so its successor reads where the conversations are. The file has only hashes.
 function balance.hand_over()
-  local file = assert(io.open(HANDOVER, "w"))
+  local file = io.open(HANDOVER, "w")
+  if not file then return end
   homes.each(function(key, name) file:write(key, " ", name or "-", "\n") end)
   file:close()
 end

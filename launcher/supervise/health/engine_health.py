@@ -185,9 +185,16 @@ class EngineHealth:
             else:
                 self._ranks[label] = outcome
         if self._is_compared and not failures:
-            slowest = max(rank.sample_seconds for rank in self._ranks.values())
-            self._context.update(sample_seconds=(*self._context.current.sample_seconds, slowest)[-SAMPLES_COMPARED:])
+            self._publish_pace()
         return failures
+
+    def _publish_pace(self) -> None:
+        """A sample that had to queue says nothing of the engine's pace, so its clients' tokens stand in for it."""
+        seconds = max(rank.sample_seconds for rank in self._ranks.values())
+        if self._load.get("waiting"):
+            seconds = round((self._recent.summary()["tpot_ms"] or 0) * probes.SAMPLE_TOKENS / 1000, 3)
+        known = self._context.current.sample_seconds
+        self._context.update(sample_seconds=(*known, seconds)[-SAMPLES_COMPARED:] if seconds else ())
 
     def _ask(self, rank: RankHealth, is_idle: bool, wants_sample: bool) -> RankHealth | ProbeFailed:
         timeout = self._policy.health_timeout

@@ -15,7 +15,7 @@ class RankHealth:
     failures: int = 0  # This many probes have failed in a row.
     failure: str = ""
     garbage: str = ""
-    sample_seconds: float = 0
+    sample_seconds: float = 0  # Its last sample took this long.
     stuck: int = 0  # In this many checks in a row, the rank had requests and did nothing.
 
     def working(self) -> "RankHealth":

@@ -82,14 +82,16 @@ class Admission:
 
     async def _count_while_predecessors_drain(self) -> None:
         """What their end costs belongs to this start."""
-        before, has_predecessor = self._status.requests, True
+        context, before, has_predecessor = self._context, self._status.requests, True
+        failed = context.standing.failed
         while has_predecessor and self._has_passed:
             await asyncio.sleep(_REPEAT / 2)
-            has_predecessor = bool(set(self._context.record.overlaps) & {*await lifetime.in_thread(names_in, "live")})
-            await self._tell()  # The keeper takes a sample for this.
-            await self._count_requests()
+            has_predecessor = bool(set(context.record.overlaps) & {*await lifetime.in_thread(names_in, "live")})
+            if (standing := await self._tell()) and standing.failed != failed:
+                failed = standing.failed
+                await self._count_requests()
         if self._has_passed and self._status.requests != before:
-            self._context.note("requests at the door", **(self._status.requests or {}))
+            context.note("requests at the door", **(self._status.requests or {}))
 
     async def withdraw(self, drain: bool) -> None:
         """Return when the engine has no more requests. Those that it may not finish are cut, or sent again."""
@@ -150,12 +152,14 @@ class Admission:
         status = self._status
         if not (self._has_passed and is_fit(status) and (engine := status.process(ENGINE))):
             return server
+        health = status.health or {}
         return replace(
             server,
             is_admitted=True,
             process=engine.identity,
             sample_seconds=status.sample_seconds,
-            has_garbage=bool((status.health or {}).get("garbage")),
+            load=(health.get("running") or 0) + (health.get("waiting") or 0),
+            has_garbage=bool(health.get("garbage")),
         )
 
     def _steer(self, server: Server, cuts: bool) -> Standing | None:
