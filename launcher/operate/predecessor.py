@@ -77,6 +77,8 @@ class Predecessor(NamedTuple):
             or wanted.verb in _REPEATS
         ):
             return None
+        if any(wanted.runs):  # Only the number of replicas changes. Those that stay would bring their earlier crashes.
+            return None
         if results.plan_digest(old.plan) == results.plan_digest(plan) and not pins.changes(old.plan, plan):
             return None
         return Probation(plan.policy.probation, probation.usual_share(self.serving))

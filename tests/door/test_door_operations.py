@@ -136,6 +136,7 @@ def test_a_name_keeps_its_door_until_it_is_told_otherwise(machine):
     configure(machine, "a", "LAUNCH_DOOR=", "LAUNCH_HEALTH_INTERVAL=0.3", port)
     with Load(port_of(status)) as load:
         assert "keeps the door" in machine.launch("a", "--replace").stderr
+        assert machine.status()["probation"] is None
         assert [engine_pid(replica) for replica in machine.status()["replicas"]] == [engine_pid(status["replicas"][0])]
         machine.launch("restart", "--reload")
         assert not load.take()

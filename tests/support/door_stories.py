@@ -99,7 +99,8 @@ class Story:
     def write(self, name, word, replicas, *lines):
         settings = (f"PORT={self.port}", "FAKE_STEP=0.1", "LAUNCH_HEALTH_TIMEOUT=5", "LAUNCH_HEALTH_FAILURES=2")
         own = (f"FAKE_WORD={word}", f"LAUNCH_REPLICAS={replicas}", "LAUNCH_MAX_RESTARTS=99", "LAUNCH_STABLE_AFTER=1")
-        configure(self.machine, name, *settings, *own, *lines)
+        # A fault right after a change would rightly roll it back.
+        configure(self.machine, name, *settings, *own, "LAUNCH_PROBATION=0", *lines)
 
     def settled(self):
         def row():
