@@ -105,14 +105,13 @@ def _launch(
         raise ConfigError("--foreground and --no-wait exclude each other.")
     for finding in request.findings:
         reconciler.say(str(finding))
-    if foreground:
-        from launcher.operate.owner import Owner
+    with losses.told(reconciler.say):
+        if foreground:
+            from launcher.operate.owner import Owner
 
-        operation = Owner(reconciler, request.plan.name, is_unit="NOTIFY_SOCKET" in request.environ).run(
-            request, options
-        )
-    else:
-        with losses.told(reconciler.say):
+            owner = Owner(reconciler, request.plan.name, is_unit="NOTIFY_SOCKET" in request.environ)
+            operation = owner.run(request, options)
+        else:
             operation = starting.up(reconciler, request, options, wait)
     if not operation.is_new:
         for note in engine_drift(operation.intent.run):

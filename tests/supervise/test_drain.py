@@ -73,6 +73,15 @@ def test_the_command_tells_what_it_has_cut(machine, door, lines, patience, optio
     stream.close()
 
 
+def test_a_sweep_tells_what_it_has_cut(machine):
+    port = start(machine, "LAUNCH_DOOR=0", "LAUNCH_DRAIN_TIMEOUT=0")
+    machine.config("b")
+    machine.sweep("b")
+    stream = send(connect(port), max_tokens=10**5, stream=True).getresponse()
+    assert "warning: a cut 1 request" in machine.launch("sweep", "s", "--replace").stderr
+    stream.close()
+
+
 def test_without_a_door_new_requests_do_not_prolong_the_drain(machine):
     port = start(machine, "LAUNCH_DOOR=0", "LAUNCH_STOP_TIMEOUT=30", patience=1)
     with Load(port, long_tokens=20), ThreadPoolExecutor() as pool:

@@ -10,7 +10,7 @@ from launcher.host.processes import Identity, boot_id
 from launcher.lifecycle import adoption, reservations, waiting
 from launcher.lifecycle.request import Request
 from launcher.nodes import requests
-from launcher.operate import changes, completion, displacement, start, verification
+from launcher.operate import changes, completion, displacement, losses, start, verification
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Snapshot
@@ -103,10 +103,11 @@ class ProductionPause:
             self._hold = holds.Hold(reason=f"sweep {self._name}", sweep=Identity.own(), restore=restore)
             self._hold.take()
             reservations.reserve(Run(id_) for wanted in production for id_ in {wanted.run_id, *wanted.runs} if id_)
-        snapshot = self._reconciler.run(intent.names(), starts=False)
-        for run in snapshot.runs.values():
-            if run.is_live and snapshot.is_unwanted(run):
-                waiting.until_ended(Run(run.id))
+        with losses.told(self._say):
+            snapshot = self._reconciler.run(intent.names(), starts=False)
+            for run in snapshot.runs.values():
+                if run.is_live and snapshot.is_unwanted(run):
+                    waiting.until_ended(Run(run.id))
 
     def start_arm(self, request: Request) -> Run:
         request = next((pinned for arm, pinned in self._pinned if arm is request), request)
