@@ -28,7 +28,9 @@ function replay.end_attempt(txn)
   local attempt = attempt_of(txn)
   if not attempt then return {} end
   local ended = { engine = attempt.engine, has_arrived = attempt.has_arrived, error = attempt.error }
-  trials[attempt], attempt.error = nil, nil
+  attempt.error, attempt.has_ended = nil, true
+  -- The next suspect must not be sent to an engine that is dying, whose port may still take a connection.
+  if trials[attempt] then trials[attempt] = common.now() end
   return ended
 end
 
@@ -42,6 +44,7 @@ end
 -- Return why the request is not to be sent, if it is not.
 function replay.refusal(txn)
   local body, attempt, time = txn:get_var("txn.body"), attempt_of(txn), common.now()
+  if attempt then trials[attempt] = nil end
   local suspect = suspects.get(body)
   if suspect and suspect.is_barred and time - suspect.since < BARRED_FOR then return "fatal" end
   if attempt and attempt.left == 0 then
@@ -67,7 +70,7 @@ local function begin_trial(attempt)
   for other, began in pairs(trials) do
     if common.now() - began > LONGEST_TRIAL then
       trials[other] = nil
-    else
+    elseif not other.has_ended then
       other.is_sole_suspect, attempt.is_sole_suspect = false, false
     end
   end
@@ -77,7 +80,8 @@ end
 function replay.sent(txn, engine)
   local attempt = attempt_of(txn) or { left = 2 }
   if is_suspect(txn) then begin_trial(attempt) end
-  attempt.left, attempt.engine, attempt.has_arrived = attempt.left - 1, engine, true
+  attempt.left, attempt.engine = attempt.left - 1, engine
+  attempt.has_arrived, attempt.has_ended = true, false
   attempts.set(txn:get_var("txn.id"), attempt)
 end
 
