@@ -185,7 +185,8 @@ def test_our_own_requests_are_not_taken_for_clients(machine):
     probes = machine.facts()["requests"]["/v1/completions"]
     machine.launch("verify")
     until(lambda: machine.facts()["requests"]["/v1/completions"] > probes + 20)
-    assert machine.status()["health"]["error_share"] is None
+    # A probe that is in flight as the count begins again may be taken for a client's. The other twenty must not be.
+    assert not machine.status()["health"]["error_share"] and machine.json("runs", "a")["traffic"]["requests"] <= 2
     said = reload(machine, "SERVED_MODEL_NAME=new", "FAKE_TEMPLATE=raises", "MAX_MODEL_LEN=100")
     assert "warning: " in said and "The model name old would be gone" in said and "context" not in said
 
