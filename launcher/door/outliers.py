@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from launcher.door.protocol import Server
-from launcher.state.status import LEAST_ERRORS, SAMPLES_COMPARED
+from launcher.state.status import SAMPLES_COMPARED, Traffic
 
 SOUND, POOR, GARBAGE = range(3)  # An engine gets requests only while none of a lower rank is up.
 _WINDOW = 60
@@ -29,7 +29,7 @@ class Counts(NamedTuple):
 
     @property
     def mostly_fails(self) -> bool:
-        return self.errors >= LEAST_ERRORS and self.error_share > 0.5
+        return Traffic(self.served + self.errors, self.errors).mostly_fails
 
 
 class Verdict(NamedTuple):

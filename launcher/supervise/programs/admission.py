@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
-from launcher import storage, units
+from launcher import units
 from launcher.door import control, history
 from launcher.door.protocol import Server, Standing
 from launcher.errors import LaunchError
 from launcher.host import ports
-from launcher.plan import replicas
 from launcher.plan.model import ENGINE
 from launcher.state.runs import names_in
 from launcher.state.status import Cause, State, Status
@@ -20,6 +19,7 @@ from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs import drain as draining
 from launcher.supervise.programs.child import Failure
+from launcher.verify import results
 
 _REPEAT = 0.5  # Saying the same again finds a keeper that has died, and tells a new one.
 _POLL = 0.02
@@ -145,7 +145,7 @@ class Admission:
     def _locate(self) -> Server:
         context = self._context
         address = socket.getaddrinfo(urlsplit(context.placement.url).hostname, None)[0][4][0]
-        setup = storage.digest(replicas.replica(context.run.setup, 0).identity())
+        setup = results.plan_digest(context.run.setup)
         return Server(context.run.id, str(address), context.placement.port, context.plan.tls, setup=setup)
 
     def _described(self, server: Server) -> Server:

@@ -69,11 +69,11 @@ def _load(metrics: Metrics) -> float | None:
     return metrics["running"] + metrics["waiting"] if metrics.keys() >= {"running", "waiting"} else None
 
 
-async def without_door(context: Context, engine: Child) -> str:
+async def until_idle(context: Context, engine: Child) -> str:
     """Wait for the engine's requests. Return why that was given up, or nothing once the engine is known to be idle.
 
-    Nothing keeps new requests away, so a busy engine is never idle. After the usual time, it is waited for only while
-    it has replies that had begun. The later ones then get the engine's own time to shut down.
+    Without a door nothing keeps new requests away, so a busy engine is never idle. After the usual time, it is waited
+    for only while it has replies that had begun. The later ones then get the engine's own time to shut down.
     """
     if context.plan.door:  # The door has drained the engine by its own count.
         return "" if _load(await lifetime.in_thread(context.api.metrics, _LONGEST_ANSWER)) == 0 else "it is not idle"

@@ -156,7 +156,7 @@ class LocalChild(Child):
         was_serving = self.has_served and bool(await lifetime.call_with_timeout(self.family)) and not self.trouble()
         patience = patience if was_serving else min(patience, BRIEF_PATIENCE)
         has_clients = was_serving and self.name == ENGINE and self.state == "ready" and not self.is_standby
-        why_busy = await draining.without_door(self.context, self) if drain and has_clients else ""
+        why_busy = await draining.until_idle(self.context, self) if drain and has_clients else ""
         if self.leader and self.leader.stat():
             self.set_state("stopping")
             hurries = self.context.plan.hurries_stop and self.program.is_rank and not (self.is_standby or why_busy)
