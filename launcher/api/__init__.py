@@ -311,8 +311,10 @@ def sweep(
     )
 
 
-def report(name: str | None = None, *, against: str | None = None, metric: str | None = None) -> "Report":
+def report(
+    name: str | None = None, *, against: str | None = None, metric: str | None = None, accept: bool = False
+) -> "Report":
     """Judge a stored sweep: by id, the newest of a name, or the newest of all."""
     from launcher.api import sweeps
 
-    return sweeps.report(name, against=against, metric=metric)
+    return sweeps.report(name, against=against, metric=metric, accept=accept)

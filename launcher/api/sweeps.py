@@ -2,8 +2,10 @@
 
 import importlib.util
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+from launcher import units
 from launcher.config.names import Source
 from launcher.errors import ConfigError, Say, ignore
 from launcher.notify.alarms import Kind
@@ -11,7 +13,9 @@ from launcher.notify.pages import page
 from launcher.operate import sources
 from launcher.sweep import store
 from launcher.sweep.report import summary
-from launcher.sweep.report.model import NIGHTS_KEPT_IN_VIEW, Report, earlier, previous
+from launcher.sweep.report.document import Document, of_sweep
+from launcher.sweep.report.model import Report, previous, since_accepted
+from launcher.sweep.run import progress
 from launcher.sweep.run.arms import Arms
 from launcher.sweep.run.runner import run_sweep
 from launcher.sweep.spec import Cell, Spec
@@ -24,10 +28,10 @@ def sweep(
 ) -> Report:  # fmt: skip
     """Run a sweep and judge it. A KeyboardInterrupt restores production before it is raised."""
     spec, arms = _prepared(source, say)
-    _require_extra()
+    require_extra()
     if against not in (None, "previous"):
         store.find(against)
-    _try_benchmark(spec, arms, say, is_drain_at_stake=replace)
+    try_benchmark(spec, arms, say, is_drain_at_stake=replace)
     result = report(run_sweep(spec, arms, replace, anywhere, resume, say, on_cleanup, deep).id, against=against)
     if lines := summary.regressions(result):
         command, control = f"launch report {result.sweep['id']} --against {against}", arms.control
@@ -42,25 +46,49 @@ def sweep(
     return result
 
 
-def preview(source: Source, *, say: Say = ignore) -> list[Cell]:
-    """Check a sweep, and list its cells as if no arm were decided early. A search has a concurrency of 0."""
+@dataclass(frozen=True)
+class Preview:
+    cells: list[Cell]  # They are listed as if no arm were decided early. A search has a concurrency of 0.
+    starts: int
+    seconds: float
+    basis: str  # This says what the seconds rest on.
+
+
+def preview(source: Source, *, say: Say = ignore) -> Preview:
+    """Check a sweep, and say what it will do."""
     spec, arms = _prepared(source, say)
-    _try_benchmark(spec, arms, say, is_drain_at_stake=False)
-    return [cell for _, cells in spec.starts() for cell in cells]
+    try_benchmark(spec, arms, say, is_drain_at_stake=False)
+    starts = spec.starts()
+    seconds, basis = progress.estimate(spec, arms.control.plan, len(starts))
+    return Preview([cell for _, cells in starts for cell in cells], len(starts), seconds, basis)
 
 
-def report(name: str | None = None, *, against: str | None = None, metric: str | None = None) -> Report:
+def report(
+    name: str | None = None, *, against: str | None = None, metric: str | None = None, accept: bool = False
+) -> Report:
     """Judge a stored sweep: by id, or the newest of a name, or the newest of all."""
-    _require_extra()
+    require_extra()
     found = store.find(name)
+    if accept:
+        _accept(found)
     if against == "previous":
-        return Report.of(found, previous(found), metric, earlier(found)[:NIGHTS_KEPT_IN_VIEW])
+        return Report.of(found, previous(found), metric, since_accepted(found))
     return Report.of(found, store.find(against) if against else None, metric)
+
+
+def _accept(found: store.Sweep) -> None:
+    if not (found.read()["ended_at"] and any(cell["ok"] for cell in found.cells())):
+        raise ConfigError(f"Sweep {found.id} has not ended, or measured nothing, so it cannot be the reference.")
+    found.update(accepted_at=units.timestamp())
+
+
+def document(result: Report) -> Document:
+    return of_sweep(result)
 
 
 def past(name: str | None = None) -> list[Report]:
     """Return the stored sweeps, newest first: all, or those that share a name with this one."""
-    _require_extra()
+    require_extra()
     return [Report.of(found) for found in store.newest_first(name and store.find(name).read()["name"])]
 
 
@@ -73,13 +101,13 @@ def _prepared(source: Source, say: Say) -> tuple[Spec, Arms]:
     return spec, arms
 
 
-def _try_benchmark(spec: Spec, arms: Arms, say: Say, is_drain_at_stake: bool) -> None:
+def try_benchmark(spec: Spec, arms: Arms, say: Say, is_drain_at_stake: bool) -> None:
     if not spec.bench_cmd and (spec.bench_args or spec.dataset or is_drain_at_stake):
         say("Trying the benchmark's arguments and data")
         arms.check_benchmark(spec)
 
 
-def _require_extra() -> None:
+def require_extra() -> None:
     if missing := [name for name in ("scipy", "matplotlib") if not importlib.util.find_spec(name)]:
         raise ConfigError(
             f"Sweeps need {' and '.join(missing)}. Install the extra `bench`: in a checkout, pip install '.[bench]'"

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher import api
+from launcher import api, units
 from launcher.cli.options import AnyRoot, AnySite, AsJson, Gpus, Root, Sets, Site
 from launcher.cli.output import print_json, say, table
 from launcher.config import names
 from launcher.errors import ConfigError, Interrupted, LaunchError, Say
 
 if TYPE_CHECKING:
+    from launcher.api.sweeps import Preview
     from launcher.sweep.report.model import Report
-    from launcher.sweep.spec import Cell
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print only failures and regressions.")]
@@ -34,7 +34,7 @@ def sweep(
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the newest sweep of this name.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the arms and the data, and list the cells.")
+        bool, typer.Option("--dry-run", help="Check the arms and the data, list the cells, and estimate the time.")
     ] = False,
     against: Against = None,
     quiet: Quiet = False,
@@ -45,7 +45,7 @@ def sweep(
     as_json: AsJson = False,
     deep: Annotated[bool, typer.Option(help="Before draining, have the engine build each arm's configuration.")] = True,
 ) -> None:
-    """Benchmark arms against a control, and give each a verdict. Exits 1 if a cell is invalid or missing.
+    """Benchmark arms against a control, and give each a verdict. Exits 1 on an invalid cell or a failed check.
 
     Example: launch sweep nightly --site dgx-spark --replace --quiet
     """
@@ -92,9 +92,10 @@ def _interruptible(tell: Say) -> Iterator[Callable[[], None]]:
             signal.signal(number, handler)
 
 
-def _print_cells(cells: "list[Cell]", as_json: bool, tell: Say) -> None:
+def _print_cells(preview: "Preview", as_json: bool, tell: Say) -> None:
+    cells = preview.cells
     if as_json:
-        print_json({"cells": cells})
+        print_json({"cells": cells, "starts": preview.starts, "seconds": round(preview.seconds)})
     else:
         further = {"OUTPUT": "output_tokens", "RATE": "request_rate"}
         further = {title: axis for title, axis in further.items() if getattr(cells[0], axis)}
@@ -109,8 +110,8 @@ def _print_cells(cells: "list[Cell]", as_json: bool, tell: Say) -> None:
             for cell in cells
         )
         print(table(("ROUND", "ARM", "CONCURRENCY", "INPUT", *further), rows), flush=True)
-    starts = len({(cell.arm, cell.round) for cell in cells})
-    tell(f"{len(cells)} {'cells' if cells[0].concurrency else 'searches'} in {starts} engine starts, at most")
+    tell(f"{len(cells)} {'cells' if cells[0].concurrency else 'searches'} in {preview.starts} engine starts, at most")
+    tell(f"That takes about {units.span(preview.seconds)}, {preview.basis}.")
 
 
 def mention_missing_baseline(result: "Report", against: str | None, quiet: bool) -> None:
@@ -119,11 +120,14 @@ def mention_missing_baseline(result: "Report", against: str | None, quiet: bool)
 
 
 def print_report(result: "Report", quiet: bool) -> None:
-    from launcher.sweep.report import summary, tables
+    from launcher.api import sweeps
+    from launcher.sweep.report.document import TO_DEPLOY
 
-    parts = tables.alarms(result) if quiet else tables.tables(result)
+    document = sweeps.document(result)
+    parts = document.alarms if quiet else document.tables
     if parts or not quiet:
-        opening = [tables.headline(result)] if quiet else [summary.answer(result), tables.headline(result)]
+        deploy = [f"{TO_DEPLOY}\n  {document.deploy}"] if document.deploy else []
+        opening = [document.headline] if quiet else [document.answer, *deploy, document.headline]
         print(*opening, *(f"{title}\n{table(header, rows)}" for title, header, rows in parts), sep="\n\n")
 
 
@@ -139,6 +143,7 @@ def report(
     site: AnySite = None,
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="Judge by another metric, to explore.")] = None,
     as_list: Annotated[bool, typer.Option("--list", help="List past sweeps, newest first.")] = False,
+    accept: Annotated[bool, typer.Option("--accept", help="Make this sweep the reference for later ones.")] = False,
 ) -> None:
     """Show a sweep's verdicts and measurements.
 
@@ -150,25 +155,27 @@ def report(
     if as_json + as_csv + markdown + (str(html) == "-") > 1:
         raise ConfigError("Choose one form for stdout.")
     if as_list:
-        if as_csv or markdown or html or against or metric:
+        if as_csv or markdown or html or against or metric or accept:
             raise ConfigError("--list goes only with a name and --json.")
         _print_past(name, as_json)
         return
-    result = sweeps.report(name, against=against, metric=metric)
+    result = sweeps.report(name, against=against, metric=metric, accept=accept)
+    if accept:
+        say(f"Sweep {result.sweep['id']} is the reference from now on.")
     mention_missing_baseline(result, against, quiet)
     if html:
         from launcher.sweep.report.page import page
 
         if str(html) == "-":
-            print(page(result))
+            print(page(sweeps.document(result)))
         else:
-            html.write_text(page(result), encoding="utf-8")
+            html.write_text(page(sweeps.document(result)), encoding="utf-8")
     if as_json:
         print_json(result.as_json())
     elif as_csv:
         print(formats.as_csv(result), end="")
     elif markdown:
-        print(formats.markdown(result))
+        print(formats.markdown(sweeps.document(result)))
     elif str(html) != "-":
         print_report(result, quiet)
     raise typer.Exit(1 if result.regressions else 0)
@@ -176,10 +183,10 @@ def report(
 
 def _print_past(name: str | None, as_json: bool) -> None:
     from launcher.api import sweeps
-    from launcher.sweep.report import summary
 
     rows = [
-        {key: past.sweep[key] for key in ("id", "name", "started_at", "metric")} | {"answer": summary.answer(past)}
+        {key: past.sweep[key] for key in ("id", "name", "started_at", "metric")}
+        | {"answer": sweeps.document(past).answer}
         for past in sweeps.past(name)
     ]
     if as_json:

@@ -159,7 +159,7 @@ class EngineClient:
     def _command(self, path: str, timeout: float) -> None:
         _accepted(path, *fetch("POST", self._own_url + path, timeout, headers=self._own_headers))
 
-    def complete(self, prompt: str, tokens: int, timeout: float, exactly: bool = False) -> Answer:
+    def complete(self, prompt: str | list[int], tokens: int, timeout: float, exactly: bool = False) -> Answer:
         """Return a greedy completion."""
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0} | ({"ignore_eos": True} if exactly else {})
         return self._ask(replace(probes.TEXT, body=probes.TEXT.body | body), timeout)

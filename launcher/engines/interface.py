@@ -108,6 +108,7 @@ class Engine(ABC):
     fraction_flag: str
     context_flag: str
     cache_size_flag: str = ""
+    batch_flags: tuple[str, str]  # These limit the requests and the tokens of one step.
     tokenizer_flag: str
     model_config_flag: str = ""
     adapters_flag: str
@@ -138,6 +139,7 @@ class Engine(ABC):
     phases: Mapping[str, str]  # A log fragment gives a phase, in the order in which the phases first come.
     kv_pattern: str
     eager_pattern: str = ""  # This shows a start that compiles nothing.
+    compile_pattern: str = ""  # It logs this when it compiles a kernel while it serves.
     idle_pattern: str = ""  # It logs this only because of our probes.
     core_titles: tuple[str, ...]  # No token comes without the processes whose titles begin so.
     control_paths: str  # This pattern matches the paths that steer it.

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from launcher.config.names import Source
 from launcher.config.settings import Settings
+from launcher.sweep import deploy
 
 _VARY = "SWEEP_VARY_"
-_PRIVATE_ADDRESS = ("HOST=127.0.0.1", "PORT=auto")
+PRIVATE_ADDRESS = ("HOST=127.0.0.1", "PORT=auto")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Arm:
     label: str
     source: Source
     without: str = ""  # The arm is the control without this profile.
+    deploy: str = ""  # This command serves the arm.
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,20 @@ class Lineup:
             labels.append(label := " ".join([name, *sets]))
             beside = self.folder / name
             found = str(beside) if name.endswith(".env") and beside.exists() else name
-            source = replace(self.shared, name=found, sets=(*self.shared.sets, *sets, *_PRIVATE_ADDRESS))
-            arms.append(Arm(label if labels.count(label) == 1 else f"{label} #{labels.count(label)}", source))
+            source = replace(self.shared, name=found, sets=(*self.shared.sets, *sets, *PRIVATE_ADDRESS))
+            label = label if labels.count(label) == 1 else f"{label} #{labels.count(label)}"
+            arms.append(Arm(label, source, deploy=deploy.command(_as_served(source))))
         control = arms[0]
         for profile in self.without:
-            arms.append(Arm(f"{control.label}~{profile}", replace(control.source, without=(profile,)), profile))
+            source = replace(control.source, without=(profile,))
+            arms.append(Arm(f"{control.label}~{profile}", source, profile, deploy.without(_as_served(source), profile)))
         return tuple(arms)
+
+
+def _as_served(source: Source) -> Source:
+    """The private address and the sweep's secrets are for its arms alone."""
+    sets = source.sets[: -len(PRIVATE_ADDRESS)]
+    return replace(source, sets=tuple(text for text in sets if text.partition("=")[0] not in source.secret_sets))
 
 
 def _for_every_arm(settings: Settings, source: Source) -> Source:

@@ -68,6 +68,7 @@ class Spec:
     dataset: Dataset | None = None
     quality_margin: float | None = QUALITY_MARGIN  # None means no check.
     drift: float = DRIFT
+    fixes_output_length: bool = False  # The benchmark is known to ask for exactly the cell's output tokens.
     warnings: tuple[Finding, ...] = ()
 
     @classmethod
@@ -125,6 +126,7 @@ class Spec:
             "arms": [arm.label for arm in self.arms],
             "without": {arm.label: arm.without for arm in self.arms if arm.without},
             "dataset": self.dataset and asdict(self.dataset),
+            "deploy": {arm.label: arm.deploy for arm in self.arms if arm.deploy},
         }
 
 
@@ -149,6 +151,8 @@ def _read(settings: Settings, path: Path) -> Spec:
     folders = [path.parent, settings.root, Path.cwd()]
     dataset = settings.parse("SWEEP_DATASET", lambda text: Dataset.find(text, folders), None)
     dataset = None if dataset == Dataset("random") else dataset
+    is_own_length = settings.get("SWEEP_BENCH_ARGS") or (dataset and not dataset.path)
+    fixes_length = settings.get("SWEEP_OUTPUT_TOKENS") if settings.get("SWEEP_BENCH_CMD") else not is_own_length
     clients, prompts = 1, 4
     if rates and not settings.get("SWEEP_CONCURRENCY"):  # Each request gets a client, so that no arrival waits.
         clients, prompts = max(_LEAST_ARRIVALS, math.ceil(_SECONDS_OF_ARRIVALS * max(rates))), 1
@@ -175,6 +179,7 @@ def _read(settings: Settings, path: Path) -> Spec:
         dataset=dataset,
         quality_margin=settings.parse("SWEEP_QUALITY_MARGIN", values.fraction_or_off, QUALITY_MARGIN),
         drift=settings.parse("SWEEP_DRIFT", values.fraction, DRIFT),
+        fixes_output_length=bool(fixes_length),
     )
 
 

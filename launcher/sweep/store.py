@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher import storage
+from launcher import storage, units
 from launcher.errors import ConfigError, LaunchError
 from launcher.state import diff
 from launcher.state.diff import Facts
@@ -30,6 +30,11 @@ class Sweep:
 
     def update(self, **changes: Any) -> None:
         storage.write_json(self.dir / "sweep.json", (self.read() if self.dir.exists() else {}) | changes)
+
+    def begin(self, facts: Json) -> None:
+        """Record a new sweep, or that an old one goes on."""
+        old = self.read() if self.dir.exists() else {"started_at": units.timestamp(), "outputs": {}}
+        self.update(**old | facts | {"id": self.id, "problems": [], "ended_at": None})
 
     def cells(self) -> list[Json]:
         return sorted(map(storage.read_json, self.dir.glob("cells/[!.]*.json")), key=lambda cell: cell["at"])

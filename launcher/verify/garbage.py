@@ -19,10 +19,14 @@ def in_answer(answer: Answer, earlier: Answer | None = None) -> str:
         return ""
     if set(later) == {0} or (not later and "".join(answer.text.split()).endswith("!" * (SAMPLE_TOKENS - 1))):
         return f"the engine answers only {answer.text[:80]!r}, as it does when its logits are NaN"
-    repeats = len(set(later)) == 1 if later else _REPETITION.search(answer.text[:200])
+    repeats = len(set(later)) == 1 if later else is_repetitive(answer.text)
     if repeats and earlier and earlier.is_varied:
         return f"the engine answers {answer.text[:80]!r}, where this Plan used to answer {earlier.text[:80]!r}"
     return ""
+
+
+def is_repetitive(text: str) -> bool:
+    return bool(_REPETITION.search(text[:200]))
 
 
 def look_twice(api: EngineClient, timeout: float, earlier: Answer | None) -> tuple[Answer, str]:

@@ -326,14 +326,19 @@ def bench():
     with open(os.environ["FAKE_BENCH_LOG"], "a") as log:
         print(json.dumps({key: value for key, value in os.environ.items() if key.startswith("SWEEP_")}), file=log)
     time.sleep(float(knob("bench_sleeps", engine.get("FAKE_BENCH_SLEEPS", 0))))
+    body = json.dumps({"max_tokens": int(os.environ["SWEEP_OUTPUT_TOKENS"])}).encode()
     for _ in range(requests + int(engine.get("FAKE_FOREIGN", 0))):
-        send(f"{url}/v1/completions", json.dumps({"max_tokens": int(os.environ["SWEEP_OUTPUT_TOKENS"])}).encode())
+        tokens = json.load(send(f"{url}/v1/completions", body))["usage"]["completion_tokens"]
     speed = float(knob("speed_" + engine.get("FAKE_WORD", ""), engine.get("FAKE_SPEED", 100)))
     speed *= 1 + int(os.environ["SWEEP_SEED"]) % 100 / 1000  # the round's drift, the same for all arms
+    if (kernel := knob("bench_compiles")) and not os.path.exists(kernel):
+        os.makedirs(kernel)
+        speed /= 3
     failed = int(engine.get("FAKE_FAILED", 0))
     result = {"completed": requests, "failed": failed, "output_throughput": speed, "mean_tpot_ms": 1000 / speed}
+    result["median_ttft_ms"] = float(engine.get("FAKE_TTFT", 50))
     with open(os.environ["SWEEP_RESULT"], "w") as file:
-        json.dump(result | {"total_output_tokens": requests * int(os.environ["SWEEP_OUTPUT_TOKENS"])}, file)
+        json.dump(result | {"total_output_tokens": requests * tokens}, file)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def test_a_sweep_and_its_reports(machine):
     assert not (machine.state / "intents").exists()
     assert "| a-p | +20.0% |" in machine.launch("report", "--markdown").stdout
     page = machine.launch("report", "s", "--html", "-").stdout
-    assert (page.count("<img"), "<b>" in page, "http" in page) == (2, False, False)
+    assert (page.count("<img"), "<b>" in page, "http" in page) == (3, False, False)
     assert machine.launch("report", "--quiet").stdout == ""
 
 
@@ -46,6 +46,15 @@ def test_dry_run_lists_varied_arms(machine):
     cells = machine.json("sweep", "s", "--dry-run")["cells"]
     expected = [(f"a MAX_NUM_SEQS={seqs}", tokens) for seqs in (4, 8) for tokens in (4096, 32768)]
     assert [(cell["arm"], cell["input_tokens"]) for cell in cells] == expected
+
+
+def test_dry_run_warns_of_batch_sizes_that_cannot_matter_and_estimates_the_time(machine):
+    sweep_file(machine, "SWEEP_VARY_MAX_NUM_SEQS=4 8", arms="a")
+    said = machine.launch("sweep", "s", "--dry-run").stderr
+    assert ("MAX_NUM_SEQS=4, 8 cannot matter at a concurrency of 1" in said, "a rough guess" in said) == (True, True)
+    assert "cannot matter" not in machine.launch("sweep", "s", "--dry-run", "--set", "SWEEP_CONCURRENCY=8").stderr
+    machine.launch("sweep", "s")
+    assert "going by the last time" in machine.launch("sweep", "s", "--dry-run").stderr
 
 
 @pytest.mark.parametrize(
@@ -73,10 +82,11 @@ def test_a_bad_sweep_touches_nothing(machine, line, profile, message):
         ("FAKE_FOREIGN=1", "foreign traffic"),
         (f"{PROXY}FAKE_NO_DRAFTS=1", "degraded"),
         ("FAKE_FOREIGN=1\nFAKE_LACKS_METRIC=request_success_total", "foreign traffic"),
+        ("FAKE_MOST_TOKENS=43", "43 of 64 tokens"),
         ("FAKE_FAILS=no", "did not run"),
         ("FAKE_BENCH_SLEEPS=600", "did not end within"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_invalid_cell_is_recorded_and_the_rest_goes_on(machine, profile, reason):
     sweep_file(machine, "SWEEP_CELL_TIMEOUT=8", arms="a-p a", profile=profile)

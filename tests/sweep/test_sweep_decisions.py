@@ -14,8 +14,9 @@ from launcher.sweep.judge import capacity, quality
 from launcher.sweep.judge.capacity import Ladder
 from launcher.sweep.judge.method import Method
 from launcher.sweep.judge.quality import Reading
+from launcher.sweep.report import summary
 from launcher.sweep.report.drift import judge
-from launcher.sweep.run import schedule
+from launcher.sweep.run import progress, schedule
 from launcher.sweep.spec import Spec
 
 SEARCH = ("SWEEP_OBJECTIVE='p99_ttft_ms<=100'", "SWEEP_CONCURRENCY=1-256")
@@ -106,7 +107,11 @@ STEADY, NOISY = [100, 101, 99, 100.5, 99.5, 100], [100, 106, 95, 104, 96, 100]
         ([100, 90], False, 0),
         ([100, 80], True, 0),
         ([100, 50, 50], True, 0),
-        ([100, *[50] * 6], False, 5),
+        ([100, *[50] * 40], True, 0),
+        ([100, 88, 77], True, 0),
+        ([100, 88, 77, 68, 60, 53, 46], True, 1),
+        ([100 * 0.99**night for night in range(18)], True, 0),
+        ([*NOISY, 112, 100, 94], False, 7),
         ([*STEADY, 92], True, 5),
         ([*NOISY, 92], False, 5),
         ([*STEADY, 200, 100], True, 6),
@@ -116,6 +121,33 @@ def test_the_control_is_held_against_its_good_nights(nights, has_fallen, last_go
     levels = {str(night): math.log(value) for night, value in enumerate(nights)}
     drift = judge(levels, "output_throughput", 0.15, 0.02)
     assert (drift.has_fallen, drift.last_good) == (has_fallen, str(last_good))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "text"),
+    [
+        (-0.1, 0.25, "-10.0% to +25.0%"),
+        (-1.0, 171379.174, "Too few rounds to say"),
+        (None, None, "Too few rounds to say"),
+        (0.2, 90.0, "+20.0% or more"),
+        (-0.999, -0.3, "-30.0% or less"),
+    ],
+)
+def test_an_interval_shows_only_what_it_can_tell(low, high, text):
+    assert summary.interval(low, high) == text
+
+
+def test_a_slow_first_start_does_not_move_the_estimate(monkeypatch):
+    now, said = [0], []
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    counter = progress.Progress(said.append, 6, may_end_early=False)
+    for seconds in (110, 40, 40, 40):
+        counter.begin_start()
+        counter.tell("")
+        now[0] += seconds
+        counter.end_start()
+        counter.passed += 1
+    assert said == ["[start 1/6] ", "[start 2/6] ", "[start 3/6, about 2m40s left] ", "[start 4/6, about 2m00s left] "]
 
 
 def test_for_a_latency_it_is_a_rise_that_counts():

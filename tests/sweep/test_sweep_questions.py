@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -87,6 +88,54 @@ def test_a_benchmark_that_cannot_work_is_refused_first(machine, line, message, o
     assert not (machine.state / "runs").exists()
 
 
+def test_replies_that_are_shorter_than_asked_void_the_cell(machine):
+    on_vllm_bench(machine, "SWEEP_OUTPUT_TOKENS=64", profile="FAKE_MOST_TOKENS=63")
+    reasons = [cell["reason"] for cell in machine.json("sweep", "s", code=1)["cells"]]
+    assert reasons == ["", "1 replies were cut, or shorter than asked"]
+
+
+def test_an_arm_that_decodes_one_token_throughout_cannot_win(machine):
+    sweep_file(machine, "SWEEP_ROUNDS=2", "FAKE_LOGPROB=-2", profile="FAKE_SPEED=200\nFAKE_TOKEN_IDS=7")
+    machine.config("a", "FAKE_TOKEN_IDS='1 2 3 4 5 6 7 8'")
+    report = machine.json("sweep", "s", code=1)
+    assert (report["comparisons"][0]["verdict"], report["deploy"]) == ("unclear", None)
+    assert "6 of its greedy outputs are empty or repeat themselves" in report["failures"][0]
+
+
+def test_a_control_that_fails_a_check_of_the_users_fails_the_sweep(machine):
+    machine.write("checks.yaml", "- {name: lists it, path: /v1/models, expect: another}")
+    sweep_file(machine, "LAUNCH_VERIFY=checks.yaml", arms="a")
+    assert machine.json("sweep", "s", code=1)["failures"] == ['a fails the quality check: it fails "lists it"']
+
+
+def test_a_cell_that_paid_for_compiling_is_measured_again(machine):
+    sweep_file(machine, "SWEEP_ROUNDS=2", f"TRITON_CACHE_DIR={machine.folder / 'triton'}", arms="a")
+    machine.knobs(bench_compiles=str(machine.folder / "triton/kernel"))
+    first, second = (cell["metrics"]["output_throughput"] for cell in machine.json("sweep", "s", code=0)["cells"])
+    assert first == pytest.approx(second, rel=0.11)
+    assert len({call["SWEEP_SEED"] for call in bench_calls(machine)}) == 3
+
+
+def test_the_summary_says_what_the_winner_costs_and_its_command_deploys_it(machine):
+    varied = "SWEEP_VARY_FAKE_SPEED=100 130"
+    sweep_file(machine, "SWEEP_ROUNDS=2", varied, "FAKE_WORD='a b;c'", arms="a-p", profile="FAKE_TTFT=${FAKE_SPEED}")
+    answer, deploy, *_ = machine.launch("sweep", "s").stdout.split("\n\n")
+    assert "What gets worse with a-p FAKE_SPEED=130: median time to first token is +30.0%." in answer
+    machine.launch(*shlex.split(deploy.splitlines()[1])[1:])
+    served = machine.facts("a-p")["env"]
+    assert (served["FAKE_SPEED"], served["FAKE_WORD"]) == ("130", "a b;c")
+
+
+def test_an_arm_that_has_fallen_stays_a_regression_until_it_is_accepted(machine):
+    sweep_file(machine, profile="FAKE_WORD=p")
+    for speed, code in ((120, 0), (106, 0), (93, 1), (93, 1)):
+        machine.knobs(speed_p=speed)
+        said = machine.launch("sweep", "s", "--against", "previous", "--quiet", code=code).stdout
+    assert "a-p's output throughput, relative to the control's, is -22.5%" in said
+    machine.launch("report", "s", "--accept", "--against", "previous")
+    machine.launch("sweep", "s", "--against", "previous")
+
+
 def test_a_benchmark_that_keeps_failing_is_given_up(machine):
     sweep_file(machine, "SWEEP_BENCH_CMD=false", "SWEEP_ROUNDS=4", "SWEEP_CONCURRENCY=1 2 3 4 5")
     report = machine.json("sweep", "s", code=1)
@@ -99,7 +148,7 @@ def test_each_profile_is_left_out_and_a_damaged_arm_cannot_win(machine):
     machine.write("configs/b.env", "LAUNCH_USE=a fast\nFAKE_LOGPROB=-2.1\n")
     machine.write("profiles/fast.env", "FAKE_SPEED=150\n")
     machine.write("profiles/careful.env", "FAKE_LOGPROB=-2\nFAKE_SPEED=${FAKE_SPEED:-100}e-1\n")
-    report = machine.json("sweep", "s", code=0)
+    report = machine.json("sweep", "s", code=1)
     overall = {row["arm"]: (row["verdict"], row["change"]) for row in report["comparisons"] if not row["concurrency"]}
     assert overall == {
         "b-careful~fast": ("worse", pytest.approx(-1 / 3)),

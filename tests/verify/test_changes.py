@@ -280,5 +280,5 @@ def test_a_sweeps_arm_that_loses_a_check_cannot_win(machine):
     machine.config("a")
     machine.write("profiles/p.env", "FAKE_TEMPLATE=drops\nFAKE_SPEED=200\n")
     machine.sweep("a a-p", "SWEEP_CONCURRENCY=1", "SWEEP_OUTPUT_TOKENS=1")
-    assert "a-p fails the quality check and cannot win" in machine.launch("sweep", "s").stdout
+    assert "a-p fails the quality check and cannot win" in machine.launch("sweep", "s", code=1).stdout
     assert '"a chat of several turns"' in machine.json("report")["quality"][1]["reason"]

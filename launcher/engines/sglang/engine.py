@@ -55,6 +55,7 @@ class Sglang(Engine):
     model_flag = "model-path"
     fraction_flag = "mem-fraction-static"
     context_flag = "context-length"
+    batch_flags = ("max-running-requests", "chunked-prefill-size")
     tokenizer_flag = "tokenizer-path"
     adapters_flag = "lora-paths"
     tool_flags = ("tool-call-parser",)

@@ -41,6 +41,7 @@ class Vllm(Engine):
     fraction_flag = "gpu-memory-utilization"
     context_flag = "max-model-len"
     cache_size_flag = "kv-cache-memory-bytes"
+    batch_flags = ("max-num-seqs", "max-num-batched-tokens")
     tokenizer_flag = "tokenizer"
     model_config_flag = "hf-config-path"
     adapters_flag = "lora-modules"
@@ -104,6 +105,7 @@ class Vllm(Engine):
     phases = PHASES
     kv_pattern = r"KV cache size: ([\d,]+) tokens"
     eager_pattern = r"enforce_eager=True|CompilationMode\.NONE|compilation_config=\{.level.: ?0"
+    compile_pattern = r"during inference: .* latency spike"
     idle_pattern = (
         r"Avg prompt throughput: \d\.\d tokens/s, Avg generation throughput: 0\.\d tokens/s, "
         r"Running: 0 reqs, Waiting: 0 "

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from launcher import storage
 from launcher.storage import Json
+from launcher.verify import garbage
 from launcher.verify.probabilities import Reading
 from launcher.verify.results import Results, Verdict
 
 QUALITY_MARGIN = 0.02
+_MORE_DEGENERATE = 3  # Of the six greedy outputs, a near tie may send one or two into a loop.
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Quality:
     change: float | None = None
     tokens: int = 0
     reason: str = ""
+
+    @property
+    def fault(self) -> str:
+        return self.reason or f"its perplexity is {self.change or 0:+z.1%}"
 
 
 def margin_of(facts: Json) -> float:
@@ -32,11 +38,21 @@ def readings(facts: Json) -> dict[str, Reading]:
 
 
 def lost_checks(facts: Json, arm: str, other: str) -> str:
-    """Say what the arm fails and the other passes. A failed check of the user's own always counts."""
+    """Say what the arm fails and the other passes. Garbage and a failed check of the user's always count."""
     own, theirs = (storage.decode(Results, facts.get("checks", {}).get(label, {})) for label in (arm, other))
     failed = (result for result in own.checks if result.verdict is Verdict.FAILED)
     lost = [result.name for result in failed if result.is_fatal or theirs.good_answer(result.name) is not None]
-    return "it fails " + ", ".join(f'"{name}"' for name in lost) if lost else ""
+    if lost:
+        return "it fails " + ", ".join(f'"{name}"' for name in lost)
+    broken, broken_too = _degenerate(facts, arm), _degenerate(facts, other)
+    if math.isfinite(margin_of(facts)) and len(broken) - len(broken_too) >= _MORE_DEGENERATE:
+        return f"{len(broken)} of its greedy outputs are empty or repeat themselves, such as {broken[0][:40]!r}"
+    return ""
+
+
+def _degenerate(facts: Json, arm: str) -> list[str]:
+    """Perplexity sees only the prefill, so broken decoding shows here alone."""
+    return [text for text in facts.get("outputs", {}).get(arm, ()) if not text.strip() or garbage.is_repetitive(text)]
 
 
 def judge(facts: Json) -> list[Quality]:
@@ -45,7 +61,7 @@ def judge(facts: Json) -> list[Quality]:
     for arm in arms:
         reading = taken.get(arm, Reading(problem="no reading was taken"))
         change = reading.change_from(control)
-        if arm != arms[0] and (lost := lost_checks(facts, arm, arms[0])):
+        if lost := lost_checks(facts, arm, arms[0]):
             rows.append(Quality(arm, "failed", reading.perplexity, change, reading.tokens, lost))
         elif change is None:
             reason = reading.problem or "the control has no reading of the same text"

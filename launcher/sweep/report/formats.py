@@ -3,18 +3,19 @@
 import csv
 import io
 import re
+import textwrap
 
-from launcher.sweep.report import summary
+from launcher.sweep.report.document import TO_DEPLOY, Document
 from launcher.sweep.report.model import Report
-from launcher.sweep.report.tables import headline, tables
 
 
-def markdown(report: Report) -> str:
+def markdown(document: Document) -> str:
     def plain(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.splitlines()))
 
-    blocks = [plain(summary.answer(report)), plain(headline(report))]
-    for title, header, rows in tables(report):
+    deploy = [TO_DEPLOY, textwrap.indent(document.deploy, "    ")] if document.deploy else []
+    blocks = [plain(document.answer), *deploy, plain(document.headline)]
+    for title, header, rows in document.tables:
         lines = [f"| {' | '.join(map(plain, row))} |" for row in (header or [""], *rows)]
         lines.insert(1, "|---" * len(rows[0]) + "|")
         blocks.append("\n".join([f"## {plain(title)}", "", *lines]))

@@ -11,11 +11,11 @@ from launcher.errors import ConfigError, did_you_mean
 from launcher.state.diff import Facts
 from launcher.storage import Json
 from launcher.sweep import store
-from launcher.sweep.judge import quality, statistics
+from launcher.sweep.judge import quality, setbacks, statistics
 from launcher.sweep.judge.method import Method
 from launcher.sweep.judge.quality import Quality
 from launcher.sweep.judge.statistics import Comparison, point_fields, point_of
-from launcher.sweep.report.drift import Drift, drift_of
+from launcher.sweep.report.drift import Drift, drifts
 from launcher.sweep.spec import dataset_in
 from launcher.sweep.store import Sweep
 from launcher.verify.probabilities import PROMPTS
@@ -31,8 +31,8 @@ class Report:
     comparisons: list[Comparison]
     against: str | None = None  # This is the earlier sweep's id.
     movements: tuple[Comparison, ...] = ()  # These compare each arm's ratio to the control.
-    drift: Drift | None = None  # This compares the control itself.
-    spoiled: tuple[Comparison, ...] = ()  # The perplexity of these arms has risen since.
+    drifts: dict[str, Drift] = field(default_factory=dict)  # These compare each arm with its good nights.
+    spoiled: tuple[Comparison, ...] = ()  # The perplexity of these arms has risen above their lowest.
     quality: tuple[Quality, ...] = ()
     explored: str = ""  # This metric was chosen afterwards.
     setups: dict[str, Facts] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Report:
     def of(
         cls, sweep: Sweep, against: Sweep | None = None, metric: str | None = None, nights: Sequence[Sweep] = ()
     ) -> "Report":
-        """The control is held against `nights`, newest first; or else against `against`."""
+        """The arms are held against `nights`, newest first; or else against `against`."""
         facts, cells = sweep.read(), sweep.cells()
         explored = _explored(metric, facts, cells) if metric and metric != facts["metric"] else ""
         method = replace(Method.of(facts), metric=explored or facts["metric"])
@@ -54,11 +54,19 @@ class Report:
             return report
         before = replace(Method.of(against.read()), metric=method.metric).observations(against.cells())
         moved = statistics.compare_nights(method.observations(cells), before, method.arms, method.metric, method.margin)
-        then = quality.readings(against.read())
-        rises = {arm: readings[arm].change_from(then[arm]) or 0 for arm in readings if arm in then}
+        nights = nights or [against]
+        then = [quality.readings(night.read()) for night in nights]
+        rises = {
+            arm: max((reading.change_from(night[arm]) or 0 for night in then if arm in night), default=0)
+            for arm, reading in readings.items()
+        }
         spoiled = (Comparison(a, None, None, "perplexity", n, verdict="worse") for a, n in rises.items() if n > margin)
-        drift = drift_of(sweep, nights or [against], method.metric)
-        return replace(report, against=against.id, movements=tuple(moved), drift=drift, spoiled=tuple(spoiled))
+        drifted = drifts(sweep, nights, method.metric)
+        return replace(report, against=against.id, movements=tuple(moved), drifts=drifted, spoiled=tuple(spoiled))
+
+    @property
+    def drift(self) -> Drift | None:
+        return self.drifts.get(self.control)
 
     @property
     def metric(self) -> str:
@@ -78,10 +86,32 @@ class Report:
 
     @property
     def regressions(self) -> list[Comparison]:
-        found = [*(row for row in self.movements if row.verdict == "worse"), *self.spoiled]
-        if self.drift and self.drift.has_fallen:
-            found.insert(0, Comparison(self.control, None, None, self.metric, self.drift.change, verdict="worse"))
-        return found
+        if self.sweep.get("accepted_at"):
+            return []
+        moved = {row.arm: row for row in self.movements if row.verdict == "worse"}
+        fallen = (
+            Comparison(arm, None, None, self.metric, drift.change, verdict="worse")
+            for arm, drift in self.drifts.items()
+            if drift.has_fallen and arm not in moved
+        )
+        return [*fallen, *moved.values(), *self.spoiled]
+
+    @property
+    def winner(self) -> Comparison | None:
+        """An exploratory verdict makes no winner."""
+        better = [row for row in self.overall if row.verdict == "better" and not self.explored]
+        return max(better, key=lambda row: abs(row.change or 0), default=None)
+
+    @property
+    def setbacks(self) -> list[Comparison]:
+        """Return what the winner makes worse."""
+        if not self.winner:
+            return []
+        return setbacks.of(self.cells, self.winner.arm, self.control, self.metric, self.sweep["margin"])
+
+    @property
+    def deploy(self) -> str:
+        return str(self.sweep.get("deploy", {}).get(self.winner.arm, "")) if self.winner else ""
 
     @property
     def failures(self) -> list[str]:
@@ -94,7 +124,8 @@ class Report:
         )
         invalid = [f"{arm}: {count} invalid cell(s): {why}" for (arm, why), count in reasons.items()]
         unfinished = [] if self.sweep["ended_at"] else ["the sweep has not ended: it is running, or was killed"]
-        return [*invalid, *self.sweep["problems"], *unfinished]
+        damaged = [f"{row.arm} fails the quality check: {row.fault}" for row in self.quality if row.verdict == "failed"]
+        return [*invalid, *damaged, *self.sweep["problems"], *unfinished]
 
     @property
     def output_differences(self) -> list[Json]:
@@ -148,6 +179,7 @@ class Report:
 
     def as_json(self) -> Json:
         head = {key: self.sweep[key] for key in ("id", "name", "started_at", "ended_at", "arms", "margin")}
+        others = {arm: drift for arm, drift in self.drifts.items() if arm != self.control}
         since = {"id": self.against, "comparisons": self.movements, "control": self.drift, "quality": self.spoiled}
         return head | {
             "metric": self.metric,
@@ -156,8 +188,10 @@ class Report:
             "comparisons": [Comparison(**self.labelled(asdict(row))) for row in self.comparisons],
             "capacity": list(map(self.labelled, self.capacity)),
             "quality": self.quality,
+            "setbacks": self.setbacks,
+            "deploy": self.deploy or None,
             "output_differences": self.output_differences,
-            "against": self.against and since,
+            "against": self.against and since | {"arms": others},
             "failures": self.failures,
         }
 
@@ -190,9 +224,15 @@ def earlier(sweep: Sweep) -> list[Sweep]:
     return [other for other in older if method(other.read()) == method(facts) and any(c["ok"] for c in other.cells())]
 
 
+def since_accepted(sweep: Sweep) -> list[Sweep]:
+    """Return the earlier sweeps back to the last one that a person has accepted. Newest first."""
+    older = earlier(sweep)
+    return older[: next((at + 1 for at, other in enumerate(older) if other.read().get("accepted_at")), None)]
+
+
 def previous(sweep: Sweep) -> Sweep | None:
     """Return the newest earlier one that has enough rounds to compare ratios with; or else the newest."""
-    older = earlier(sweep)[:NIGHTS_KEPT_IN_VIEW]
+    older = since_accepted(sweep)[:NIGHTS_KEPT_IN_VIEW]
     enough = (
         other for other in older if any(row.rounds >= statistics.LEAST_ROUNDS for row in Report.of(other).overall)
     )

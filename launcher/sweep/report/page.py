@@ -3,9 +3,8 @@
 import base64
 from html import escape
 
-from launcher.sweep.report import summary, tables
-from launcher.sweep.report.model import Report
-from launcher.sweep.report.plots import VERDICT_COLOURS, plots
+from launcher.sweep.report.document import TO_DEPLOY, Document
+from launcher.sweep.report.plots import VERDICT_COLOURS, as_svg
 from launcher.sweep.report.tables import Table
 
 _CLASSES = {verdict: verdict for verdict in VERDICT_COLOURS} | {
@@ -29,7 +28,7 @@ th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0;
   white-space: nowrap }
 th { color: #57606a; font-weight: 500 } td.long { white-space: normal; overflow-wrap: anywhere; min-width: 13rem }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 0 2rem }
-img { width: 100% }
+img { width: 100% } code { background: #f3f4f6; padding: .2rem .4rem; border-radius: 4px; user-select: all }
 @media (max-width: 40rem) { body { font-size: 13px; margin-top: 1rem } h1 { font-size: 1.1rem }
   th, td { padding-right: .5rem; white-space: normal } }
 """ + "".join(f".{verdict} {{ color: {colour}; font-weight: 600 }}\n" for verdict, colour in VERDICT_COLOURS.items())
@@ -51,20 +50,22 @@ def _table(table: Table) -> str:
     return f"<section><h2>{escape(table.title)}</h2>\n{body}</section>"
 
 
-def page(report: Report) -> str:
-    first, *further = summary.answer_sentences(report)
+def page(document: Document) -> str:
+    first, *further = document.sentences
+    images = ((plot.title, as_svg(plot)) for plot in document.plots())
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width">',
-            f"<title>Sweep {escape(report.sweep['name'])}</title><style>{_STYLE}</style>",
+            f"<title>{escape(document.title)}</title><style>{_STYLE}</style>",
             f"<h1>{escape(first)}</h1><p>{escape(' '.join(further))}</p>",
-            f'<p class="small">{escape(tables.headline(report))}</p><div class="tables">',
-            *map(_table, tables.findings(report)),
+            f"<p>{TO_DEPLOY} <code>{escape(document.deploy)}</code></p>" if document.deploy else "",
+            f'<p class="small">{escape(document.headline)}</p><div class="tables">',
+            *map(_table, document.findings),
             '</div><div class="plots">',
-            *(_plot(title, image) for title, image in plots(report)),
+            *(_plot(title, image) for title, image in images if image),
             "</div>",
-            *map(_table, tables.details(report)),
+            *map(_table, document.details),
             "</html>\n",
         ]
     )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -25,6 +25,12 @@ _MOST_ROWS, _MOST_IN_A_LEGEND, _MOST_NUMBERED = 40, 16, 4
 _LEGEND_WIDTH = 86  # The width is in characters.
 
 
+class Plot(NamedTuple):
+    title: str
+    draw: Callable[[Axes], None]
+    rows: int = 0  # A plot with many labelled rows is made taller.
+
+
 def _rows_to_plot(report: Report) -> list[Comparison]:
     """Plot cells only where there are several for an arm, and few enough to read."""
     has_cells = 2 * len(report.overall) < len(report.comparisons) <= _MOST_ROWS
@@ -36,8 +42,8 @@ def _changes(axes: Axes, report: Report) -> None:
     for place, row in enumerate(rows):
         colour, width = VERDICT_COLOURS[row.verdict], 3 if row.concurrency is None else 1.2
         axes.plot([row.change or 0], [place], "o", color=colour, markersize=4 + 1.5 * width)
-        if row.low is not None and row.high is not None:
-            axes.plot([row.low, row.high], [place, place], color=colour, linewidth=width)
+        if not summary.is_vague(row.low, row.high):
+            axes.plot([row.low or 0, row.high or 0], [place, place], color=colour, linewidth=width)
         labels.append(row.arm if row.concurrency is None else _label(report, asdict(row) | {"arm": ""}))
     if rows:
         axes.set_yticks(range(len(rows)), labels)
@@ -103,8 +109,8 @@ def _trend(axes: Axes, report: Report) -> None:
         changes, colour = {at: row.change for at, row in found if row.change is not None}, f"C{number % 10}"
         axes.plot(list(changes), list(changes.values()), "o-", color=colour, label=arm)
         for at, row in found:
-            if row.low is not None and row.high is not None:
-                axes.plot([at, at], [row.low, row.high], color=colour, alpha=0.5)
+            if not summary.is_vague(row.low, row.high):
+                axes.plot([at, at], [row.low or 0, row.high or 0], color=colour, alpha=0.5)
     if axes.lines:
         shown = range(0, len(nights), len(nights) // 6 + 1)
         axes.set_xticks(shown, [nights[at].sweep["started_at"][5:16].replace("T", "\n") for at in shown])
@@ -114,26 +120,29 @@ def _trend(axes: Axes, report: Report) -> None:
         axes.set_ylabel("change against the control")
 
 
-def plots(report: Report) -> Iterator[tuple[str, bytes]]:
-    """Return titles and SVG images."""
-    drawings: dict[str, Callable[[Axes, Report], None]] = {}
+def plots(report: Report) -> Iterator[Plot]:
     for part in ("ttft", "tpot"):
         has_median = any(f"median_{part}_ms" in cell["metrics"] for cell in report.cells)
         metric = f"{'median' if has_median else 'mean'}_{part}_ms"
-        drawings[summary.title_of(metric).capitalize()] = partial(_latency, metric)
+        yield Plot(summary.title_of(metric).capitalize(), partial(_latency, metric, report=report))
     for bound in report.method.bounds:
-        drawings[f"Load against the objective {bound}"] = partial(_against_objective, bound)
-    for title, draw in (drawings | {"Changes, with 95% intervals": _changes, "Trend": _trend}).items():
-        height = max(3, 0.28 * len(_rows_to_plot(report))) if draw is _changes else 3
-        with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
-            figure, image = Figure((5.4, height), layout="constrained"), io.BytesIO()
-            draw(axes := figure.subplots(), report)
-            if not axes.lines:
-                continue
-            axes.spines[["top", "right"]].set_visible(False)
-            if 0 < len(labels := axes.get_legend_handles_labels()[1]) <= _MOST_IN_A_LEGEND:
-                columns = max(1, _LEGEND_WIDTH // (max(map(len, labels)) + 7))
-                figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
-                figure.set_figheight(height + 0.17 * math.ceil(len(labels) / columns))
-            figure.savefig(image, format="svg")
-        yield title, image.getvalue()
+        yield Plot(f"Load against the objective {bound}", partial(_against_objective, bound, report=report))
+    yield Plot("Changes, with 95% intervals", partial(_changes, report=report), len(_rows_to_plot(report)))
+    yield Plot("Trend", partial(_trend, report=report))
+
+
+def as_svg(plot: Plot) -> bytes | None:
+    """Return None where the plot has nothing to show."""
+    height = max(3, 0.28 * plot.rows)
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
+        figure, image = Figure((5.4, height), layout="constrained"), io.BytesIO()
+        plot.draw(axes := figure.subplots())
+        if not axes.lines:
+            return None
+        axes.spines[["top", "right"]].set_visible(False)
+        if 0 < len(labels := axes.get_legend_handles_labels()[1]) <= _MOST_IN_A_LEGEND:
+            columns = max(1, _LEGEND_WIDTH // (max(map(len, labels)) + 7))
+            figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+            figure.set_figheight(height + 0.17 * math.ceil(len(labels) / columns))
+        figure.savefig(image, format="svg")
+    return image.getvalue()

@@ -22,6 +22,8 @@ _LATENCIES = {
     "e2el": "time per request",
 }
 _ARMS_IN_AN_ANSWER = 4
+_WIDEST_INTERVAL = 4  # This is the ratio of its ends, as from -50% to +100%.
+TOO_FEW_ROUNDS = "Too few rounds to say"
 _PROFILE_VERDICTS = {"worse": "pays", "better": "costs", "same": "has no effect", "unclear": "is unclear"}
 
 
@@ -36,17 +38,13 @@ def inverse(change: float) -> float:
     return 1 / max(1 + change, 1e-9) - 1
 
 
-def answer(report: Report) -> str:
-    return " ".join(answer_sentences(report))
-
-
 def answer_sentences(report: Report) -> list[str]:
     """Return the sentences, the most important first."""
     rows = sorted(report.overall, key=lambda row: (row.verdict != "better", row.verdict == "unclear"))
     sentences = [*regressions(report)[:1], *(_about(report, row) for row in rows[:_ARMS_IN_AN_ANSWER])]
     if len(rows) > _ARMS_IN_AN_ANSWER:
         sentences.append(f"The tables have the other {len(rows) - _ARMS_IN_AN_ANSWER}.")
-    sentences += _capacity(report)
+    sentences += [*what_got_worse(report), *_capacity(report)]
     if not sentences:
         values = [means[report.metric] for means in report.means().values() if report.metric in means]
         found = f"has {title_of(report.metric)} {span(values, '.4g')}" if values else "has no valid result"
@@ -65,8 +63,7 @@ def _about(report: Report, row: Comparison) -> str:
     quality = next((entry for entry in report.quality if entry.arm == row.arm), None)
     if row.fails_quality and quality:
         speed = "" if row.change is None else f", whatever its {metric} ({row.change:+z.1%})"
-        why = quality.reason or f"its perplexity is {quality.change:+z.1%}"
-        return f"{row.arm} fails the quality check and cannot win{speed}: {why}."
+        return f"{row.arm} fails the quality check and cannot win{speed}: {quality.fault}."
     if row.change is None:
         return f"{row.arm} has no valid round to compare with {control}."
     if profile := report.sweep.get("without", {}).get(row.arm):
@@ -74,9 +71,34 @@ def _about(report: Report, row: Comparison) -> str:
         effect = f"{metric} is {inverse(row.change):+z.1%} with it"
         return f"The profile {profile} {profile_verdict(report, row)}: {effect}{harm}."
     saying = {"same": "is the same as", "unclear": "is not clearly different from"}
-    interval = "" if row.low is None else f" (95% interval {row.low:+z.1%} to {row.high:+z.1%})"
     relation = saying.get(row.verdict, f"is {row.verdict} than")
-    return f"{row.arm} {relation} {control}: {metric} is {row.change:+z.1%}{interval}."
+    return f"{row.arm} {relation} {control}: {measured_change(row)}."
+
+
+def measured_change(row: Comparison) -> str:
+    """Return such as "capacity is +20.0% (95% interval +12.0% to +28.6%)"."""
+    bounds = interval(row.low, row.high)
+    certainty = bounds if bounds == TOO_FEW_ROUNDS else f"95% interval {bounds}"
+    return f"{title_of(row.metric)} is {row.change:+z.1%} ({certainty})"
+
+
+def is_vague(low: float | None, high: float | None) -> bool:
+    return low is None or high is None or 1 + high > _WIDEST_INTERVAL * (1 + low)
+
+
+def interval(low: float | None, high: float | None) -> str:
+    """Of a very wide interval, only an end that excludes zero tells anything."""
+    if not is_vague(low, high):
+        return f"{low:+z.1%} to {high:+z.1%}"
+    if low is not None and low > 0:
+        return f"{low:+z.1%} or more"
+    return f"{high:+z.1%} or less" if high is not None and high < 0 else TOO_FEW_ROUNDS
+
+
+def what_got_worse(report: Report) -> list[str]:
+    rows = report.setbacks
+    losses = ", ".join(f"{title_of(row.metric)} is {row.change:+z.1%}" for row in rows)
+    return [f"What gets worse with {rows[0].arm}: {losses}."] if rows else []
 
 
 def profile_verdict(report: Report, row: Comparison) -> str:
@@ -121,12 +143,17 @@ def regressions(report: Report) -> list[str]:
     found = []
     for row in report.regressions:
         what, since = f"{row.arm}'s {title_of(row.metric)}", f"sweep {report.against}"
-        if row in report.movements:
+        if row in report.spoiled:
+            since = "its lowest"
+        elif row.arm != report.control:
             what += ", relative to the control's,"
-        elif row not in report.spoiled and (drift := report.drift):
+        if row not in (*report.spoiled, *report.movements):
+            drift = report.drifts[row.arm]
             nights = "the last good night" if drift.nights == 1 else f"the mean of {drift.nights} good nights, up to"
             since = f"{nights} {drift.last_good} (the limit is {drift.limit:.1%})"
         found.append(f"Regression: {what} is {row.change:+z.1%} against {since}.")
+    if found:
+        found.append(f"If that is meant, `launch report {report.sweep['id']} --accept` makes it the reference.")
     return found
 
 

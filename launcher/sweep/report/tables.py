@@ -51,8 +51,7 @@ def _percent(change: float | None) -> str:
 
 
 def _judgement(row: Comparison) -> list[str]:
-    interval = "" if row.low is None else f"{row.low:+z.1%} to {row.high:+z.1%}"
-    return [_percent(row.change), interval, str(row.rounds), row.verdict, _note(row)]
+    return [_percent(row.change), summary.interval(row.low, row.high), str(row.rounds), row.verdict, _note(row)]
 
 
 def _note(row: Comparison) -> str:
@@ -78,7 +77,7 @@ def _profiles(report: Report) -> Table:
     rows = []
     for row in judged:
         change, high, low = (value and summary.inverse(value) for value in (row.change, row.low, row.high))
-        interval = "" if low is None else f"{low:+z.1%} to {high:+z.1%}"
+        interval = summary.interval(low, high)
         share = f"{gains[row.arm] / sum(gains.values()):.0%}" if row.arm in gains else ""
         verdict = summary.profile_verdict(report, row)
         rows.append(
@@ -129,7 +128,8 @@ def _arm_differences(report: Report) -> Table:
 
 
 def _since_last_good(report: Report) -> Table:
-    if not (drift := report.drift):
+    fallen = (drift for drift in report.drifts.values() if drift.has_fallen)
+    if not (drift := next(fallen, report.drift)):
         return Table("", [], [])
     rows = _differing(drift.differences) or [["nothing that is recorded", "", "", ""]]
     return Table(f"What differs from sweep {drift.last_good}", ["in", "name", "then", "now"], rows)
@@ -202,7 +202,3 @@ def details(report: Report) -> list[Table]:
         Table("Means over valid rounds", [*header, *(title for title, _ in columns.values())], measured),
     )
     return [table for table in everything if table.rows]
-
-
-def tables(report: Report) -> list[Table]:
-    return [*findings(report), *details(report)]

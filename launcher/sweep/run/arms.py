@@ -1,5 +1,6 @@
 """Every arm composed and checked before anything is touched."""
 
+import math
 import os
 import shutil
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from launcher import storage, units
 from launcher.config.expansion import fill
 from launcher.config.settings import Settings
+from launcher.engines.catalogue import key_of
 from launcher.engines.vllm import benchmark
 from launcher.errors import ConfigError, Findings, did_you_mean
 from launcher.host.processes import Identity
@@ -58,6 +60,7 @@ class Arms:
                 new = [finding._replace(message=f"Without {arm.without}: {finding.message}") for finding in new]
             findings += new
         findings.raise_errors()
+        _check_batch_sizes(spec, compositions, findings)
         arms = cls(requests, compositions[0], findings, contexts)
         arms._check_distinct(spec)
         arms._check_command(spec)
@@ -131,6 +134,18 @@ def _check_removals(spec: Spec, control: Settings) -> None:
         if arm.without and arm.without not in used:
             hint = did_you_mean(arm.without, used, 3)
             raise ConfigError(f"{spec.path}: SWEEP_WITHOUT: {spec.arms[0].label} does not use {arm.without!r}.{hint}")
+
+
+def _check_batch_sizes(spec: Spec, compositions: list[Composition], findings: Findings) -> None:
+    """Limits that the load never reaches are all alike, and each of them costs an arm's starts."""
+    clients = max(spec.concurrency)
+    tokens = math.inf if spec.has_own_lengths else clients * max(spec.input_tokens)
+    for flag, load in zip(compositions[0].plan.kind.batch_flags, (clients, tokens), strict=True):
+        given = (composition.arguments.value(flag) for composition in compositions)
+        unreached = sorted({size for value in given if value[:1].isdigit() and (size := units.size(value)) >= load})
+        if len(unreached) > 1:
+            sizes = f"{key_of(flag)}={', '.join(map(str, unreached))}"
+            findings.warn("", f"{sizes} cannot matter at a concurrency of {clients}. Raise SWEEP_CONCURRENCY.")
 
 
 def _checked_context(spec: Spec, composition: Composition) -> int | None:

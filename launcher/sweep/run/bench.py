@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher import storage
 from launcher.config import secrets
@@ -45,6 +45,13 @@ class BenchFailed(LaunchError):
 
 class TimedOut(BenchFailed):
     pass
+
+
+class Measured(NamedTuple):
+    numbers: Json
+    ended: float | None = None  # The timed window closed then.
+    sent: int = 0  # This counts warm-up requests too.
+    short: int | None = None  # So many replies had fewer tokens than were asked for, if the benchmark can tell.
 
 
 class Bench:
@@ -97,14 +104,10 @@ class Bench:
             self._run_command([*self._vllm_bench, *arguments], {MARKER: self._marker}, _CHECK_TIMEOUT, lambda: None)
         return 0
 
-    def measure(self, run: Run, cell: Cell, timeout: float, tick: Tick) -> Json:
-        """Return the result's numbers.
-
-        `ended` is when its timed window closed, and `sent` counts warm-up requests too.
-        """
+    def measure(self, run: Run, cell: Cell, timeout: float, tick: Tick, is_repeat: bool = False) -> Measured:
         # The same prompts for every arm of a round, and others for every cell, or a prefix cache would serve them.
         place = [value for value in astuple(cell)[1:] if value is not None]
-        seed = int(storage.digest([self._sweep.id, *place])[:7], 16)
+        seed = int(storage.digest([self._sweep.id, *place])[:7], 16) + is_repeat
         load = Load(self._spec, cell, seed, cell.concurrency * self._spec.prompts, self._folder)
         with self._prepared(load):
             arguments, reply = load.arguments(run.plan, run.placement.url), {}
@@ -118,9 +121,10 @@ class Bench:
                 self._run_command(argv, env, timeout, tick)
             if not isinstance(answer := json.loads(load.result.read_bytes()), dict):
                 raise BenchFailed("the benchmark's result is not a JSON object")
-            window = {"ended": reply.get("ended") or load.result.stat().st_mtime, "sent": reply.get("sent", 0)}
+            ended = reply.get("ended") or load.result.stat().st_mtime
         answer.setdefault("goodput", benchmark.goodput(answer))
-        return {key: n for key, n in answer.items() if type(n) in (int, float) and math.isfinite(n)} | window
+        numbers = {key: n for key, n in answer.items() if type(n) in (int, float) and math.isfinite(n)}
+        return Measured(numbers, ended, reply.get("sent", 0), reply.get("short", 0) if self._stays_loaded else None)
 
     @property
     def _vllm_bench(self) -> list[str]:
@@ -175,11 +179,14 @@ class Bench:
 
     def _await(self, descriptor: int, timeout: float, tick: Tick) -> None:
         deadline = time.monotonic() + timeout
-        while not select.select([descriptor], [], [], max(0, min(_TICK, deadline - time.monotonic())))[0]:
-            tick()
-            if time.monotonic() >= deadline:
-                self.close()
-                raise TimedOut(f"the benchmark did not end within {timeout:.0f} s")
+        try:
+            while not select.select([descriptor], [], [], max(0, min(_TICK, deadline - time.monotonic())))[0]:
+                tick()  # It may raise TimedOut too.
+                if time.monotonic() >= deadline:
+                    raise TimedOut(f"the benchmark did not end within {timeout:.0f} s")
+        except TimedOut:
+            self.close()
+            raise
 
     def close(self, marker: str = "") -> None:
         if process := self._process:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 from launcher.engines.client import EngineClient
@@ -12,10 +11,10 @@ from launcher.host import gpus
 from launcher.state.runs import SERVING, Run
 from launcher.storage import Json
 from launcher.supervise import control
-from launcher.sweep.run.bench import Bench, BenchFailed, TimedOut
+from launcher.sweep.run.bench import Bench, BenchFailed, Measured, Tick, TimedOut
 from launcher.sweep.spec import Cell, Spec
 
-_WARM_UP_TOKENS = 8
+_WHOLE_ENOUGH = 0.9  # A benchmark that counts the tokens of the text again gets a few more or fewer.
 _GAUGES_SETTLE = 2.0
 
 
@@ -27,13 +26,6 @@ class Overload(BenchFault):
     """Requests failed or never ended. To a search for capacity, that is an answer."""
 
 
-def warm_up(api: EngineClient, spec: Spec, timeout: float) -> None:
-    """Send one long prompt, then the widest batch."""
-    api.complete("warm " * max(1, min(spec.input_tokens) // 2), _WARM_UP_TOKENS, timeout, exactly=True)
-    with ThreadPoolExecutor(width := min(max(spec.concurrency), 256)) as pool:
-        list(pool.map(lambda n: api.complete(f"Warm-up {n}", _WARM_UP_TOKENS, timeout, exactly=True), range(width)))
-
-
 def _when_idle(api: EngineClient) -> Metrics:
     """The gauges lag a little behind the last response."""
     deadline = time.monotonic() + _GAUGES_SETTLE
@@ -43,33 +35,38 @@ def _when_idle(api: EngineClient) -> Metrics:
 
 
 def measure(
-    run: Run, api: EngineClient, bench: Bench, spec: Spec, cell: Cell, timeout: float
-) -> tuple[Json, list[str]]:
+    run: Run, api: EngineClient, bench: Bench, spec: Spec, cell: Cell, timeout: float, tick: Tick,
+    is_repeat: bool = False,
+) -> tuple[Json, list[str]]:  # fmt: skip
     """Return the metrics, and every reason not to use them."""
     cards, samples = cards_of(run), list[dict[str, float]]()
 
     def sample() -> None:
         samples.append({"at": time.time()} | gpus.telemetry(cards))
 
+    def look() -> None:
+        sample()
+        tick()
+
     status_before, before = control.ask(run, "check") or {}, _when_idle(api)
     sample()
     try:
-        result = bench.measure(run, cell, timeout, sample)
-        ended, sent = result.pop("ended"), result.pop("sent")
-        faults = _request_faults(result)
+        measured = bench.measure(run, cell, timeout, look, is_repeat)
+        faults = _request_faults(measured.numbers) or _length_faults(measured, spec, cell)
     except BenchFailed as failure:
         kind = Overload if isinstance(failure, TimedOut) else BenchFault
-        result, faults, ended, sent = {}, [kind(f"{failure}; see {bench.log.path}")], None, 0
+        measured, faults = Measured({}), [kind(f"{failure}; see {bench.log.path}")]
+    result = measured.numbers
     sample()
     after, status = _when_idle(api), control.ask(run, "check") or {}
     change = {name: after[name] - before[name] for name in after.keys() & before.keys()}
-    metrics = result | from_counters(result, change) | from_telemetry(result, samples, ended)
+    metrics = result | from_counters(result, change) | from_telemetry(result, samples, measured.ended)
     if not faults:
         faults += [BenchFault(f"no {name} was measured") for name in _absent(spec, metrics)]
     faults += _run_faults(status_before, status)
     if health.stalled(run.plan.speculation, change):
         faults.append("degraded drafter: tokens flowed without drafts")
-    requests = max(sent, result.get("completed", 0) + result.get("failed", 0))
+    requests = max(measured.sent, result.get("completed", 0) + result.get("failed", 0))
     tokens = max(result.get("total_output_tokens", 0), requests * (cell.output_tokens or spec.output_tokens))
     extra = change["finished"] - requests if "finished" in change else change.get("generated", 0) - tokens
     if result and (extra > 0 or any(gauges.get(name) for gauges in (before, after) for name in ("running", "waiting"))):
@@ -99,6 +96,17 @@ def _request_faults(result: Json) -> list[str]:
     if failed or completed == 0:
         return [Overload(f"{failed:g} requests failed, and {completed or 0:g} completed")]
     return [] if result else [BenchFault("the benchmark's result holds no numbers")]
+
+
+def _length_faults(measured: Measured, spec: Spec, cell: Cell) -> list[str]:
+    """A short reply is less work, and would make its arm look faster or slower than it is."""
+    if measured.short is not None:
+        return [f"{measured.short} replies were cut, or shorter than asked"] if measured.short else []
+    asked, numbers = cell.output_tokens or spec.output_tokens, measured.numbers
+    if not (spec.fixes_output_length and numbers.get("completed") and "total_output_tokens" in numbers):
+        return []
+    mean = numbers["total_output_tokens"] / numbers["completed"]
+    return [f"replies were cut or short: {mean:.0f} of {asked} tokens"] if mean < _WHOLE_ENOUGH * asked else []
 
 
 def _run_faults(before: Json, after: Json) -> list[str]:

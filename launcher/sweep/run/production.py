@@ -86,8 +86,8 @@ class ProductionPause:
             self._pinned.append((arm, ready))
 
     def drain(self) -> None:
-        """With `displace`: hold the node, and stop production. A change that is under way is rolled back."""
-        if not self._displace:
+        """With `displace`: hold the node, and stop production, once. A change that is under way is rolled back."""
+        if self._hold or not self._displace:
             return
         for wanted in _in_use(observe()):
             self._say(f"Draining {wanted.name}")

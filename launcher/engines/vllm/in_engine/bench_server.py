@@ -46,6 +46,12 @@ def _send_key_by_default(serve: Any) -> None:
         http.ClientSession = functools.partial(http.ClientSession, headers={"Authorization": f"Bearer {key}"})
 
 
+def _is_short(request: Any, output: Any) -> bool:
+    """The benchmark counts a stream that an error event has cut as a success, with no tokens."""
+    is_text = request.api_url.endswith("completions")
+    return bool(is_text and output.success and (output.output_tokens or 0) < (request.output_len or 0))
+
+
 class _Benchmark:
     def __init__(self) -> None:
         do_without_gpu()
@@ -76,6 +82,8 @@ class _Benchmark:
             request.extra_body = {**(self._arguments.extra_body or {}), **(request.extra_body or {})}
             output = await send(request_func_input=request, **named)
             self._reply.update(sent=self._reply.get("sent", 0) + 1, ended=time.time())
+            if _is_short(request, output):
+                self._reply["short"] = self._reply.get("short", 0) + 1
             return output
 
         return counted

@@ -15,8 +15,8 @@ async def complete(request_func_input, session=None):
     request = request_func_input
     body = {"prompt": request.prompt, "max_tokens": request.output_len, **(request.extra_body or {})}
     key = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY')}"}
-    send(urllib.request.Request(request.api_url, json.dumps(body).encode(), key))
-    return SimpleNamespace(success=True, body=body)
+    reply = json.load(send(urllib.request.Request(request.api_url, json.dumps(body).encode(), key)))
+    return SimpleNamespace(success=True, body=body, output_tokens=reply["usage"]["completion_tokens"])
 
 
 ASYNC_REQUEST_FUNCS = {"openai": complete}
