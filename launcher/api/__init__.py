@@ -30,12 +30,13 @@ if TYPE_CHECKING:
     from launcher.operate.reconcile import Reconciler
     from launcher.plan.model import Plan
     from launcher.sweep.report.model import Report
+    from launcher.tune.outcome import Tuned
     from launcher.verify.outcome import Verified
 
 __all__ = [
     "Busy", "Checked", "ConfigError", "LaunchError", "NotRunning", "Released", "RunInfo", "State", "check", "ensure",
     "hold", "release", "replay", "report", "restart", "rollback", "runs", "serving", "show", "status", "stop", "sweep",
-    "up", "verify",
+    "tune", "up", "verify",
 ]  # fmt: skip
 
 Sets = Mapping[str, Any] | Sequence[str] | None
@@ -309,6 +310,26 @@ def sweep(
     return sweeps.sweep(
         source, replace=replace, resume=resume, against=against, anywhere=anywhere, deep=not no_deep, say=say
     )
+
+
+def tune(
+    name: str, *, input_tokens: int | str | None = None, output_tokens: int | str | None = None,
+    concurrency: int | str | None = None, objective: str | None = None, metric: str | None = None,
+    sweep: str | None = None, starts: int = 20, lossy: bool = False, save: str = "tuned", replace: bool = False,
+    resume: bool = False, no_deep: bool = False, set: Sets = None, gpus: str | None = None, site: str | None = None,
+    root: Root = None, say: Say = ignore,
+) -> "Tuned":  # fmt: skip
+    """Search for better settings, and save them if they are proven. A KeyboardInterrupt restores production."""
+    from launcher.api import sweeps
+
+    sweeps.require_extra()
+    from launcher.api import tuning
+    from launcher.tune.goal import Goal
+
+    goal = Goal(input_tokens, output_tokens, concurrency, objective, metric, sweep)
+    sets, folder = _assignments(set), Path(root) if root else None
+    options = tuning.Options(goal, starts, lossy, save, resume, not no_deep, sets, gpus, site, folder)
+    return tuning.tune(name, options, replace, say)
 
 
 def report(

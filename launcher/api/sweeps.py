@@ -11,6 +11,7 @@ from launcher.errors import ConfigError, Say, ignore
 from launcher.notify.alarms import Kind
 from launcher.notify.pages import page
 from launcher.operate import sources
+from launcher.plan.compose import run_name
 from launcher.sweep import store
 from launcher.sweep.report import summary
 from launcher.sweep.report.document import Document, of_sweep
@@ -27,7 +28,7 @@ def sweep(
     on_cleanup: Callable[[], None] = ignore,
 ) -> Report:  # fmt: skip
     """Run a sweep and judge it. A KeyboardInterrupt restores production before it is raised."""
-    spec, arms = _prepared(source, say)
+    spec, arms = _prepared(source, say, resume)
     require_extra()
     if against not in (None, "previous"):
         store.find(against)
@@ -83,7 +84,9 @@ def _accept(found: store.Sweep) -> None:
 
 
 def document(result: Report) -> Document:
-    return of_sweep(result)
+    from launcher.tune import outcome, record, report
+
+    return report.document(outcome.Tuned(result)) if record.KEY in result.sweep else of_sweep(result)
 
 
 def past(name: str | None = None) -> list[Report]:
@@ -92,10 +95,12 @@ def past(name: str | None = None) -> list[Report]:
     return [Report.of(found) for found in store.newest_first(name and store.find(name).read()["name"])]
 
 
-def _prepared(source: Source, say: Say) -> tuple[Spec, Arms]:
-    spec = Spec.load(source)
+def _prepared(source: Source, say: Say, resume: bool = False) -> tuple[Spec, Arms]:
+    spec = Spec.load(source, store.traffic_of(run_name(source.name)) if resume else None)
     arms = Arms.prepare(spec)
     say(f"sweep {Path(source.name).name.removesuffix('.env')}: {sources.where_from(arms.composition)}")
+    if spec.traffic:
+        say(f"The traffic of {spec.arms[0].label}: {spec.traffic.in_words()}")
     for finding in arms.findings:
         say(str(finding))
     return spec, arms

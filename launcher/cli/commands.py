@@ -7,6 +7,6 @@ _PANELS = {
     ("setup", "Set up"): "init import export demo overlay",
     ("operate", "Operate"): "status logs stop restart ensure rollback verify hold release notify",
     ("history", "Look back"): "runs incident",
-    ("measure", "Measure"): "sweep report",
+    ("measure", "Measure"): "sweep tune report",
 }
 COMMANDS = {name: place for place, names in _PANELS.items() for name in names.split()}

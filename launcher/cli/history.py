@@ -12,7 +12,7 @@ from launcher.cli.options import AnyRoot, AnySite, AsJson, Moment
 from launcher.cli.output import listed, print_json, say, shortened, table
 from launcher.errors import ConfigError
 from launcher.oncall.events import downtime, in_words
-from launcher.state.status import State
+from launcher.state.status import Shape, State
 from launcher.storage import Json
 
 _LISTED = ("run_id", "name", "state", "started_at", "ended_at", "restarts", "reason", "downtime", "door_died_at")
@@ -84,6 +84,7 @@ def _story(whole: Json) -> str:
         "start-up": ", ".join(f"{phase} {seconds:.1f}s" for phase, seconds in whole.get("timings", {}).items()),
         "downtime": downtime(whole["downtime"]) if whole.get("downtime") else "",
         "KV cache": f"{whole['kv_cache_tokens']:,} tokens" if whole.get("kv_cache_tokens") else "",
+        "traffic": Shape(**shape).in_words() if (shape := (whole.get("traffic") or {}).get("shape")) else "",
         "folder": whole["dir"],
     }
     events = ((units.clock(event["at"]), in_words(event)) for event in whole["events"])

@@ -1,4 +1,4 @@
-"""`launch sweep` and `report`."""
+"""`launch sweep`, `tune` and `report`."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from launcher import api, units
-from launcher.cli.options import AnyRoot, AnySite, AsJson, Gpus, Root, Sets, Site
-from launcher.cli.output import print_json, say, table
+from launcher.cli.options import AnyRoot, AnySite, AsJson, Gpus, Name, NoDeep, Root, Sets, Site
+from launcher.cli.output import print_json, print_result, say, table
 from launcher.config import names
 from launcher.errors import ConfigError, Interrupted, LaunchError, Say
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print only failures and regressions.")]
+Drain = Annotated[bool, typer.Option("--replace", help="Drain production, hold the node, and restore it after.")]
 Against = Annotated[str | None, typer.Option(metavar="previous|SWEEP", help="Exit 1 on a regression since then.")]
 
 
@@ -29,9 +30,7 @@ def _complete_sweeps(incomplete: str) -> list[str]:
 
 def sweep(
     name: Annotated[str, typer.Argument(help="A file in configs/sweeps/, or a path.", autocompletion=_complete_sweeps)],
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Drain production, hold the node, and restore it after.")
-    ] = False,
+    replace: Drain = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the newest sweep of this name.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the arms and the data, list the cells, and estimate the time.")
@@ -70,6 +69,64 @@ def sweep(
     raise typer.Exit(1 if result.failures or result.regressions else 0)
 
 
+def tune(
+    name: Name,
+    input_tokens: Annotated[str | None, typer.Option(metavar="N", help="Default: as in its traffic.")] = None,
+    output_tokens: Annotated[str | None, typer.Option(metavar="N", help="Default: as in its traffic.")] = None,
+    concurrency: Annotated[str | None, typer.Option(metavar="N", help="Default: as in its traffic.")] = None,
+    objective: Annotated[str | None, typer.Option(metavar="BOUNDS", help="Such as 'p99_ttft_ms<=2000'.")] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: capacity under an objective, else output_throughput.")
+    ] = None,
+    sweep: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Use this file's load and varied keys.", autocompletion=_complete_sweeps),
+    ] = None,
+    starts: Annotated[int, typer.Option(help="Engine starts in all, with those of the proof.")] = 20,
+    lossy: Annotated[bool, typer.Option("--lossy", help="Also try lower precision, which changes answers.")] = False,
+    save: Annotated[str, typer.Option(metavar="PROFILE", help="The new profile's name.")] = "tuned",
+    replace: Drain = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the newest tuning of this name.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check it, list the knobs, and estimate the time.")
+    ] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only better settings and failures.")] = False,
+    no_deep: NoDeep = False,
+    sets: Sets = None,
+    gpus: Gpus = None,
+    site: Site = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for better settings, prove them against the present ones, and save them as a profile.
+
+    Example: launch tune chat --replace --objective 'p99_ttft_ms<=2000'
+    """
+    from launcher.api import sweeps
+
+    sweeps.require_extra()
+    from launcher.api import tuning
+    from launcher.tune.goal import Goal
+
+    tell = (lambda line: None) if quiet else say
+    goal = Goal(input_tokens, output_tokens, concurrency, objective, metric, sweep)
+    options = tuning.Options(goal, starts, lossy, save, resume, not no_deep, sets or [], gpus, site, root)
+    if dry_run:
+        preview = tuning.preview(name, options, tell)
+        rows = ((knob, values.present, ", ".join(values.choices)) for knob, values in preview.knobs.items())
+        facts = {"knobs": preview.knobs, "starts": preview.starts, "seconds": round(preview.seconds)}
+        print_result(facts, table(("KNOB", "NOW", "CHOICES"), rows), as_json)
+        tell(f"At most {starts} engine starts. They take about {units.span(preview.seconds)}, {preview.basis}.")
+        return
+    with _interruptible(tell) as stop_interrupting:
+        tuned = tuning.tune(name, options, replace, tell, stop_interrupting)
+    if as_json:
+        print_json(tuned.as_json())
+    else:
+        print_report(tuned.report, quiet and tuned.verdict == "keep")
+    raise typer.Exit(1 if tuned.failures else 0)
+
+
 @contextmanager
 def _interruptible(tell: Say) -> Iterator[Callable[[], None]]:
     """The first signal ends the sweep. None cuts the restore short, once the function that this gives is called."""
@@ -86,7 +143,7 @@ def _interruptible(tell: Say) -> Iterator[Callable[[], None]]:
     try:
         yield stop_interrupting
     except Interrupted as cause:
-        raise LaunchError(f"The sweep was {cause} before it began.") from None
+        raise LaunchError(f"It was {cause} before it began.") from None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -109,12 +109,17 @@ class Settings:
             settings.apply(Path(source.site))
         settings.apply(config)
         settings._apply_profiles([path for path in profiles if path.stem not in source.without])
-        for key, appends, value in overrides:
-            statement = envfile.Statement(key, Value((value,), False), appends, 0, (0, 0))
-            settings._execute(statement, COMMAND_LINE, f"--set {key}", ())
+        for text in source.sets:
+            settings.override(text)
         if other := names.reordered_config(root, source.name):
             settings.findings.warn("", f"{source.name} is not the config {other}, which may set more.")
         return settings
+
+    def override(self, assignment: str, option: str = "") -> None:
+        """Apply KEY=VALUE from the command line, where it was given with --set or as an option of its own."""
+        key, appends, value = _split_override(assignment)
+        statement = envfile.Statement(key, Value((value,), False), appends, 0, (0, 0))
+        self._execute(statement, COMMAND_LINE, option or f"--set {key}", ())
 
     def get(self, key: str, default: str = "") -> str:
         return (key in self.current and self.current[key].value) or default

@@ -98,9 +98,14 @@ class EngineClient:
     def scrape(self, timeout: float) -> tuple[Ranks, Usage | None]:
         """Return the metrics of each data-parallel rank, and what others than we have asked for."""
         text = self._metrics_text(timeout)
-        if used := usage.parse(self._engine, text):
-            used = used._replace(requests=used.requests - self._own["sent"], errors=used.errors - self._own["failed"])
-        return metrics.parse(self._engine, text), used
+        ranks = metrics.parse(self._engine, text)
+        if used := usage.parse(self._engine, text, metrics.total(ranks)):
+            used = used._replace(
+                requests=used.requests - self._own["sent"],
+                errors=used.errors - self._own["failed"],
+                totals={name: value - self._own[name] for name, value in used.totals.items()},
+            )
+        return ranks, used
 
     def _metrics_text(self, timeout: float) -> str:
         try:
@@ -218,7 +223,7 @@ class EngineClient:
         content = {"data": body, "files": probe.files} if probe.files else {"json": body}
         self._own["sent"] += 1
         status, text = fetch("POST", url + probe.path + _OURS, timeout, headers=headers, **content)
-        self._own["failed"] += status >= 400
+        self._own.update(usage.of_reply(text) if status < 400 else {"failed": 1})
         return status, text
 
     def _ask(self, probe: Probe, timeout: float, rank: int | None = None) -> Answer:

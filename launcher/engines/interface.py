@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
 from launcher.engines.installation import Installation
+from launcher.engines.knobs import Knob, Situation
 from launcher.storage import Json
 
 USUAL_WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
@@ -56,6 +57,8 @@ class UsageMetrics(NamedTuple):
     shed: str = ""  # This counts the requests that a limit of the user's has turned away.
     tool_calls: Series = Series()
     adapters: Series = Series()
+    outputs: str = ""  # These are histograms of the replies' lengths, and of their seconds.
+    durations: str = ""
 
 
 class Guard(NamedTuple):
@@ -119,6 +122,7 @@ class Engine(ABC):
     portless_flags: tuple[str, ...] = ()
     counting_flags: str  # This pattern matches the flags that count from 1.
     memory_flags: tuple[str, ...]  # These change how much memory the weights or a token take.
+    precision_flags: tuple[str, ...] = ("dtype", "kv-cache-dtype", "quantization")  # These change the answers.
     saving_flags: tuple[str, ...] = ()  # With one of these it writes something out as it exits.
     takes_secret_flags: bool = False  # It reads them from a `--config` file that we write.
 
@@ -198,6 +202,10 @@ class Engine(ABC):
 
     def problems(self, flags: Flags) -> Iterator[Problem]:
         """Yield the combinations that it accepts, and then fails on late or serves otherwise than meant."""
+        yield from ()
+
+    def knobs(self, situation: Situation) -> Iterator[Knob]:
+        """Yield what tuning may change. The caller drops the flags that the installed version lacks."""
         yield from ()
 
     def lasting_caches(self, env: Mapping[str, str]) -> dict[str, str]:

@@ -65,7 +65,7 @@ def _examine(plan: Plan, secrets: dict[str, str], say: Say) -> Report:
     if (installation := plan.location.inspect()).catalogue is None:
         return Report()
     flags, config_check = plan.ranks[0].flags, plan.kind.config_check
-    report, found = Report(is_asked=True, gpu=_gpu_for(plan), memory=host_memory(plan).limit), list[Problem]()
+    report, found = Report(is_asked=True, gpu=gpu_for(plan), memory=host_memory(plan).limit), list[Problem]()
     try:
         with sandbox_of(plan, secrets) as sandbox:
             located = models.locate(sandbox)
@@ -100,7 +100,7 @@ def _surroundings(sandbox: Sandbox, located: list[models.Found]) -> Json:
     return sandbox.run(scripts.SHARED / "surroundings.py", request)
 
 
-def _gpu_for(plan: Plan) -> gpus.Gpu | None:
+def gpu_for(plan: Plan) -> gpus.Gpu | None:
     request, present = plan.ranks[0].gpus, []
     with suppress(LaunchError):  # The start itself says what is wrong with the driver.
         present = gpus.discover() if request.count else []

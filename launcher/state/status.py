@@ -123,6 +123,22 @@ class HostMemory:
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What a typical request of a run's clients is like."""
+
+    requests: int  # The means are over this many.
+    input_tokens: int
+    output_tokens: int
+    concurrency: int  # A typical request was one of this many in the engine.
+    cached_share: float | None  # This share of the prompt tokens came from the prefix cache, if there is one.
+
+    def in_words(self) -> str:
+        cached = "" if self.cached_share is None else f", {self.cached_share:.0%} of prompt tokens cached"
+        lengths = f"{self.input_tokens:,} tokens in and {self.output_tokens:,} out"
+        return f"{lengths}, {self.concurrency} at once{cached} (the means of {self.requests:,} requests)"
+
+
+@dataclass(frozen=True)
 class Traffic:
     """What clients have asked of a run. It holds none of their text."""
 
@@ -131,6 +147,8 @@ class Traffic:
     longest_prompt: int = 0  # Some prompt had at least this many tokens.
     has_tool_calls: bool = False
     adapters: tuple[str, ...] = ()
+    shape: Shape | None = None
+    totals: dict[str, float] = field(default_factory=dict)  # The shape is made from these, which add up over runs.
 
     @property
     def mostly_fails(self) -> bool:

@@ -33,10 +33,8 @@ class Lineup:
     def read(cls, settings: Settings, source: Source, path: Path) -> "Lineup":
         if not (listed := settings.words("SWEEP_ARMS")):
             settings.findings.error(f"{settings.label(path)}:1", "SWEEP_ARMS is not set. Name the control first.")
-        varied = {key: settings.words(key) for key in settings.current if key.startswith(_VARY)}
-        varied = {key.removeprefix(_VARY): values for key, values in varied.items() if values}
         without = list(dict.fromkeys(settings.get("SWEEP_WITHOUT").replace(",", " ").split()))
-        return cls(listed, varied, without, _for_every_arm(settings, source), path.parent)
+        return cls(listed, varied_keys(settings), without, _for_every_arm(settings, source), path.parent)
 
     @property
     def count(self) -> int:
@@ -57,6 +55,11 @@ class Lineup:
             source = replace(control.source, without=(profile,))
             arms.append(Arm(f"{control.label}~{profile}", source, profile, deploy.without(_as_served(source), profile)))
         return tuple(arms)
+
+
+def varied_keys(settings: Settings) -> dict[str, list[str]]:
+    varied = {key: settings.words(key) for key in settings.current if key.startswith(_VARY)}
+    return {key.removeprefix(_VARY): values for key, values in varied.items() if values}
 
 
 def _as_served(source: Source) -> Source:

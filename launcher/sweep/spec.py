@@ -13,6 +13,8 @@ from launcher.config.settings import Settings
 from launcher.errors import ConfigError, Finding
 from launcher.plan import options
 from launcher.plan.compose import run_name
+from launcher.state import shape
+from launcher.state.status import Shape
 from launcher.storage import Json
 from launcher.sweep import values
 from launcher.sweep.judge import capacity, objective
@@ -24,6 +26,8 @@ from launcher.sweep.prompts import Dataset
 
 MAX_CELLS = 10_000
 DRIFT = 0.15
+TRAFFIC = "traffic"  # As SWEEP_DATASET, this stands for random prompts in the shape of the control's traffic.
+_MOST_CACHED = 0.95
 _LEAST_ARRIVALS, _SECONDS_OF_ARRIVALS = 32, 16
 _DESCRIPTIONS = {
     "arm": "{}",
@@ -69,25 +73,27 @@ class Spec:
     quality_margin: float | None = QUALITY_MARGIN  # None means no check.
     drift: float = DRIFT
     fixes_output_length: bool = False  # The benchmark is known to ask for exactly the cell's output tokens.
+    traffic: Shape | None = None  # The load was made to this shape.
+    cached_share: float = 0  # All the prompts of a cell begin alike, for this share of their length.
     warnings: tuple[Finding, ...] = ()
 
     @classmethod
-    def load(cls, source: Source) -> "Spec":
-        path = names.find_named(Path(source.root, "configs/sweeps"), source.name, "sweep")
+    def load(cls, source: Source, traffic: Shape | None = None) -> "Spec":
+        """A sweep that is resumed gives the `traffic` that it began with."""
+        path = find_file(source.root, source.name)
         settings = Settings.load_layers(replace(source, name=str(path)))
         options.check_names(settings)
-        lineup, spec = Lineup.read(settings, source, path), _read(settings, path)
-        for key, entry in settings.current.items():
-            if key.startswith("SWEEP_") and settings.is_hidden(entry):
-                settings.findings.error(entry.where, f"{key} would put a secret in the sweep's record.")
-        if not settings.findings.failed:
-            _check_together(spec, settings)
-        settings.findings.raise_errors()
+        lineup = Lineup.read(settings, source, path)
+        if settings.get("SWEEP_DATASET") == TRAFFIC and lineup.listed:
+            control = run_name(lineup.listed[0])
+            if not (traffic := traffic or shape.of_name(control)):
+                settings.findings.error(settings.where("SWEEP_DATASET"), f"No traffic of {control} is recorded here.")
+        spec = read(settings, path, traffic if settings.get("SWEEP_DATASET") == TRAFFIC else None)
         count = lineup.count * math.prod(map(len, spec._axes())) * spec.rounds
         count *= capacity.MOST_PROBES if spec.searches else 1
         if count > MAX_CELLS:
             raise ConfigError(f"{settings.label(path)}: {count:,} cells are past the limit of {MAX_CELLS:,}.")
-        return replace(spec, arms=lineup.arms(), warnings=tuple(settings.findings))
+        return replace(spec, arms=lineup.arms())
 
     @property
     def searches(self) -> bool:
@@ -126,6 +132,7 @@ class Spec:
             "arms": [arm.label for arm in self.arms],
             "without": {arm.label: arm.without for arm in self.arms if arm.without},
             "dataset": self.dataset and asdict(self.dataset),
+            "traffic": self.traffic and asdict(self.traffic),
             "deploy": {arm.label: arm.deploy for arm in self.arms if arm.deploy},
         }
 
@@ -142,18 +149,36 @@ def dataset_in(bench_args: Collection[str]) -> str:
     return named[-1] if named else "random"
 
 
-def _read(settings: Settings, path: Path) -> Spec:
+def find_file(root: str, name: str) -> Path:
+    return names.find_named(Path(root, "configs/sweeps"), name, "sweep")
+
+
+def read(settings: Settings, path: Path, traffic: Shape | None) -> Spec:
+    """Return it without arms. The `traffic` gives the load where the settings leave it open."""
+    spec = _parsed(settings, path, traffic)
+    for key, entry in settings.current.items():
+        if key.startswith("SWEEP_") and settings.is_hidden(entry):
+            settings.findings.error(entry.where, f"{key} would put a secret in the sweep's record.")
+    if not settings.findings.failed:
+        _check_together(spec, settings)
+    settings.findings.raise_errors()
+    return replace(spec, warnings=tuple(settings.findings))
+
+
+def _parsed(settings: Settings, path: Path, traffic: Shape | None) -> Spec:
+    usual = traffic or Shape(requests=0, input_tokens=1024, output_tokens=256, concurrency=1, cached_share=None)
     is_range = bool(values.RANGE.fullmatch(settings.get("SWEEP_CONCURRENCY")))
     metric = settings.parse("SWEEP_METRIC", values.metric, "capacity" if is_range else "output_throughput")
     least_rounds, rounds = settings.parse("SWEEP_ROUNDS", values.rounds, (0, 6))
-    outputs = settings.parse("SWEEP_OUTPUT_TOKENS", values.each(values.tokens), (256,))
+    outputs = settings.parse("SWEEP_OUTPUT_TOKENS", values.each(values.tokens), (usual.output_tokens,))
     rates = settings.parse("SWEEP_REQUEST_RATE", values.each(values.rate), ())
     folders = [path.parent, settings.root, Path.cwd()]
     dataset = settings.parse("SWEEP_DATASET", lambda text: Dataset.find(text, folders), None)
-    dataset = None if dataset == Dataset("random") else dataset
+    dataset = None if dataset in (Dataset("random"), Dataset(TRAFFIC)) else dataset
+    usual_input = 0 if dataset else usual.input_tokens
     is_own_length = settings.get("SWEEP_BENCH_ARGS") or (dataset and not dataset.path)
     fixes_length = settings.get("SWEEP_OUTPUT_TOKENS") if settings.get("SWEEP_BENCH_CMD") else not is_own_length
-    clients, prompts = 1, 4
+    clients, prompts = usual.concurrency, 4
     if rates and not settings.get("SWEEP_CONCURRENCY"):  # Each request gets a client, so that no arrival waits.
         clients, prompts = max(_LEAST_ARRIVALS, math.ceil(_SECONDS_OF_ARRIVALS * max(rates))), 1
     return Spec(
@@ -161,7 +186,7 @@ def _read(settings: Settings, path: Path) -> Spec:
         path=str(path),
         arms=(),
         concurrency=settings.parse("SWEEP_CONCURRENCY", values.concurrency, (clients,)),
-        input_tokens=settings.parse("SWEEP_INPUT_TOKENS", values.each(values.tokens), (0 if dataset else 1024,)),
+        input_tokens=settings.parse("SWEEP_INPUT_TOKENS", values.each(values.tokens), (usual_input,)),
         output_tokens=max(outputs),
         prompts=settings.parse("SWEEP_PROMPTS", units.positive, prompts),
         rounds=rounds,
@@ -180,6 +205,8 @@ def _read(settings: Settings, path: Path) -> Spec:
         quality_margin=settings.parse("SWEEP_QUALITY_MARGIN", values.fraction_or_off, QUALITY_MARGIN),
         drift=settings.parse("SWEEP_DRIFT", values.fraction, DRIFT),
         fixes_output_length=bool(fixes_length),
+        traffic=traffic,
+        cached_share=0 if dataset else min(usual.cached_share or 0, _MOST_CACHED),
     )
 
 

@@ -10,6 +10,7 @@ from launcher.errors import ConfigError, LaunchError
 from launcher.state import diff
 from launcher.state.diff import Facts
 from launcher.state.runs import Run, names_in
+from launcher.state.status import Shape
 from launcher.storage import Json
 from launcher.sweep.judge.statistics import point_of
 from launcher.sweep.spec import Cell
@@ -59,6 +60,12 @@ def find(text: str | None) -> Sweep:
             f"No sweep {f'called {text} ' if text else ''}has run here. `launch list` shows the sweep files."
         )
     return found[0]
+
+
+def traffic_of(name: str) -> Shape | None:
+    """Return the shape that the newest sweep of this name was made to. Production has served more since."""
+    stored = next((sweep.read().get("traffic") for sweep in newest_first(name)), None)
+    return Shape(**stored) if stored else None
 
 
 def of_run(run: Run) -> Facts:

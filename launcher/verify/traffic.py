@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from launcher.engines import metrics
 from launcher.engines.usage import Usage
+from launcher.state import shape
 from launcher.state.status import LEAST_ERRORS, Traffic
 
 # "Recent" is the last minute, or as much of the last five as it takes to see this many requests.
@@ -44,12 +46,15 @@ class Meter:
         # These may dip for a moment, since we count a request of ours before the engine does.
         self._counts = self._counts[0] + usage.requests - last.requests, self._counts[1] + usage.errors - last.errors
         errors = max(0, self._counts[1])
+        totals = _added(traffic.totals, last, usage, now - self._history[-1][0] if self._history else 0)
         self.traffic = Traffic(
             requests=max(errors, self._counts[0]),
             errors=errors,
             longest_prompt=max(traffic.longest_prompt, _longest_prompt(last, usage)),
             has_tool_calls=traffic.has_tool_calls or usage.tool_calls > last.tool_calls,
             adapters=tuple(sorted({*traffic.adapters, *usage.adapters})),
+            shape=shape.of_totals(totals),
+            totals=totals,
         )
         self._history.append((now, self.traffic.requests, errors))
         while len(self._history) > 1 and self._can_spare_oldest(now):
@@ -75,6 +80,18 @@ class Meter:
     @property
     def trouble(self) -> str:
         return "most of its clients' recent requests have failed" if self.recent.mostly_fails else ""
+
+
+def _added(totals: dict[str, float], before: Usage, after: Usage, elapsed: float) -> dict[str, float]:
+    """Return the totals with what clients have asked for between two readings."""
+    rise = metrics.change(before.totals, after.totals)
+    busy_seconds, finished = rise.pop("seconds", 0), rise.get("finished", 0)
+    if not (finished or after.in_flight):
+        return totals
+    # A burst may come and go between two readings of the gauges. Little's law gives its mean.
+    in_flight = max(after.in_flight, min(finished, round(busy_seconds / elapsed)) if elapsed else 0)
+    rise |= {"in_flight": in_flight, "in_flight_squared": in_flight**2}
+    return totals | {name: totals.get(name, 0) + value for name, value in rise.items()}
 
 
 def _longest_prompt(before: Usage, after: Usage) -> int:

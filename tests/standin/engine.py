@@ -6,6 +6,7 @@ FAKE_* variables choose its behaviour; so does the JSON file FAKE_KNOBS, which i
 
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import select
@@ -213,7 +214,10 @@ class Handler(BaseHTTPRequestHandler):
         if "prompt_logprobs" in request and knob("logprob"):
             token = {"7": {"logprob": float(knob("logprob")), "rank": 1}}
             choice["prompt_logprobs"] = [None, *[token] * len(request["prompt"].split())]
-        self.reply(200, {"choices": [choice], "usage": {"completion_tokens": len(words)}})
+        answers.count("vllm:request_generation_tokens_sum", len(words))
+        answers.count("vllm:e2e_request_latency_seconds_sum", time.monotonic() - began)
+        used = {"prompt_tokens": len(str(request.get("prompt", "")).split()), "completion_tokens": len(words)}
+        self.reply(200, {"choices": [choice], "usage": used})
         server.count(rank, num_requests_running=-1)
 
     def generate(self, count, pause, rank=0):
@@ -322,21 +326,26 @@ def bench():
 
     url, requests = os.environ["LAUNCH_URL"], int(os.environ["SWEEP_CONCURRENCY"])
     send = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-    engine = json.load(send(f"{url}/facts"))["env"]
+    facts = json.load(send(f"{url}/facts"))
+    engine, flags = facts["env"], dict(itertools.pairwise(facts["argv"]))
     with open(os.environ["FAKE_BENCH_LOG"], "a") as log:
         print(json.dumps({key: value for key, value in os.environ.items() if key.startswith("SWEEP_")}), file=log)
     time.sleep(float(knob("bench_sleeps", engine.get("FAKE_BENCH_SLEEPS", 0))))
-    body = json.dumps({"max_tokens": int(os.environ["SWEEP_OUTPUT_TOKENS"])}).encode()
+    body = {"max_tokens": int(os.environ["SWEEP_OUTPUT_TOKENS"]), "pause": float(engine.get("FAKE_PAUSE", 0))}
+    body, began = json.dumps(body).encode(), time.monotonic()
     for _ in range(requests + int(engine.get("FAKE_FOREIGN", 0))):
         tokens = json.load(send(f"{url}/v1/completions", body))["usage"]["completion_tokens"]
     speed = float(knob("speed_" + engine.get("FAKE_WORD", ""), engine.get("FAKE_SPEED", 100)))
     speed *= 1 + int(os.environ["SWEEP_SEED"]) % 100 / 1000  # the round's drift, the same for all arms
+    if engine.get("FAKE_BATCHES"):
+        speed *= min(requests, int(flags["--max-num-seqs"])) ** 0.5
     if (kernel := knob("bench_compiles")) and not os.path.exists(kernel):
         os.makedirs(kernel)
         speed /= 3
     failed = int(engine.get("FAKE_FAILED", 0))
     result = {"completed": requests, "failed": failed, "output_throughput": speed, "mean_tpot_ms": 1000 / speed}
     result["median_ttft_ms"] = float(engine.get("FAKE_TTFT", 50))
+    result |= {"p99_ttft_ms": 1000 * requests / speed, "duration": time.monotonic() - began}
     with open(os.environ["SWEEP_RESULT"], "w") as file:
         json.dump(result | {"total_output_tokens": requests * tokens}, file)
 

@@ -222,6 +222,18 @@ class Machine:
     def word(self, name="a", **options):
         return self.post(name=name, max_tokens=1, **options).json()["choices"][0]["text"]
 
+    def serve(self, requests, words, tokens, name="a"):
+        """Send them as a client, and wait until the run has counted them."""
+
+        def counted():
+            stored = json.loads((self.state / "runs" / self.status(name)["run_id"] / "status.json").read_text())
+            return (stored.get("traffic") or {}).get("totals", {}).get("finished", 0)
+
+        before = counted()
+        for _ in range(requests):
+            self.post(name=name, prompt="word " * words, max_tokens=tokens)
+        until(lambda: counted() == before + requests)
+
     def story(self, name="a"):
         return [event["state"] for event in self.json("runs", name)["events"] if event["event"] == "state"]
 

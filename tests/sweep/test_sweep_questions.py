@@ -136,6 +136,18 @@ def test_an_arm_that_has_fallen_stays_a_regression_until_it_is_accepted(machine)
     machine.launch("sweep", "s", "--against", "previous")
 
 
+def test_a_sweep_takes_the_shape_of_the_controls_traffic_and_keeps_it_when_resumed(machine):
+    on_vllm_bench(machine, "SWEEP_DATASET=traffic", "SWEEP_OUTPUT_TOKENS=", arms="a")
+    assert "No traffic of a is recorded" in machine.launch("sweep", "s", code=2).stderr
+    machine.launch("a")
+    machine.serve(10, words=70, tokens=9)
+    assert "70 tokens in and 9 out, 1 at once" in machine.launch("runs", "a").stdout
+    machine.launch("sweep", "s")
+    machine.serve(10, words=300, tokens=9)
+    machine.launch("sweep", "s", "--resume", "--set", "SWEEP_ROUNDS=2")
+    assert [(call["random_input_len"], call["random_output_len"]) for call in bench_calls(machine)] == [(70, 9)] * 2
+
+
 def test_a_benchmark_that_keeps_failing_is_given_up(machine):
     sweep_file(machine, "SWEEP_BENCH_CMD=false", "SWEEP_ROUNDS=4", "SWEEP_CONCURRENCY=1 2 3 4 5")
     report = machine.json("sweep", "s", code=1)

@@ -22,6 +22,7 @@ class Workload:
     request_rate: float | None
     input_tokens: int
     output_tokens: int
+    shared_tokens: int  # Every prompt begins with the same ones.
     seed: int
     limits: Mapping[str, float]  # A request has to keep these latencies to count as goodput.
     dataset: str = ""
@@ -53,7 +54,9 @@ class Workload:
     def _data(self) -> dict[str, object]:
         options: dict[str, object] = {"dataset-name": "random", "random-output-len": self.output_tokens}
         if self.input_tokens:
-            options["random-input-len"] = self.input_tokens
+            options["random-input-len"] = self.input_tokens - self.shared_tokens
+        if self.shared_tokens:
+            options["random-prefix-len"] = self.shared_tokens
         if self.salts_cache:
             options["extra-body"] = json.dumps({"cache_salt": str(self.seed)})
         if self.prompts:

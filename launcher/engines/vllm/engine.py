@@ -9,7 +9,8 @@ from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
 from launcher.engines.installation import Installation
 from launcher.engines.interface import USUAL_WEIGHTS, Engine, Guard, Problem, Series, SleepMode, UsageMetrics
-from launcher.engines.vllm import connectors
+from launcher.engines.knobs import Knob, Situation
+from launcher.engines.vllm import connectors, tuning
 from launcher.engines.vllm.config_check import VllmConfigCheck
 from launcher.engines.vllm.guard.launch_guard import CONTROL_HEADER, DEVELOPMENT
 from launcher.engines.vllm.log import PHASES, diagnose
@@ -78,6 +79,7 @@ class Vllm(Engine):
         "steps": "vllm:iteration_tokens_total_count",
         "finished": "vllm:request_success_total",
         "kv_usage": "vllm:kv_cache_usage_perc",
+        "preemptions": "vllm:num_preemptions_total",
         "cache_hits": "vllm:prefix_cache_hits_total",
         "cache_queries": "vllm:prefix_cache_queries_total",
         "drafts": "vllm:spec_decode_num_drafts_total",
@@ -99,6 +101,8 @@ class Vllm(Engine):
         shed="vllm:admission_rejections_total",
         tool_calls=Series("vllm:tool_call_parser_invocations_total", "outcome", "tool_call"),
         adapters=Series("vllm:lora_requests_info", "running_lora_adapters"),
+        outputs="vllm:request_generation_tokens",
+        durations="vllm:e2e_request_latency_seconds",
     )
     rank_label = "engine"
     rank_header = "X-data-parallel-rank"
@@ -176,6 +180,9 @@ class Vllm(Engine):
         if flags.has(self.adapters_flag) and not flags.has("enable-lora") and not flags.has("config"):
             message = "Without ENABLE_LORA=1, the adapters of LORA_MODULES are not served."
             yield Problem("error", message, flag=self.adapters_flag)
+
+    def knobs(self, situation: Situation) -> Iterator[Knob]:
+        return tuning.knobs(situation)
 
     def lasting_caches(self, env: Mapping[str, str]) -> dict[str, str]:
         """Left alone, vLLM compiles Triton's kernels into one folder, and the next start looks in another."""

@@ -19,7 +19,7 @@ ENOUGH_NIGHTS = 5  # This many nights show the spread.
 _REMEMBERED_NIGHTS = 10
 _FALSE_ALARM_LEVEL = 0.002  # The level is two-sided, so one night in a thousand falls this far by chance.
 _CLOCK_TOLERANCE = 0.02
-_WORKLOAD = ("output_tokens", "prompts", "bench_cmd", "bench_args", "objective")
+_WORKLOAD = ("output_tokens", "prompts", "bench_cmd", "bench_args", "objective", "cached_share")
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,10 @@ def conditions(report: Report) -> dict[str, str]:
 def _data(report: Report) -> str:
     valid = [cell["metrics"] for cell in report.cells if cell["ok"] and measured_input(cell["metrics"])]
     name = "random prompts" if report.data_name == "random" else report.data_name
+    if report.sweep.get("traffic"):
+        name += " in the shape of its traffic"
+    if share := report.sweep.get("cached_share"):
+        name += f", with {share:.0%} in common"
     if report.sweep["bench_cmd"] and not report.sweep.get("dataset"):
         name = "that of SWEEP_BENCH_CMD"
     if not valid:

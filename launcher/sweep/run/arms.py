@@ -33,7 +33,7 @@ ALONE = {"LAUNCH_DOOR": ("0", "false", "no", "off"), "LAUNCH_REPLICAS": ("1",), 
 _LOG_LINES = 3
 _METHOD = "name concurrency input_tokens output_tokens prompts metric margin bench_cmd bench_args allow_same"
 # These count only if they are set, so that older digests stand.
-_METHOD_IF_SET = "least_rounds output_lengths request_rates objective dataset"
+_METHOD_IF_SET = "least_rounds output_lengths request_rates objective dataset cached_share"
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,9 @@ class Arms:
     @property
     def control(self) -> Request:
         return next(iter(self.requests.values()))
+
+    def plus(self, other: "Arms") -> "Arms":
+        return replace(self, requests=self.requests | other.requests, contexts=self.contexts | other.contexts)
 
     def digests(self) -> dict[str, str]:
         return {label: storage.digest(request.plan.identity()) for label, request in self.requests.items()}

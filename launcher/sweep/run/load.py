@@ -53,6 +53,7 @@ class Load:
             request_rate=self.cell.request_rate,
             input_tokens=self.cell.input_tokens,
             output_tokens=self.output_tokens,
+            shared_tokens=int(self.spec.cached_share * self.cell.input_tokens),
             seed=self.seed,
             limits=objective.request_limits(self.spec.objective),
             dataset=self.spec.dataset.name if self.spec.dataset else "",
@@ -74,6 +75,7 @@ class Load:
             "SEED": self.seed,
             "RESULT": self.result,
             "REQUEST_RATE": self.cell.request_rate and f"{self.cell.request_rate:g}",
+            "CACHED_SHARE": self.spec.cached_share or None,
             "OBJECTIVE": " ".join(map(str, self.spec.objective)) or None,
             "DATASET": dataset and (dataset.path or dataset.name),
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from launcher import storage
 from launcher.engines.client import ProbeFailed
@@ -14,7 +15,7 @@ from launcher.operate import changes, completion, displacement, losses, start, v
 from launcher.operate.observe import observe
 from launcher.operate.reconcile import Reconciler
 from launcher.operate.snapshot import Snapshot
-from launcher.plan import recovery
+from launcher.plan import pins, recovery
 from launcher.state import holds, intent, runs
 from launcher.state.intent import Intent
 from launcher.state.runs import Run
@@ -110,8 +111,13 @@ class ProductionPause:
                     waiting.until_ended(Run(run.id))
 
     def start_arm(self, request: Request) -> Run:
-        request = next((pinned for arm, pinned in self._pinned if arm is request), request)
-        return start.start_arm(request, self._reconciler.credentials if self._hold else {})
+        return start.start_arm(self._with_weights(request), self._reconciler.credentials if self._hold else {})
+
+    def _with_weights(self, request: Request) -> Request:
+        """An arm that was not known at the beginning is a variant of the control, and gets its weights."""
+        if pinned := next((pinned for arm, pinned in self._pinned if arm is request), None):
+            return pinned
+        return replace(request, plan=pins.with_pins(request.plan, pins.by_node(self._pinned[0][1].plan)))
 
     def wait_until_up(self, run: Run, progress: Callable[[Status], None]) -> Status:
         return waiting.until_up(run, progress)

@@ -52,21 +52,21 @@ class Runner:
     def __init__(self, sweep: Sweep, spec: Spec, arms: Arms, rig: Rig) -> None:
         self._sweep, self._spec, self._arms, self._rig = sweep, spec, arms, rig
         self._pause, self._progress = rig.pause, rig.progress
-        self._cells = [cell for cell in sweep.cells() if cell["ran"]]
+        self.cells = [cell for cell in sweep.cells() if cell["ran"]]
         self._fruitless: Counter[str] = Counter()
         self._bench_failures = 0  # In this many starts the engine ran, and the benchmark gave nothing.
         self._arm: Run | None = None
 
     def run(self) -> None:
-        for arm, number in schedule.starts(self._spec, self._cells):
+        for arm, number in schedule.starts(self._spec, self.cells):
             if self.cells_left(arm, number):
-                if self._bench_failures >= _FRUITLESS_STARTS and not any(cell["ok"] for cell in self._cells):
+                if self._bench_failures >= _FRUITLESS_STARTS and not any(cell["ok"] for cell in self.cells):
                     raise LaunchError("gave up, since the benchmark keeps failing")
                 self.run_start(arm, number)
             self._progress.passed += 1
 
     def cells_left(self, arm: Arm, number: int) -> list[Cell]:
-        return schedule.cells_left(self._spec, self._cells, arm.label, number)
+        return schedule.cells_left(self._spec, self.cells, arm.label, number)
 
     def run_start(self, arm: Arm, number: int) -> None:
         self._rig.check_deadline()
@@ -167,7 +167,7 @@ class Runner:
             "at": units.timestamp(),
         }
         self._sweep.write_cell(cell, **result)
-        self._cells.append(asdict(cell) | result)
+        self.cells.append(asdict(cell) | result)
         outcome = f"invalid: {result['reason']}" if faults else self._outcome(metrics)
         self._progress.tell(f"{describe(asdict(cell))}: {outcome}")
         return result

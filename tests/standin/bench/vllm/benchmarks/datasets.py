@@ -15,6 +15,6 @@ def get_samples(args, tokenizer):
     if args.dataset_name == "custom":
         prompts, length = [row["prompt"] for row in CustomDataset(args.dataset_path).data], args.custom_output_len
     else:
-        prompts, length = ["x " * args.random_input_len], args.random_output_len
+        prompts, length = ["x " * (args.random_prefix_len + args.random_input_len)], args.random_output_len
     chosen = (prompts * args.num_prompts)[: args.num_prompts]
     return [SimpleNamespace(prompt=text, prompt_len=len(text.split()), expected_output_len=length) for text in chosen]

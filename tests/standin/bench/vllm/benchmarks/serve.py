@@ -31,7 +31,7 @@ def add_cli_args(parser):
     for name in (*texts.split(), "percentile-metrics", "metric-percentiles"):
         parser.add_argument(f"--{name}")
     counts = "random-input-len random-output-len custom-output-len max-concurrency num-prompts seed num-warmups"
-    for name in (*counts.split(), "ready-check-timeout-sec"):
+    for name in (*counts.split(), "random-prefix-len", "ready-check-timeout-sec"):
         parser.add_argument(f"--{name}", type=int, default=0)
     for name in ("ignore-eos", "disable-tqdm", "save-result"):
         parser.add_argument(f"--{name}", action="store_true")

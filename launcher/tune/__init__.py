@@ -1,0 +1,1 @@
+"""Finding better settings, and proving them with a sweep."""
