@@ -10,7 +10,6 @@ from launcher.errors import ConfigError
 from launcher.host.gpus import Gpu
 from launcher.plan.compose import Composition
 from launcher.plan.model import OFF, Plan
-from launcher.state import runs
 from launcher.sweep.spec import Spec
 from launcher.tune.space import Space
 
@@ -38,17 +37,13 @@ def space_of(served: Composition, gpu: Gpu | None, spec: Spec, varied: dict[str,
         knobs[key] = _varied(key, values, served.settings.get(key), knobs.get(key))
     if not (found := tuple(knob for knob in knobs.values() if len(knob.choices) > 1)):
         raise ConfigError(f"{plan.name} has no knob for this load. Add your own with SWEEP_VARY_<KEY> and --sweep.")
-    return Space(found)
+    return Space(found, minds_latency=bool(spec.objective) or not spec.metric.endswith("_throughput"))
 
 
 def _has_its_gpus_alone(plan: Plan) -> bool:
     """Whatever shares them is stopped while the tuning runs, and would miss its memory only afterwards."""
-    if plan.policy.standby != OFF or any(program.gpus.count for program in plan.programs if not program.is_rank):
-        return False
-    live = [run for run in runs.readable(runs.unfinished()) if not run.read_record().measured]
-    own = next((run for run in live if run.plan.name == plan.name), None)
-    others = {gpu.uuid for run in live if run is not own for gpu in run.placement.all_gpus}
-    return not (others & {gpu.uuid for gpu in own.placement.all_gpus} if own else others)
+    has_gpu_service = any(program.gpus.count for program in plan.programs if not program.is_rank)
+    return not (plan.policy.gpu_share or plan.policy.standby != OFF or has_gpu_service)
 
 
 def _can_be_set(knob: Knob, served: Composition) -> bool:

@@ -17,7 +17,8 @@ Array = NDArray[numpy.float64]
 _DRAWS = 128
 _USUAL_EFFECT, _USUAL_NOISE, _USUAL_INTERPLAY = 0.08, 0.015, 0.05  # These are shares of the metric.
 _REACH = 5.0  # Choices that are so many steps apart say little of each other.
-_DOUBT = 0.15  # The further a trial is below the best, the less it tells of the best's neighbours.
+_DOUBT = 0.2  # The further a trial is below the best, the less it tells of the best's neighbours.
+_DOUBT_OF_A_FALL = 0.8  # A cliff is no sum of effects, and is left to the risks.
 _BEND = 0.004  # Most sizes have a best value, and lose more with each step from it.
 
 
@@ -49,7 +50,8 @@ class Model:
 
         self._level = scores.max()
         surprises = scores - self._level - self._hoped(self._tried)
-        doubts = numpy.diag((_DOUBT * (scores - self._level)) ** 2)
+        fallen = numpy.array([trial.has_fallen for trial in trials if trial.score is not None])
+        doubts = numpy.diag((numpy.where(fallen, _DOUBT_OF_A_FALL, _DOUBT) * (scores - self._level)) ** 2)
         covariance = self._covariance(self._tried) + noise[:, None, None] * numpy.eye(len(scores)) + doubts
         self._inverse = numpy.linalg.inv(covariance)
         self._solved = self._inverse @ surprises

@@ -12,9 +12,9 @@ from launcher.tune.risks import Risks
 from launcher.tune.space import Candidate, Space, Trial
 
 LEAST_STARTS = 6  # The present settings and one candidate take two, and two rounds of confirmation take four.
-_MOST_CHANGES, _MOST_CANDIDATES = 3, 3000  # These bound the look around the leader.
+_MOST_CHANGES, _MOST_CANDIDATES = 2, 3000  # These bound the look around the leader.
 _COST_OF_A_CHANGE = 0.003  # A setting is changed only for a reason.
-_WORTH_A_START = 0.0002
+_WORTH_A_START = 0.00005
 _MOST_ROUNDS = 6
 _ROUNDS_FOR_A_GAIN = ((0.25, 3), (0, 4))  # A smaller gain needs more rounds to show.
 

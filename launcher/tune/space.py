@@ -38,6 +38,7 @@ class Trial:
 @dataclass(frozen=True)
 class Space:
     knobs: tuple[Knob, ...]
+    minds_latency: bool = False  # The goal is not throughput alone, so a smaller batch may be a better one.
 
     @property
     def present(self) -> Candidate:

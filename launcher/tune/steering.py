@@ -20,7 +20,7 @@ def promise(space: Space, leader: Trial, place: int, choice: int) -> float | Non
     is_capped = seen.waiting > 0 and seen.running >= (space.size_of(Limit.REQUESTS, leader.candidate) or math.inf)
     match knob.limit:
         case Limit.REQUESTS:
-            return _of_requests(knob, seen, is_capped, old, new)
+            return _of_requests(knob, seen, is_capped, space.minds_latency, old, new)
         case Limit.CACHE if new < old:  # Memory is given back where it is plainly not needed.
             return 0 if not is_capped and seen.kv_usage * (old / new) ** 2 < _FULL else None
         case Limit.CACHE if is_full:
@@ -30,11 +30,14 @@ def promise(space: Space, leader: Trial, place: int, choice: int) -> float | Non
     return _RELIEF_OF_TOKENS * math.log(new / old) if seen.waiting and not (is_full or is_capped) else 0
 
 
-def _of_requests(knob: Knob, seen: Signals, is_capped: bool, old: float, new: float) -> float | None:
+def _of_requests(
+    knob: Knob, seen: Signals, is_capped: bool, minds_latency: bool, old: float, new: float
+) -> float | None:
     if new > old:
         return _RELIEF * math.log(min(new, seen.running + seen.waiting) / old) if is_capped else None
     if new >= seen.running:
         is_tightest = not any(seen.running <= choice.size < new for choice in knob.choices)
         return 0 if seen.preemptions and is_tightest else None
     # A smaller batch can end preemptions, and shortens each step.
-    return _RELIEF * math.log(new / seen.running) if new >= seen.running / 2 else None
+    may_help = (seen.preemptions or minds_latency) and new >= seen.running / 2
+    return _RELIEF * math.log(new / seen.running) if may_help else None

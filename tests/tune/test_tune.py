@@ -182,10 +182,8 @@ def test_a_dry_run_lists_the_knobs_that_this_machine_has(machine):
     assert machine.json("runs") == []
 
 
-def test_memory_that_another_model_shares_is_no_knob(machine):
+@pytest.mark.parametrize("line", ["LAUNCH_GPU_SHARE=1", "LAUNCH_STANDBY=asleep"])
+def test_memory_that_something_else_needs_is_no_knob(machine, line):
     machine.gpus({})
-    for name in "ab":
-        machine.config(name, f"PORT={free_port()}", "MAX_NUM_SEQS=1", "GPU_MEMORY_UTILIZATION=0.4", "LAUNCH_GPUS=0")
-        machine.launch(name)
-        knobs = machine.json(*TUNE, *LOAD, "--dry-run", code=0)["knobs"]
-        assert ("GPU_MEMORY_UTILIZATION" in knobs) == (name == "a")
+    poor(machine, "GPU_MEMORY_UTILIZATION=0.4", line)
+    assert "GPU_MEMORY_UTILIZATION" not in machine.json(*TUNE, *LOAD, "--dry-run", code=0)["knobs"]
