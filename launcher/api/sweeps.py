@@ -86,7 +86,9 @@ def _accept(found: store.Sweep) -> None:
 def document(result: Report) -> Document:
     from launcher.tune import outcome, record, report
 
-    return report.document(outcome.Tuned(result)) if record.KEY in result.sweep else of_sweep(result)
+    # A question about another metric or another night is one about the confirmation, which is a plain sweep.
+    is_tuning = record.KEY in result.sweep and not (result.explored or result.against)
+    return report.document(outcome.Tuned(result)) if is_tuning else of_sweep(result)
 
 
 def past(name: str | None = None) -> list[Report]:

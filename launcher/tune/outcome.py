@@ -30,7 +30,7 @@ class Tuned:
         if failed := next((row for row in report.quality[1:] if row.verdict == "failed"), None):
             return f"it fails the quality check: {failed.fault}"
         if invalid := next((cell for cell in own if not (cell["ok"] or cell["overloaded"])), None):
-            return f"it failed in round {invalid['round']}: {invalid['reason']}"
+            return f"it failed in round {invalid['round']}: {scoring.reason_of(invalid)}"
         return "" if scoring.meets_objective(report.method, own) else "it misses the objective"
 
     @property

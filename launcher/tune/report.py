@@ -82,7 +82,8 @@ def _why_keep(tuned: Tuned) -> str:
         best = f"The best find was {record.space.describe(record.finalist)}, but"
         if tuned.objection or not row:
             return f"{best} {tuned.objection or 'no round gave a comparison'}."
-        return f"{best} its gain was not confirmed: {summary.measured_change(row)}."
+        meets = "" if record.trials[0].may_win else " In the search it met the objective, which the present ones miss."
+        return f"{best} its gain was not confirmed: {summary.measured_change(row)}.{meets}"
     if any(trial.may_win for trial in record.trials):
         margin = tuned.report.sweep["margin"]
         return f"None of {len(record.trials) - 1} candidates promised a gain beyond the margin of {margin:.0%}."

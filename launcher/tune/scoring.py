@@ -20,8 +20,12 @@ def trial_of(candidate: Candidate, method: Method, cells: list[Json], leader: Tr
     if invalid := next((cell for cell in cells if not (cell["ok"] or cell["overloaded"])), None):
         if GIVEN_UP in invalid["reason"] and leader and leader.score is not None:
             return Trial(candidate, leader.score - _GIVEN_UP_AS, signals=_signals(cells), note=GIVEN_UP)
-        return Trial(candidate, note=invalid["reason"].removeprefix("the arm did not run: ")[:_LONGEST_NOTE])
+        return Trial(candidate, note=reason_of(invalid))
     return _of_searches(candidate, method, cells) if method.ladder else _of_fixed_load(candidate, method, cells)
+
+
+def reason_of(cell: Json) -> str:
+    return str(cell["reason"]).removeprefix("the arm did not run: ")[:_LONGEST_NOTE]
 
 
 def _of_fixed_load(candidate: Candidate, method: Method, cells: list[Json]) -> Trial:

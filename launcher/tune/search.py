@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy
 
+from launcher.sweep.judge.statistics import LEAST_ROUNDS
 from launcher.tune import steering
 from launcher.tune.model import Model
 from launcher.tune.risks import Risks
@@ -14,9 +15,10 @@ from launcher.tune.space import Candidate, Space, Trial
 LEAST_STARTS = 6  # The present settings and one candidate take two, and two rounds of confirmation take four.
 _MOST_CHANGES, _MOST_CANDIDATES = 2, 3000  # These bound the look around the leader.
 _COST_OF_A_CHANGE = 0.003  # A setting is changed only for a reason.
-_WORTH_A_START = 0.00005
-_MOST_ROUNDS = 6
-_ROUNDS_FOR_A_GAIN = ((0.25, 3), (0, 4))  # A smaller gain needs more rounds to show.
+_WORTH_A_START = 0.00005  # An expected gain below this ends the search.
+_TRIALS_FOR_A_START = 3  # Candidates that are discarded cost no start, but must come to an end too.
+_LARGE_GAIN = math.log(1.25)
+_ROUNDS_FOR_A_LARGE_GAIN, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 4, 6
 
 
 class Search:
@@ -24,9 +26,9 @@ class Search:
         """The first trial is of the present settings, and has a score."""
         self._space, self._trials, self._starts, self._margin = space, trials, starts, margin
         self._starts_left = starts - sum(trial.is_started for trial in trials)
-        self.model = Model(space, trials)
+        self._model = Model(space, trials)
         scored = [trial for trial in trials if trial.score is not None]
-        scores = self.model.scores([trial.candidate for trial in scored])
+        scores = self._model.scores([trial.candidate for trial in scored])
         costs = [_COST_OF_A_CHANGE * space.changes(trial.candidate) for trial in scored]
         best = max(range(len(scored)), key=lambda at: (scored[at].may_win, scores[at] - costs[at]))
         self.leader = scored[best]
@@ -40,18 +42,17 @@ class Search:
     @property
     def rounds(self) -> int:
         """The number is fixed before the confirmation begins, so that its interval holds."""
-        return min(
-            self._starts_left // 2, self._rounds_needed if self._gain > _ROUNDS_FOR_A_GAIN[0][0] else _MOST_ROUNDS
-        )
+        return min(self._starts_left // 2, self._rounds_needed if self._gain > _LARGE_GAIN else _MOST_ROUNDS)
 
     @property
     def _rounds_needed(self) -> int:
-        wanted = next(rounds for gain, rounds in _ROUNDS_FOR_A_GAIN if max(self._gain, 0) >= gain)
-        return max(2, min(wanted, (self._starts - 2) // 3))
+        """With few starts, the search keeps about a third of them."""
+        wanted = _ROUNDS_FOR_A_LARGE_GAIN if self._gain > _LARGE_GAIN else _USUAL_ROUNDS
+        return max(LEAST_ROUNDS, min(wanted, (self._starts - 2) // 3))
 
     def next(self) -> Candidate | None:
         """Return None once the starts are needed for the confirmation, or nothing is worth one."""
-        if self._starts_left <= 2 * self._rounds_needed or len(self._trials) >= 3 * self._starts:
+        if self._starts_left <= 2 * self._rounds_needed or len(self._trials) >= _TRIALS_FOR_A_START * self._starts:
             return None
         centre, promises = self.leader.candidate, self._promises()
         tried = {trial.candidate for trial in self._trials}
@@ -61,7 +62,7 @@ class Search:
             return None
         bonuses = numpy.array([self._bonus(candidate, promises) for candidate in candidates])
         risks = Risks(self._space, self._trials)
-        worth = self.model.improvements(candidates, centre, bonuses) * list(map(risks.chance_to_work, candidates))
+        worth = self._model.improvements(candidates, centre, bonuses) * list(map(risks.chance_to_work, candidates))
         return candidates[int(worth.argmax())] if worth.max() > _WORTH_A_START else None
 
     def _promises(self) -> list[dict[int, float]]:

@@ -75,7 +75,7 @@ class TrialRunner(Runner):
         metrics, faults = measure.measure(
             run, api, self._rig.bench, self._spec, cell, self._rig.timeout(), gauges.look, is_repeat
         )
-        return metrics | gauges.highest, [GIVEN_UP] if any(GIVEN_UP in fault for fault in faults) else faults
+        return metrics | gauges.highest, [measure.TooSlow(GIVEN_UP) if GIVEN_UP in why else why for why in faults]
 
     def _patience(self, cell: Cell) -> float:
         same = (other["metrics"].get("duration") for other in self._leaders if point_of(other) == point_of(vars(cell)))

@@ -9,6 +9,7 @@ from launcher.errors import ConfigError, LaunchError, Say
 from launcher.state import runs
 from launcher.sweep import store
 from launcher.sweep.judge.method import Method
+from launcher.sweep.judge.statistics import LEAST_ROUNDS
 from launcher.sweep.run.arms import Arms
 from launcher.sweep.run.production import ProductionPause
 from launcher.sweep.run.progress import Progress, earlier_pace
@@ -42,7 +43,7 @@ def _opened(task: Task, resume: bool) -> tuple[Sweep, Record]:
         if record.identity != task.identity:
             raise ConfigError(f"{task.name} or the load has changed since tuning {sweep.id}. Run it without --resume.")
         if not record.is_searched:
-            record = replace(record, starts=task.starts)
+            record = replace(record, starts=max(task.starts, record.search_starts + 2 * LEAST_ROUNDS))
         sweep.begin({KEY: asdict(record)})
         return sweep, record
     sweep, record = Sweep(runs.new_id()), Record(task.name, task.space, task.starts, task.identity)
@@ -75,6 +76,7 @@ class Tuner:
         self._add(trial)
 
     def _step(self) -> None:
+        self._progress.begin_start()
         record = self._record
         search = Search(record.space, record.trials, record.starts, self._task.spec.margin)
         if not (candidate := search.next()):
@@ -115,3 +117,6 @@ class Tuner:
         self._progress.starts, self._progress.may_end_early = self._progress.passed + 2 * rounds, False
         self._progress.tell(f"confirming {self._label(finalist)} in {rounds} rounds")
         Runner(self._sweep, spec, arms, self._rig).run()
+        # If the present settings do not start either, the machine is at fault, and nothing has been decided.
+        if lost := next((c for c in self._sweep.cells() if c["arm"] == self._task.name and not c["ran"]), None):
+            raise LaunchError(f"the present settings could not be measured: {scoring.reason_of(lost)}")

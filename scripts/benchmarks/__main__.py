@@ -1,3 +1,4 @@
+import os
 import sys
 import tempfile
 from importlib import import_module
@@ -16,6 +17,7 @@ MODULES = {
     "changes": ("bad_changes", "sound_changes"),
     "cost_of_checks": ("checks",),
     "after_a_crash": ("imported", "asleep", "in_a_row"),
+    "tuning": ("tune_poor", "tune_latency", "first_round"),
 }
 HOMES = {name: module for module, names in MODULES.items() for name in names}
 
@@ -23,7 +25,7 @@ if unknown := set(sys.argv[1:]) - set(HOMES):
     sys.exit(f"Unknown: {', '.join(unknown)}. Known: {', '.join(HOMES)}.")
 for name in sys.argv[1:] or QUICK:
     with tempfile.TemporaryDirectory() as folder:
-        machine = Machine(Path(folder))
+        machine = Machine(Path(os.environ.get("BENCH_FOLDER", folder)))
         try:
             getattr(import_module(HOMES[name]), name)(machine)
         finally:

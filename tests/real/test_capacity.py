@@ -21,7 +21,7 @@ def test_a_search_on_real_text_and_a_damaged_arm(demo, boxed_vllm):  # noqa: F81
         "DTYPE=float32",  # Most CPUs prefill much faster in it.
     ]
     demo.write("configs/sweeps/s.env", "\n".join(lines))
-    report = demo.json("sweep", "s", code=0)
+    report = demo.json("sweep", "s", code=1)
     found = [(row["arm"], row["concurrency"]) for row in report["capacity"]]
     assert found == [("vllm-real", 4), ("vllm-real-damaged", 4)]
     assert "Initializing a patched engine" in demo.launch("logs", report["cells"][0]["run_id"], "-n", "0").stdout

@@ -94,7 +94,7 @@ class Machine:
         """With `forks`, `launch` spares most commands their imports. `begin` always starts a new interpreter."""
         self.forks = forks
         self.folder, self.root, self.state = folder, folder / "root", folder / "state"
-        (self.root / "configs").mkdir(parents=True)
+        (self.root / "configs").mkdir(parents=True, exist_ok=True)
         inherited = {
             name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_", "LAUNCH_DEMO"))
         }

@@ -135,6 +135,18 @@ def test_production_comes_back_and_no_finished_start_is_repeated(machine, ending
     assert machine.json(*TUNE, *LOAD, "--replace", "--resume", code=0) == result
 
 
+def test_a_machine_that_breaks_during_the_confirmation_gives_no_verdict(machine):
+    poor(machine, "FAKE_SPEED=${_SPEED:-100}")
+    arguments = own_knob(machine, "_SPEED", "150")
+    tuning = machine.begin(*arguments)
+    until(lambda: len(bench_calls(machine)) == 2, 60)
+    machine.knobs(fails="the driver is gone")
+    printed, said = tuning.communicate()
+    assert (tuning.returncode, printed, "is not finished" in said) == (1, "", True)
+    machine.knobs()
+    assert machine.json(*arguments, "--resume", code=0)["verdict"] == "better"
+
+
 def test_present_settings_that_do_not_start_are_a_failure_that_can_be_resumed(machine):
     poor(machine)
     machine.knobs(fails="no weights")

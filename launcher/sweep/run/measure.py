@@ -26,6 +26,10 @@ class Overload(BenchFault):
     """Requests failed or never ended. To a search for capacity, that is an answer."""
 
 
+class TooSlow(Overload):
+    """The benchmark was ended before it was done."""
+
+
 def _when_idle(api: EngineClient) -> Metrics:
     """The gauges lag a little behind the last response."""
     deadline = time.monotonic() + _GAUGES_SETTLE
@@ -54,7 +58,7 @@ def measure(
         measured = bench.measure(run, cell, timeout, look, is_repeat)
         faults = _request_faults(measured.numbers) or _length_faults(measured, spec, cell)
     except BenchFailed as failure:
-        kind = Overload if isinstance(failure, TimedOut) else BenchFault
+        kind = TooSlow if isinstance(failure, TimedOut) else BenchFault
         measured, faults = Measured({}), [kind(f"{failure}; see {bench.log.path}")]
     result = measured.numbers
     sample()

@@ -62,6 +62,7 @@ class Runner:
             if self.cells_left(arm, number):
                 if self._bench_failures >= _FRUITLESS_STARTS and not any(cell["ok"] for cell in self.cells):
                     raise LaunchError("gave up, since the benchmark keeps failing")
+                self._progress.begin_start()
                 self.run_start(arm, number)
             self._progress.passed += 1
 
@@ -71,7 +72,6 @@ class Runner:
     def run_start(self, arm: Arm, number: int) -> None:
         self._rig.check_deadline()
         self._pause.drain()
-        self._progress.begin_start()
         self._arm = None
         try:
             if self._fruitless[arm.label] >= _FRUITLESS_STARTS:
@@ -115,7 +115,8 @@ class Runner:
             if status.restarts not in warm_ups:
                 began = time.monotonic()
                 self.examine(arm.label, run, api)
-                self._progress.set_aside(began)
+                if self._spec.rounds > 1:
+                    self._progress.set_aside(began)
                 warm_ups[status.restarts] = WarmUp(run, api, self._rig.timeout)
             warm_ups[status.restarts].before(left[0])
             metrics, faults = self._measure_warm(run, api, left[0])
@@ -128,9 +129,9 @@ class Runner:
     def _measure_warm(self, run: Run, api: EngineClient, cell: Cell) -> tuple[Json, list[str]]:
         """The warm-up cannot foresee every shape, so a cell that paid for compiling is measured once more."""
         watch, began = CompileWatch(run), time.monotonic()
-        result = self.measure(run, api, cell)
-        if not (watch.has_compiled() and run.read_status().is_serving):
-            return result
+        metrics, faults = self.measure(run, api, cell)
+        if not (watch.has_compiled() and all(isinstance(fault, measure.TooSlow) for fault in faults)):
+            return metrics, faults
         self._progress.set_aside(began)
         self._progress.tell(f"{describe(asdict(cell))}: the engine compiled kernels, so this is measured again")
         return self.measure(run, api, cell, is_repeat=True)
