@@ -20,7 +20,8 @@ def effects_of(record: Record, metric: str) -> list[Effect]:
     """Return the effect of each choice that was tried, with the other knobs as the finalist has them."""
     if not record.trials:
         return []
-    model, centre, found = Model(record.space, record.trials), record.finalist or record.space.present, []
+    model = Model(record.space, record.trials, doubt=0)  # Here the poor trials matter as much as the best.
+    centre, found = record.finalist or record.space.present, []
     for place, knob in enumerate(record.space.knobs):
         scores = model.scores([(*centre[:place], at, *centre[place + 1 :]) for at in range(len(knob.choices))])
         for at in sorted({trial.candidate[place] for trial in record.trials} - {knob.present}):

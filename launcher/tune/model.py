@@ -37,7 +37,7 @@ def _hopes(knob: Knob) -> Array:
 
 
 class Model:
-    def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
+    def __init__(self, space: Space, trials: Sequence[Trial], doubt: float = _DOUBT) -> None:
         """At least one of the trials has a score."""
         scores = numpy.array([trial.score for trial in trials if trial.score is not None])
         self._tried = numpy.array([trial.candidate for trial in trials if trial.score is not None])
@@ -51,7 +51,7 @@ class Model:
         self._level = scores.max()
         surprises = scores - self._level - self._hoped(self._tried)
         fallen = numpy.array([trial.has_fallen for trial in trials if trial.score is not None])
-        doubts = numpy.diag((numpy.where(fallen, _DOUBT_OF_A_FALL, _DOUBT) * (scores - self._level)) ** 2)
+        doubts = numpy.diag((numpy.where(fallen, _DOUBT_OF_A_FALL, doubt) * (scores - self._level)) ** 2)
         covariance = self._covariance(self._tried) + noise[:, None, None] * numpy.eye(len(scores)) + doubts
         self._inverse = numpy.linalg.inv(covariance)
         self._solved = self._inverse @ surprises

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.storage import Json
@@ -37,7 +38,8 @@ def document(tuned: Tuned) -> Document:
         title=f"Tuning of {record.name}",
         sentences=sentences(tuned),
         headline=headline(tuned),
-        findings=[*own, *(confirmation.findings if report.cells else failures)],
+        findings=[*failures, *own],
+        details=[table for table in confirmation.tables if report.cells and table.title != "Failures"],
         alarms=failures,
         plots=drawn,
     )
@@ -67,7 +69,7 @@ def sentences(tuned: Tuned) -> list[str]:
         return [f"The tuning of {record.name} is not finished. Add --resume to go on."]
     if tuned.verdict == "keep" or not (row and record.finalist):
         return [f"Keep the present settings of {record.name}.", _why_keep(tuned), *_at_the_limit(tuned)]
-    saved = f" They are saved in {record.profile}." if record.profile else ""
+    saved = f" They are saved in profiles/{Path(record.profile).name}." if record.profile else ""
     return [
         f"Better settings for {record.name}: {summary.measured_change(row)}.",
         f"They are {record.space.describe(record.finalist)}, confirmed in {row.rounds} rounds of fresh starts.{saved}",

@@ -42,9 +42,8 @@ class Progress:
         self._began += time.monotonic() - since
 
     def tell(self, text: str) -> None:
-        left = ""
-        if pace := self.pace:
-            seconds = pace * (self.starts - self.passed) - min(pace, time.monotonic() - self._began)
+        left, pace = "", self.pace or 0
+        if (seconds := pace * (self.starts - self.passed) - min(pace, time.monotonic() - self._began)) >= 1:
             left = f", {'at most' if self.may_end_early else 'about'} {units.span(seconds)} left"
         self._say(f"[start {self.passed + 1}/{self.starts}{left}] {text}")
 
