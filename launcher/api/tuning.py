@@ -9,7 +9,7 @@ from launcher.config.names import Source
 from launcher.errors import LaunchError, Say, ignore
 from launcher.operate import restart, sources
 from launcher.plan.compose import run_name
-from launcher.state import intent, provenance
+from launcher.state import intent, provenance, shape
 from launcher.sweep import store
 from launcher.sweep.report import summary
 from launcher.sweep.report.model import Report
@@ -81,8 +81,9 @@ def _prepared(given: str, options: Options, say: Say) -> tuple[Task, Path]:
     name = run_name(given)
     source, resumed = _source(given, options, say), store.newest_first(sweep_name(name)) if options.resume else []
     path = profile.path_for(source.root, options.save, Record.of(resumed[0].read()).profile if resumed else "")
-    traffic = store.traffic_of(sweep_name(name)) if resumed else None
-    task = Task.prepare(name, source, options.goal, options.starts, options.lossy, options.deep, say, traffic)
+    # A tuning that is resumed keeps its load, although production has served more since.
+    traffic = store.traffic_of(sweep_name(name)) if resumed else shape.of_name(name)
+    task = Task.prepare(name, source, options.goal, options.starts, options.lossy, options.deep, traffic, say)
     if task.spec.traffic:
         say(f"The traffic of {name}: {task.spec.traffic.in_words()}")
     say(f"Tuning {', '.join(knob.name for knob in task.space.knobs)} for {report.goal(task.spec.facts())}")

@@ -88,7 +88,9 @@ def _why_keep(tuned: Tuned) -> str:
         return f"{best} its gain was not confirmed: {summary.measured_change(row)}.{meets}"
     if any(trial.may_win for trial in record.trials):
         margin = tuned.report.sweep["margin"]
-        return f"None of {len(record.trials) - 1} candidates promised a gain beyond the margin of {margin:.0%}."
+        failed = sum(trial.score is None for trial in record.trials)
+        none = f"None of {len(record.trials) - 1} candidates promised a gain beyond the margin of {margin * 100:g}%."
+        return f"{none} Of those, {failed} failed or could not start." if failed else none
     nearest = max(record.trials, key=lambda trial: -math.inf if trial.has_fallen else trial.score or 0)
     return f"Nothing meets the objective. The nearest is {_settings(record, nearest)}, which {nearest.note}."
 

@@ -9,7 +9,7 @@ from launcher.operate import sources
 from launcher.plan.compose import compose
 from launcher.preflight import deep, setups
 from launcher.preflight.fit import Fit
-from launcher.state import intent, shape
+from launcher.state import intent
 from launcher.state.status import Shape
 from launcher.sweep.lineup import PRIVATE_ADDRESS, Arm, varied_keys
 from launcher.sweep.run.arms import Arms, identity
@@ -36,10 +36,9 @@ class Task:
 
     @classmethod
     def prepare(
-        cls, name: str, source: Source, goal: Goal, starts: int, is_lossy: bool, is_deep: bool, say: Say,
-        traffic: Shape | None = None,
+        cls, name: str, source: Source, goal: Goal, starts: int, is_lossy: bool, is_deep: bool,
+        traffic: Shape | None, say: Say,
     ) -> "Task":  # fmt: skip
-        """A tuning that is resumed gives the `traffic` that it began with."""
         if not LEAST_STARTS <= starts <= _MOST_STARTS:
             raise ConfigError(f"--starts takes {LEAST_STARTS} to {_MOST_STARTS}, since a proof needs 4 of them.")
         for_the_load = [text for text in source.sets if text.startswith("SWEEP_")]
@@ -48,7 +47,7 @@ class Task:
         served.findings.raise_errors()
         say(f"tune {name}: {sources.where_from(served)}")
         gpu, settings = deep.gpu_for(served.plan), goal.settings(source, for_the_load)
-        spec = goal.spec(name, source, settings, traffic or shape.of_name(name), bool(gpu))
+        spec = goal.spec(name, source, settings, traffic, bool(gpu))
         spec = replace(spec, arms=(_arm(name, source, {}),))
         _check_measurable(spec, bool(served.plan.speculation), bool(gpu))
         varied = varied_keys(settings)

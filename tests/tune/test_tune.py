@@ -128,6 +128,7 @@ def test_production_comes_back_and_no_finished_start_is_repeated(machine, ending
         machine.launch("ensure", "a")
     assert machine.status()["state"] == "ready"
     assert "is not finished" in machine.launch("report").stdout
+    machine.serve(6, words=30, tokens=5)
     assert "has changed" in machine.launch(*TUNE, *LOAD, "--resume", "--set", "SEED=1", code=2).stderr
     result = machine.json(*TUNE, *LOAD, "--replace", "--resume", code=0)
     assert (result["verdict"], machine.status()["state"]) == ("better", "ready")
