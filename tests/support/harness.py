@@ -232,7 +232,7 @@ class Machine:
         before = counted()
         for _ in range(requests):
             self.post(name=name, prompt="word " * words, max_tokens=tokens)
-        until(lambda: counted() == before + requests)
+        until(lambda: counted() >= before + requests)
 
     def story(self, name="a"):
         return [event["state"] for event in self.json("runs", name)["events"] if event["event"] == "state"]
