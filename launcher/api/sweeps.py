@@ -73,7 +73,8 @@ def report(
     if accept:
         _accept(found)
     if against == "previous":
-        return Report.of(found, previous(found), metric, since_accepted(found))
+        nights = since_accepted(found)
+        return Report.of(found, previous(nights), metric, nights)
     return Report.of(found, store.find(against) if against else None, metric)
 
 

@@ -63,7 +63,8 @@ def tune(
         raise LaunchError(f"The tuning of {task.name} is not finished: {'; '.join(tuned.report.sweep['problems'])}")
     if tuned.verdict == "better" and not (tuned.profile == str(path) and path.exists()):
         _save(tuned, task, path, sweep)
-    return Tuned(Report.of(sweep))
+        return Tuned(Report.of(sweep))
+    return tuned
 
 
 def preview(name: str, options: Options, say: Say = ignore) -> Preview:

@@ -100,6 +100,10 @@ class Spec:
         return self.metric == "capacity"
 
     @property
+    def minds_latency(self) -> bool:
+        return bool(self.objective) or not self.metric.endswith("_throughput")
+
+    @property
     def has_own_lengths(self) -> bool:
         """Return whether a data set, and not SWEEP_INPUT_TOKENS, decides how long the prompts are."""
         return bool(self.dataset) or not dataset_in(self.bench_args).startswith("random")

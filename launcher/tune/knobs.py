@@ -37,7 +37,7 @@ def space_of(served: Composition, gpu: Gpu | None, spec: Spec, varied: dict[str,
         knobs[key] = _varied(key, values, served.settings.get(key), knobs.get(key))
     if not (found := tuple(knob for knob in knobs.values() if len(knob.choices) > 1)):
         raise ConfigError(f"{plan.name} has no knob for this load. Add your own with SWEEP_VARY_<KEY> and --sweep.")
-    return Space(found, minds_latency=bool(spec.objective) or not spec.metric.endswith("_throughput"))
+    return Space(found, spec.minds_latency)
 
 
 def _has_its_gpus_alone(plan: Plan) -> bool:

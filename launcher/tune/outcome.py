@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.storage import Json
+from launcher.sweep.judge.method import is_void
 from launcher.sweep.judge.statistics import Comparison
 from launcher.sweep.report.model import Report
 from launcher.tune import scoring
@@ -29,7 +30,7 @@ class Tuned:
         own = [cell for cell in report.cells if cell["arm"] != report.control]
         if failed := next((row for row in report.quality[1:] if row.verdict == "failed"), None):
             return f"it fails the quality check: {failed.fault}"
-        if invalid := next((cell for cell in own if not (cell["ok"] or cell["overloaded"])), None):
+        if invalid := next(filter(is_void, own), None):
             return f"it failed in round {invalid['round']}: {scoring.reason_of(invalid)}"
         return "" if scoring.meets_objective(report.method, own) else "it misses the objective"
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from launcher.storage import Json
 from launcher.sweep.judge import objective
-from launcher.sweep.judge.method import Method
+from launcher.sweep.judge.method import Method, is_void
 from launcher.sweep.judge.objective import Bound
 from launcher.sweep.judge.statistics import METRICS, Point, point_of
 from launcher.tune.space import Candidate, Signals, Trial
@@ -17,7 +17,7 @@ _LONGEST_NOTE = 200
 
 
 def trial_of(candidate: Candidate, method: Method, cells: list[Json], leader: Trial | None) -> Trial:
-    if invalid := next((cell for cell in cells if not (cell["ok"] or cell["overloaded"])), None):
+    if invalid := next(filter(is_void, cells), None):
         if GIVEN_UP in invalid["reason"] and leader and leader.score is not None:
             return Trial(candidate, leader.score - _GIVEN_UP_AS, signals=_signals(cells), note=GIVEN_UP)
         return Trial(candidate, note=reason_of(invalid))
@@ -44,7 +44,7 @@ def meets_objective(method: Method, cells: list[Json]) -> bool:
 
 
 def _of_searches(candidate: Candidate, method: Method, cells: list[Json]) -> Trial:
-    searches = by_load(cells)
+    searches = _by_load(cells)
     score = fmean(math.log(_capacity(method.bounds, probes)) for probes in searches.values())
     found = list(method.capacities(cells).values())
     # What limits the capacity shows at the first load that misses the objective.
@@ -57,7 +57,7 @@ def _of_searches(candidate: Candidate, method: Method, cells: list[Json]) -> Tri
     return Trial(candidate, score, 0, False, signals, _missed(method.bounds, lightest))
 
 
-def by_load(cells: list[Json]) -> dict[Point, list[Json]]:
+def _by_load(cells: list[Json]) -> dict[Point, list[Json]]:
     """Return the probes of each search for capacity, by rising concurrency."""
     found: dict[Point, list[Json]] = {}
     for cell in sorted(cells, key=lambda cell: cell["concurrency"]):

@@ -64,9 +64,7 @@ class Task:
         arm = _arm(label, self.source, self.space.settings(candidate))
         arms = Arms.prepare(replace(self.spec, arms=(arm,)))
         if self.is_deep:
-            findings = Findings()
-            fit = setups.examine(arms.composition, findings)
-            findings.raise_errors()
+            fit = _checked_fit(arms)
             # The fit is an estimate, so it is believed only where it is right about the present settings.
             if fit and self.fit and self.fit.needed <= self.fit.allowed and fit.needed > fit.allowed:
                 raise ConfigError(f"It would not fit: it {fit}.")
@@ -88,11 +86,17 @@ def _check_measurable(spec: Spec, has_drafter: bool, has_gpu: bool) -> None:
             raise ConfigError(f"{metric} cannot be measured with replies of one token.")
 
 
-def _examined(arms: Arms, spec: Spec, say: Say) -> Fit | None:
-    say("Checking the present settings")
+def _checked_fit(arms: Arms) -> Fit | None:
+    """Raises ConfigError for what the deep check refuses."""
     findings = Findings()
     fit = setups.examine(arms.composition, findings)
     findings.raise_errors()
+    return fit
+
+
+def _examined(arms: Arms, spec: Spec, say: Say) -> Fit | None:
+    say("Checking the present settings")
+    fit = _checked_fit(arms)
     needed = max(spec.input_tokens) + spec.output_tokens
     if fit and 0 < fit.context < needed and not spec.bench_cmd:
         raise ConfigError(f"The load needs a context of {needed} tokens, and the model allows {fit.context}.")

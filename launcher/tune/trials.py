@@ -8,7 +8,7 @@ from launcher.errors import LaunchError
 from launcher.state.runs import Run
 from launcher.storage import Json
 from launcher.sweep.judge import objective, quality
-from launcher.sweep.judge.method import Method
+from launcher.sweep.judge.method import Method, is_void
 from launcher.sweep.judge.statistics import point_of
 from launcher.sweep.lineup import Arm
 from launcher.sweep.run import measure, schedule
@@ -65,7 +65,7 @@ class TrialRunner(Runner):
         return schedule.cells_left(self._spec, own, arm.label, number, self._capacities)
 
     def _has_lost(self, cell: Json) -> bool:
-        if not (cell["ok"] or cell["overloaded"]):
+        if is_void(cell):
             return True
         is_light = cell["concurrency"] <= _LEAST_CAPACITY * self._capacities.get(point_of(cell | {"concurrency": 0}), 0)
         return is_light and not (cell["ok"] and objective.is_met(self._spec.objective, cell["metrics"]))
@@ -81,8 +81,7 @@ class TrialRunner(Runner):
         same = (other["metrics"].get("duration") for other in self._leaders if point_of(other) == point_of(vars(cell)))
         if self._spec.searches or not (seconds := next(same, None)):
             return math.inf
-        is_its_length = self._spec.metric.endswith("_throughput") and not self._spec.objective
-        return float(seconds * (_SLOWEST_THROUGHPUT if is_its_length else _SLOWEST_OTHERWISE) + _GRACE)
+        return float(seconds * (_SLOWEST_OTHERWISE if self._spec.minds_latency else _SLOWEST_THROUGHPUT) + _GRACE)
 
     def examine(self, label: str, run: Run, api: EngineClient) -> None:
         """A candidate that is fast because it is broken would lead the search astray."""

@@ -18,6 +18,11 @@ def looks_of(least_rounds: int, rounds: int) -> tuple[int, ...]:
     return (*range(least_rounds + least_rounds % 2, rounds, 2), rounds) if least_rounds else ()
 
 
+def is_void(cell: Json) -> bool:
+    """An overloaded cell is not valid, but it does answer a search for capacity."""
+    return not (cell["ok"] or cell.get("overloaded"))
+
+
 @dataclass(frozen=True)
 class Method:
     arms: tuple[str, ...]
@@ -48,7 +53,7 @@ class Method:
         found: dict[SearchKey, dict[int, bool] | None] = {}
         for cell in cells:
             key = cell["arm"], point_of(cell | {"concurrency": 0}), cell["round"]
-            if not (cell["ok"] or cell.get("overloaded")):
+            if is_void(cell):
                 found[key] = None
             elif (met := found.setdefault(key, {})) is not None:
                 met[cell["concurrency"]] = cell["ok"] and objective.is_met(self.bounds, cell["metrics"])

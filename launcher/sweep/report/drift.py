@@ -77,7 +77,7 @@ def drifts(sweep: Sweep, earlier: Sequence[Sweep], metric: str) -> dict[str, Dri
     """
     facts = sweep.read()
     alike = [other for other in reversed(earlier) if _workload(other.read()) == _workload(facts)]
-    cells = {night.id: _observations(night, metric) for night in (*alike, sweep)}
+    cells = {night.id: observations(night, metric) for night in (*alike, sweep)}
     found = {}
     for arm in facts["arms"]:
         nights = {night: _levels(seen, arm, facts["arms"][0], metric) for night, seen in cells.items()}
@@ -95,7 +95,7 @@ def _workload(facts: Json) -> list[object]:
     return [facts["arms"][0], ends, data.get("digest") or data.get("name"), *(facts.get(k) or None for k in _WORKLOAD)]
 
 
-def _observations(sweep: Sweep, metric: str) -> list[Json]:
+def observations(sweep: Sweep, metric: str) -> list[Json]:
     return replace(Method.of(sweep.read()), metric=metric).observations(sweep.cells())
 
 

@@ -15,7 +15,7 @@ from launcher.sweep.judge import quality, setbacks, statistics
 from launcher.sweep.judge.method import Method
 from launcher.sweep.judge.quality import Quality
 from launcher.sweep.judge.statistics import Comparison, point_fields, point_of
-from launcher.sweep.report.drift import Drift, drifts
+from launcher.sweep.report.drift import Drift, drifts, observations
 from launcher.sweep.spec import dataset_in
 from launcher.sweep.store import Sweep
 from launcher.verify.probabilities import PROMPTS
@@ -52,7 +52,7 @@ class Report:
         report = cls(facts, cells, rows, quality=qualities, explored=explored, setups=store.read(sweep))
         if not against:
             return report
-        before = replace(Method.of(against.read()), metric=method.metric).observations(against.cells())
+        before = observations(against, method.metric)
         moved = statistics.compare_nights(method.observations(cells), before, method.arms, method.metric, method.margin)
         nights = nights or [against]
         then = [quality.readings(night.read()) for night in nights]
@@ -230,9 +230,9 @@ def since_accepted(sweep: Sweep) -> list[Sweep]:
     return older[: next((at + 1 for at, other in enumerate(older) if other.read().get("accepted_at")), None)]
 
 
-def previous(sweep: Sweep) -> Sweep | None:
-    """Return the newest earlier one that has enough rounds to compare ratios with; or else the newest."""
-    older = since_accepted(sweep)[:NIGHTS_KEPT_IN_VIEW]
+def previous(nights: list[Sweep]) -> Sweep | None:
+    """Return the newest of them that has enough rounds to compare ratios with; or else the newest."""
+    older = nights[:NIGHTS_KEPT_IN_VIEW]
     enough = (
         other for other in older if any(row.rounds >= statistics.LEAST_ROUNDS for row in Report.of(other).overall)
     )
