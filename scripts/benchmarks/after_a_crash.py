@@ -30,7 +30,7 @@ def _complete(url, prompt="w5", tokens=1):
     return _http.post(f"{url}/v1/completions", json=body).raise_for_status().json()["choices"][0]["text"]
 
 
-def _first_token(url):
+def wait_for_token(url):
     def answers():
         try:
             return _complete(url) is not None
@@ -65,7 +65,7 @@ def _bare(machine, settings, kernels):
     with open(machine.folder / "bare.log", "a") as log:
         engine = subprocess.Popen(shown["argv"], env=env, stdout=log, stderr=log, start_new_session=True)
     try:
-        _first_token(url)
+        wait_for_token(url)
         seconds, outputs, began = time.perf_counter() - began, _greedy(url), time.perf_counter()
         engine.terminate()
         engine.wait(PATIENCE)
@@ -104,7 +104,7 @@ def _crash(machine, name, kind, victim="server"):
             answered = list(clients.map(lambda _: (_complete(url), time.perf_counter())[1], range(CLIENTS)))
         seconds = min(answered) - began
     else:
-        _first_token(url)
+        wait_for_token(url)
         seconds = time.perf_counter() - began
     outputs, after = _greedy(url), machine.reaches("ready", name, PATIENCE, restarts=status["restarts"] + 1)
     print(f"{kind}, {victim} killed: {seconds:.2f} s; {json.dumps([status['standby'], after['downtime']])}", flush=True)

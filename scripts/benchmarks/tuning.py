@@ -10,17 +10,19 @@ import os
 import subprocess
 from statistics import median
 
-from after_a_crash import ON_GPU, set_up
+import grid
+from after_a_crash import ON_GPU, ROUNDS, set_up
 from timing import show
 
 STARTS = os.environ.get("BENCH_STARTS", "20")
-LENGTHS = (1024, 64) if ON_GPU else (64, 16)
-CLIENTS = 64 if ON_GPU else 12
-OBJECTIVE = "p99_ttft_ms<=400 median_tpot_ms<=15" if ON_GPU else "p99_ttft_ms<=2500 median_tpot_ms<=250"
-GRID = {
-    "MAX_NUM_SEQS": (16, 64, 256) if ON_GPU else (4, 8, 32),
-    "MAX_NUM_BATCHED_TOKENS": (1024, 4096, 16384) if ON_GPU else (256, 2048),
-}
+LENGTHS = (2048, 32) if ON_GPU else (64, 16)
+CLIENTS = 32 if ON_GPU else 12
+OBJECTIVE = os.environ.get(
+    "BENCH_OBJECTIVE", "p99_ttft_ms<=800 median_tpot_ms<=50" if ON_GPU else "p99_ttft_ms<=2500 median_tpot_ms<=250"
+)
+KEYS = ("MAX_NUM_SEQS", "MAX_NUM_BATCHED_TOKENS")
+THROUGHPUT_GRID = ((16, 64), (2048, 8192, 32768)) if ON_GPU else ((32,), (256, 2048))
+LATENCY_GRID = ((32, 128), (2048, 4096, 16384)) if ON_GPU else ((32,), (256, 2048))
 
 
 def _launch(machine, *arguments):
@@ -38,45 +40,40 @@ def _sweep_file(machine, name, *lines):
     machine.write(f"configs/sweeps/{name}.env", "\n".join([lengths, *lines, ""]))
 
 
-def _beside_a_grid(machine, name, settings, *load):
+def _beside_a_grid(machine, name, settings, sizes, *load):
     set_up(machine)
     machine.write(f"configs/{name}.env", f"LAUNCH_USE=vllm\nENFORCE_EAGER=1\n{settings}\n")
     _sweep_file(machine, "load", *load, "SWEEP_VARY_ENFORCE_EAGER=1")
     tuned = _launch(machine, "tune", name, "--sweep", "load", "--starts", STARTS, "--save", f"{name}_tuned")
     print({key: tuned[key] for key in ("verdict", "settings", "change", "interval", "starts")}, flush=True)
 
-    arms = [f"{name}-{name}_tuned" if tuned["profile"] else name]
-    for values in itertools.product(*GRID.values()):
-        profile = "_".join(map(str, ("grid", *values)))
-        machine.write(f"profiles/{profile}.env", "".join(map("{}={}\n".format, GRID, values)))
-        arms.append(f"{name}-{profile}")
-    rest = ("SWEEP_ROUNDS=1", "SWEEP_ALLOW_SAME=1", "SWEEP_QUALITY_MARGIN=off")
-    _sweep_file(machine, f"{name}_grid", *load, f"SWEEP_ARMS={' '.join(arms)}", *rest)
-    rows = _launch(machine, "sweep", f"{name}_grid")["comparisons"]
-    grid = {row["arm"]: 1 + row["change"] for row in rows if row["concurrency"] is None}
-    print("The grid, as shares of the tuned settings:", {arm: round(share, 3) for arm, share in grid.items()})
-    show("The grid's best", {"grid": max(grid.values()), "tuned": 1}, "", "tuned", 1.05)
+    points = {"tuned": list(map("=".join, tuned["settings"].items())) if tuned["profile"] else []}
+    points |= {str(values): list(map("{}={}".format, KEYS, values)) for values in itertools.product(*sizes)}
+    _sweep_file(machine, "grid", *load, f"SWEEP_ARMS={name}")
+    means = grid.measure(machine, name, points, "tuned")
+    ours = means.pop("tuned")
+    print("The grid, as shares of the tuned settings:", {label: round(mean / ours, 3) for label, mean in means.items()})
+    show("The grid's best", {"grid": max(means.values()), "tuned": ours}, "", "tuned", 1.05)
 
 
 def tune_poor(machine):
-    _beside_a_grid(machine, "poor", "MAX_NUM_SEQS=2\nMAX_NUM_BATCHED_TOKENS=512", f"SWEEP_CONCURRENCY={CLIENTS}")
+    poor = f"MAX_NUM_SEQS={CLIENTS // 4}\nMAX_NUM_BATCHED_TOKENS=512"
+    _beside_a_grid(machine, "poor", poor, THROUGHPUT_GRID, f"SWEEP_CONCURRENCY={CLIENTS}", "SWEEP_PROMPTS=4")
 
 
 def tune_latency(machine):
-    load = (f"SWEEP_OBJECTIVE='{OBJECTIVE}'", f"SWEEP_CONCURRENCY=1-{4 * CLIENTS}", "SWEEP_PROMPTS=2")
-    _beside_a_grid(machine, "defaults", "LAUNCH_UNSET=MAX_NUM_SEQS", *load)
+    load = (f"SWEEP_OBJECTIVE='{OBJECTIVE}'", f"SWEEP_CONCURRENCY=2-{4 * CLIENTS}", "SWEEP_PROMPTS=2")
+    _beside_a_grid(machine, "defaults", "LAUNCH_UNSET=MAX_NUM_SEQS", LATENCY_GRID, *load)
 
 
 def first_round(machine):
-    """It begins with empty caches of kernels, and lists what vLLM says that it compiled while it served."""
+    """It begins with empty caches of kernels. An eager vLLM compiles each when it is first needed."""
     set_up(machine)
     caches = (f"{name}={machine.folder / name}" for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"))
-    load = (f"SWEEP_CONCURRENCY={CLIENTS}", "SWEEP_METRIC=p99_itl_ms", "SWEEP_ROUNDS=3")
-    _sweep_file(machine, "s", "SWEEP_ARMS=vllm", "ENFORCE_EAGER=1", "JIT_MONITOR_VERBOSE=1", *load, *caches)
+    load = (f"SWEEP_CONCURRENCY={CLIENTS}", "SWEEP_PROMPTS=2", "SWEEP_METRIC=p99_itl_ms", f"SWEEP_ROUNDS={ROUNDS}")
+    load += ("SWEEP_QUALITY_MARGIN=off",)  # Its checks would warm the engine too.
+    _sweep_file(machine, "s", "SWEEP_ARMS=vllm", "ENFORCE_EAGER=1", *load, *caches)
     cells = _launch(machine, "sweep", "s")["cells"]
-    for cell in cells:
-        log = machine.launch("logs", cell["run_id"], "-n", "0").stdout
-        print(f"Round {cell['round']}:", *(line for line in log.splitlines() if "during inference" in line), sep="\n  ")
     for metric in ("p99_itl_ms", "p99_ttft_ms"):
         first, *later = (cell["metrics"][metric] for cell in cells)
         show(metric, {"the first round": first, "the others": median(later)}, "ms", "the others", 1.2)
