@@ -84,8 +84,8 @@ def fetch(source: Source, say: Say) -> Iterator[str]:
         yield from (f"{model} is {where}." for model in found.names)
 
 
-def install_demo(say: Say) -> None:
-    install(demo_dir().absolute(), free_disk(demo_dir().absolute()), say)
+def install_demo(say: Say, engine: str, pairs: bool) -> None:
+    install(demo_dir().absolute(), free_disk(demo_dir().absolute()), say, engine, pairs)
 
 
 def verify_overlay(path: Path, pairs: list[str] | None, root: Path | None, site: str | None) -> Json:

@@ -101,14 +101,17 @@ def export(
 
 
 @demo.command()
-def install() -> None:
+def install(
+    engine: Annotated[Literal["vllm", "sglang"], typer.Option(help="SGLang is added on top of vLLM.")] = "vllm",
+    pairs: Annotated[bool, typer.Option("--pd", help="Add what prefill with decode needs, for each engine.")] = False,
+) -> None:
     """Install vLLM and a small model for the demo site, in an environment of their own. Safe to repeat.
 
     Example: launch demo install
     """
     from launcher.api import setup
 
-    setup.install_demo(say)
+    setup.install_demo(say, engine, pairs)
 
 
 @overlay.command()

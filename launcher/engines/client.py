@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.engines import metrics, probes, usage
-from launcher.engines.interface import Engine
+from launcher.engines.interface import Engine, PauseSigns
 from launcher.engines.metrics import Metrics, Ranks
 from launcher.engines.probes import Answer, Probe
 from launcher.engines.usage import Usage
@@ -19,6 +19,7 @@ from launcher.storage import Json
 
 LARGEST_REPLY = 32 * 2**20
 _OURS = "?launch-probe"  # This tells our requests from users' in the engine's log.
+_TOKEN_WHEN_IDLE = 3.0
 _REFUSED = (400, 404, 405, 422, 501)
 _NO_SUCH_TASK = re.compile(r"does not support|\"detail\": ?\"Not Found\"")
 _NAN = re.compile(r"not JSON compliant")
@@ -92,6 +93,10 @@ class EngineClient:
         """Return whether the model does something other than complete text."""
         return self.kind not in (None, probes.TEXT)
 
+    @property
+    def prompt_scoring(self) -> Json:
+        return self._engine.prompt_scoring
+
     def _get(self, path: str, timeout: float) -> str:
         return _accepted(path, *fetch("GET", self._own_url + path, timeout, headers=self._own_headers))
 
@@ -141,6 +146,8 @@ class EngineClient:
 
         None if it has no way to say so. The core answers this, so it may time out as a probe does.
         """
+        if self._engine.pause:
+            return self._is_paused(self._engine.pause, timeout)
         for path in list(self._sleep_paths):
             try:
                 if re.search(rf'"{path[1:]}": ?true', self._get(path, timeout)):
@@ -152,6 +159,16 @@ class EngineClient:
                     return None
                 self._sleep_paths.remove(path)
         return False if self._sleep_paths else None
+
+    def _is_paused(self, signs: PauseSigns, timeout: float) -> bool:
+        def status(path: str, seconds: float) -> int | None:
+            with suppress(ProbeFailed):
+                return fetch("GET", self._own_url + path, seconds, headers=self._own_headers)[0]
+            return None
+
+        if status(signs.ready_path, timeout) != 503 or status(signs.core_path, timeout) != 200:
+            return False
+        return status(signs.token_path, min(timeout, _TOKEN_WHEN_IDLE)) != 200
 
     def sleep(self, timeout: float) -> None:
         assert self._engine.sleep

@@ -40,6 +40,14 @@ class SleepMode(NamedTuple):
     state_paths: tuple[str, ...]  # Each answers {"NAME": true} while the engine is meant not to work.
 
 
+class PauseSigns(NamedTuple):
+    """For an engine that does not say that it is paused. It says only that it is not ready, as a hung one does too."""
+
+    ready_path: str
+    core_path: str  # A paused core still answers this.
+    token_path: str  # This answers once a token has come.
+
+
 class Series(NamedTuple):
     """A metric, with the label that matters and perhaps the one value of it."""
 
@@ -76,11 +84,11 @@ class ConfigCheck(ABC):
     """Has the engine build its whole configuration without a GPU. An `answer` is the reply of `script`."""
 
     script: Path
-    device_variable: str
-    cache_variable: str
+    device_variable = ""
+    cache_variable = ""
 
-    @abstractmethod
-    def of_sockets(self, sockets: Json) -> Iterator[Problem]: ...
+    def of_sockets(self, sockets: Json) -> Iterator[Problem]:
+        yield from ()
 
     @abstractmethod
     def of_answer(self, flags: Flags, answer: Json, runs_on_cpu: bool) -> Iterator[Problem]: ...
@@ -124,7 +132,7 @@ class Engine(ABC):
     memory_flags: tuple[str, ...]  # These change how much memory the weights or a token take.
     precision_flags: tuple[str, ...] = ("dtype", "kv-cache-dtype", "quantization")  # These change the answers.
     saving_flags: tuple[str, ...] = ()  # With one of these it writes something out as it exits.
-    takes_secret_flags: bool = False  # It reads them from a `--config` file that we write.
+    key_flags: tuple[str, ...] = ()  # It takes its keys only as these, so they go into a `--config` file that we write.
 
     # Its variables.
     api_key_variable: str = ""
@@ -138,6 +146,7 @@ class Engine(ABC):
     metrics: Mapping[str, str]  # Our name gives theirs.
     histograms: Mapping[str, str]  # Their name gives ours.
     usage: UsageMetrics
+    open_requests: Series = Series()  # This is exact where the gauges of the running and the waiting lag.
     rank_label: str = ""  # This label tells the metrics of the data-parallel ranks apart.
     rank_header: str = ""
     phases: Mapping[str, str]  # A log fragment gives a phase, in the order in which the phases first come.
@@ -145,14 +154,17 @@ class Engine(ABC):
     eager_pattern: str = ""  # This shows a start that compiles nothing.
     compile_pattern: str = ""  # It logs this when it compiles a kernel while it serves.
     idle_pattern: str = ""  # It logs this only because of our probes.
+    self_kill_pattern: str = ""  # It logs this before it sends itself SIGKILL.
     core_titles: tuple[str, ...]  # No token comes without the processes whose titles begin so.
     control_paths: str  # This pattern matches the paths that steer it.
 
     # What only some engines can do.
     sleep: SleepMode | None = None
+    pause: PauseSigns | None = None
     guard: Guard | None = None
     config_check: ConfigCheck | None = None
     has_benchmark: bool = False
+    prompt_scoring: Json  # With this, a completion has the log-probabilities of its prompt.
 
     @property
     def variable_prefix(self) -> str:

@@ -38,6 +38,11 @@ def parse(engine: Engine, text: str) -> Ranks:
     if len(ranks) > 1 and "" in ranks:  # Metrics without a rank are the server's own.
         shared = ranks.pop("")
         next(iter(ranks.values())).update(shared)
+    if (series := engine.open_requests).name and (counted := list(samples(text, [series.name]))):
+        only = ranks.setdefault("", {})
+        requests = sum(sample.value for sample in counted if sample.labels.get(series.label) == series.value)
+        only["waiting"] = min(only.get("waiting", 0), requests)
+        only["running"] = requests - only["waiting"]
     return ranks
 
 

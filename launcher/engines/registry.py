@@ -15,7 +15,7 @@ CONTROL_PATHS = "|".join(engine.control_paths for engine in ENGINES.values())
 QUIET = {name: value for engine in ENGINES.values() for name, value in engine.quiet_variables.items()}
 QUIET["DO_NOT_TRACK"] = "1"
 _OUR_REQUESTS = (
-    r'"GET /(?:metrics|health|ping|version|v1/models)/? HTTP/[\d.]+" 200\b',
+    r'"GET /(?:metrics|health|ready|ping|version|v1/models)/? HTTP/[\d.]+" 200\b',
     r'"(?:GET|POST) \S*\?launch-probe HTTP/[\d.]+" 200\b',
 )
 _ROUTINE = re.compile("|".join(filter(None, (*_OUR_REQUESTS, *(engine.idle_pattern for engine in ENGINES.values())))))

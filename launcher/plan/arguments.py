@@ -12,7 +12,7 @@ from launcher.engines.interface import Engine
 from launcher.errors import did_you_mean
 from launcher.plan.flag_values import checked, options_for, parse_json, with_member
 
-SECRET_FLAGS = ("API_KEY", "HF_TOKEN")
+SECRET_FLAGS = ("API_KEY", "ADMIN_API_KEY", "HF_TOKEN")
 
 
 def near_miss(word: str, known: set[str], likeness: float = 0.86) -> str | None:

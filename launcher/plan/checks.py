@@ -8,10 +8,10 @@ from launcher.config.settings import Assignment, Settings
 from launcher.engines.catalogue import Catalogue, key_of
 from launcher.engines.dspark import variables as dspark
 from launcher.engines.installation import Installation
-from launcher.engines.registry import DEFAULT, VARIABLE_PREFIXES
+from launcher.engines.registry import DEFAULT, ENGINES, VARIABLE_PREFIXES
 from launcher.errors import Finding
 from launcher.host import containers, ports
-from launcher.plan import options, secret_flags, synonyms
+from launcher.plan import options, synonyms
 from launcher.plan.arguments import SECRET_FLAGS, Arguments, near_miss
 from launcher.plan.model import TUNING, Plan
 from launcher.plan.variables import Variables
@@ -97,10 +97,14 @@ def check_caller(settings: Settings, catalogue: Catalogue) -> None:
 
 def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
     """Say what to do about a key that meant something elsewhere."""
-    meant = synonyms.COMMON.get(key) or synonyms.OLD_RENAMED.get(key)
+    own_keys = ENGINES[catalogue.engine].own_keys
+    meant = synonyms.COMMON.get(key) or synonyms.OLD_RENAMED.get(key, "")
+    meant = own_keys.get(meant, meant)
     if key in synonyms.OLD:
         here = f" (here it is {meant})" if meant else ""
         return f"{key} is from the old bash files, and would do nothing{here}. Convert the file with `launch import`."
+    if key in catalogue.removed and (meant := own_keys.get(key) or meant) in catalogue.keys:
+        return f"{key} is not a {title} flag. Use {meant}."
     if key in catalogue.removed:
         return f"{key} is not a {title} flag: it was removed, came later, or is another engine's. Take it out."
     if (
@@ -161,9 +165,7 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
         findings.error(settings.where(internal), f"{message} If you mean it, write ENV_{internal}.")
     if not ports.is_loopback(plan.host) and not plan.api_key(variables.secret_values):
         findings.warn(settings.where("HOST"), f"Anyone who reaches {plan.host} can use the engine. Set API_KEY.")
-    if settings.get("API_KEY") and not plan.kind.api_key_variable and not arguments.given("config"):
-        message = f"{plan.kind.title} reads no key from the environment. Also put `api-key:` in a file named by CONFIG."
-        findings.error(settings.where("API_KEY"), message)
+    _check_key_flags(settings, plan, arguments)
     if given := arguments.given("config"):
         findings.warn(given.entry.where, "What that file sets is not checked or recorded. See `launch import`.")
     for given in map(arguments.given, (*plan.kind.portless_flags, "" if plan.remote else plan.kind.worker_flag)):
@@ -179,6 +181,15 @@ def check_plan(settings: Settings, plan: Plan, variables: Variables, arguments: 
         )
     _check_combinations(settings, plan, arguments)
     _check_secret_use(settings, variables, arguments)
+
+
+def _check_key_flags(settings: Settings, plan: Plan, arguments: Arguments) -> None:
+    for key in filter(settings.get, map(key_of, plan.kind.key_flags)):
+        words, where = settings.get(key).split(), settings.where(key)
+        if len(words) > 1 or "".join(words).startswith("-"):
+            settings.findings.error(where, f"{plan.kind.title} takes one word as {key}, which cannot start with '-'.")
+        if key != "API_KEY" and arguments.given("config"):  # The launcher's own requests need API_KEY.
+            settings.findings.error(where, f"{plan.kind.title} reads one file of flags. Move {key} to CONFIG's.")
 
 
 def _check_combinations(settings: Settings, plan: Plan, arguments: Arguments) -> None:
@@ -215,9 +226,6 @@ def check_support(
     if lacks_nodes and len(plan.ranks) > plan.replicas:
         message = f"{plan.kind.title} {installation.version} has no --nnodes, so it cannot span nodes. Upgrade it."
         settings.findings.error(settings.where("LAUNCH_NODES"), message)
-    for secret in filter(secret_flags.is_flag, () if plan.kind.takes_secret_flags else plan.secrets):
-        message = f"{secret.key} holds a secret, which would show in the process list. Move it to CONFIG's file."
-        settings.findings.error(settings.where(secret.key), message)
     if plan.container and plan.container.uses_sudo:
         given = {secret.key for secret in plan.secrets if secret.program in ("", *(rank.name for rank in plan.ranks))}
         for key in sorted(given - containers.fit_for_env_file(variables.secret_values).keys()):

@@ -57,7 +57,7 @@ def invocation(
     """
     late, own_mounts = placement.late_values(program.name, run_dir), []
     program = pins.applied(plan, program).filled(late)
-    if secret_values and program.is_rank and any(map(secret_flags.is_flag, plan.secrets)):
+    if secret_values and program.is_rank and secret_flags.in_file(plan, program.flags):
         file = secret_flags.file_for(container_name(run_dir, program, slot))
         program = program.with_flags(secret_flags.moved_to_file(plan, program.flags, secret_values, late, file))
         own_mounts.append(f"{file}:{file}:ro")

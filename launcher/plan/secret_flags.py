@@ -1,4 +1,4 @@
-"""JSON flags that hold a secret, such as a password in KV_TRANSFER_CONFIG.
+"""Flags that hold a secret, such as a password in KV_TRANSFER_CONFIG.
 
 The Plan has the flag with its secret members masked. The real value is a secret, and reaches the engine in a config
 file in memory.
@@ -14,7 +14,7 @@ from typing import Any
 from launcher.config import secrets
 from launcher.config.expansion import fill
 from launcher.config.settings import COMMAND_LINE, Settings
-from launcher.engines.catalogue import Catalogue, name_of
+from launcher.engines.catalogue import Catalogue, key_of, name_of
 from launcher.engines.flags import Flags, Option
 from launcher.plan.arguments import Arguments
 from launcher.plan.flag_values import parse_json
@@ -88,9 +88,15 @@ def remove_file(name: str) -> None:
         file_for(name).unlink()
 
 
+def in_file(plan: Plan, flags: Flags) -> list[Secret]:
+    """Return the secrets that the engine reads from our file. It takes one file, so the user's has to hold its keys."""
+    keys = () if flags.has("config") else list(map(key_of, plan.kind.key_flags))
+    return [secret for secret in plan.secrets if is_flag(secret) or secret.key in keys]
+
+
 def moved_to_file(plan: Plan, flags: Flags, values: Mapping[str, str], late: dict[str, str], file: Path) -> Flags:
     """Write the secret flags to the file, and name the file in their place."""
-    secret = {name_of(entry.key): fill(values[entry.key], late) for entry in plan.secrets if is_flag(entry)}
+    secret = {name_of(entry.key): fill(values[entry.key], late).strip() for entry in in_file(plan, flags)}
     file.unlink(missing_ok=True)
     with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as output:
         json.dump(secret, output)  # JSON is YAML.

@@ -24,8 +24,6 @@ def check(source: Callable[[], Source], deep: bool = False) -> Findings:
         if not any(report.is_asked for report in _deepen(composition, findings).values()):
             where = composition.settings.where("LAUNCH_ENGINE_CMD")
             findings.warn(where, "This engine cannot be asked, so --deep has checked nothing more.")
-        elif not composition.plan.kind.config_check:
-            findings.warn("", f"{composition.plan.kind.title} needs a GPU to build its configuration, so it has not.")
     return findings
 
 

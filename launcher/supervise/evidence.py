@@ -1,5 +1,6 @@
 """What a failure looked like, saved before the restart destroys it."""
 
+import re
 import signal
 
 from launcher import storage, units
@@ -29,9 +30,13 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
     """Return the status fields that say why, with the cause out of the failing program's log."""
     child, has_served = group.children.get(failure.program), context.current.is_serving
     reason, cause, found = str(failure), failure.cause, Diagnosis("")
+    # A program that has served has logged other people's errors too, and its last line is seldom the cause.
+    log, engine = child.log.tail(_TAIL_BYTES if has_served else _START_BYTES) if child else "", context.plan.kind
+    if failure.signal == signal.SIGKILL and engine.self_kill_pattern and re.search(engine.self_kill_pattern, log):
+        reason, cause = f"{failure.program} ended itself", Cause.EXITED
+        failure = Failure(reason, failure.program, failure.code, cause)
     if child and failure.signal != signal.SIGKILL:
-        # A program that has served has logged other people's errors too, and its last line is seldom the cause.
-        found = context.plan.kind.diagnose(child.log.tail(_TAIL_BYTES if has_served else _START_BYTES))
+        found = engine.diagnose(log)
     if death := _fatal_death(context, failure):
         reason, cause = str(death), Cause.KILLED if death.signal or death.is_oom else Cause.EXITED
         if death.is_oom:

@@ -81,7 +81,7 @@ def read_passages(api: EngineClient, timeout: float, redact: Callable[[str], str
     for passage in passages:
         try:
             status, reply = api.send(
-                probes.TEXT.path, {"prompt": passage, "max_tokens": 1, "prompt_logprobs": 0}, timeout
+                probes.TEXT.path, {"prompt": passage, "max_tokens": 1} | api.prompt_scoring, timeout
             )
         except ProbeFailed as error:
             return Reading(problem=f"the request failed: {error}")
@@ -93,10 +93,13 @@ def read_passages(api: EngineClient, timeout: float, redact: Callable[[str], str
 
 
 def _losses(reply: str) -> list[float]:
-    """The first token has no probability. Each of the others has one entry: its own."""
+    """The first token has no probability. An echo ends with the token that was generated."""
     try:
-        places = json.loads(reply)["choices"][0]["prompt_logprobs"][1:]
-        logprobs = [entry["logprob"] for place in places for entry in place.values()]
+        choice = json.loads(reply)["choices"][0]
+        if places := choice.get("prompt_logprobs"):
+            logprobs = [entry["logprob"] for place in places[1:] for entry in place.values()]
+        else:
+            logprobs = choice["logprobs"]["token_logprobs"][1:-1]
         return [-value if value is not None and value > -_WORST_LOSS else _WORST_LOSS for value in logprobs]
     except (ValueError, LookupError, TypeError, AttributeError):
         return []

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 from after_a_crash import ON_GPU, wait_for_token
 from harness import free_port
-from launcher.config.names import Source
 
+from launcher.config.names import Source
 from launcher.state import runs
 from launcher.sweep.judge import capacity, objective
 from launcher.sweep.run.arms import Arms

@@ -8,7 +8,10 @@ from launcher.engines import diagnosis
 from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
 from launcher.engines.installation import Installation
-from launcher.engines.interface import USUAL_WEIGHTS, Engine, UsageMetrics
+from launcher.engines.interface import USUAL_WEIGHTS, Engine, PauseSigns, Series, UsageMetrics
+from launcher.engines.knobs import Knob, Situation
+from launcher.engines.sglang import tuning
+from launcher.engines.sglang.config_check import SglangConfigCheck
 
 _FETCHED_FORMATS = (
     "auto",
@@ -24,7 +27,23 @@ _FAILURES = {
     r"is greater than the derived context_length": Diagnosis(
         "", "The model does not support this context length. Lower it.", ("CONTEXT_LENGTH",)
     ),
-}
+    r"Not enough (?:GPU )?memory|increase --mem-fraction-static": Diagnosis(
+        "", "The weights leave no room for a KV cache. Allow more memory, or use more GPUs.",
+        ("MEM_FRACTION_STATIC", "TP_SIZE"),
+    ),
+    r"CUDA out of memory|CUDA error: out of memory": Diagnosis(
+        "", "Ask for less memory or smaller batches, or use more GPUs.",
+        ("MEM_FRACTION_STATIC", "MAX_RUNNING_REQUESTS", "CHUNKED_PREFILL_SIZE"),
+    ),
+    r"memory capacity is unbalanced": Diagnosis("", "Something else holds memory on one of the GPUs (`launch gpus`)."),
+}  # fmt: skip
+# Beside these, every path that has "weight" in it is blocked, as for vLLM.
+_CONTROL_PATHS = (
+    "flush_cache|(release|resume)_memory_occupation|(pause|continue)_generation|get_server_info|set_internal_state",
+    "slow_down|configure_logging|freeze_gc|pd_role_switch|(un)?load_lora_adapter(_from_tensors)?|set_trace_level",
+    "hicache|get_hicache_l3_cache_layout|unified-cache|checkpoint|dumper|(add|remove|list)_external_corp(us|ora)",
+    "(start|stop|dump)_expert_distribution_record|(get_)?remote_instance_transfer_engine_info",
+)
 
 
 class Sglang(Engine):
@@ -64,6 +83,8 @@ class Sglang(Engine):
     counting_flags = "[tpd]p-size|nnodes|context-length"
     memory_flags = ("tp-size", "pp-size", "kv-cache-dtype", "dtype", "quantization", "revision", "cpu-offload-gb")
 
+    key_flags = ("api-key", "admin-api-key")
+
     drains_by_itself = True
 
     metrics = {
@@ -74,24 +95,38 @@ class Sglang(Engine):
         "steps": "sglang:realtime_tokens_total",  # Only this counter moves before a request ends.
         "finished": "sglang:num_requests_total",
         "kv_usage": "sglang:token_usage",
+        "preemptions": "sglang:num_retracted_requests_total",
         "cache_hits": "sglang:cached_tokens_total",
         "cache_queries": "sglang:prompt_tokens_total",
         "drafts": "sglang:spec_verify_calls_total",
     }
     histograms = {"sglang:time_to_first_token_seconds": "ttft", "sglang:inter_token_latency_seconds": "gap"}
-    usage = UsageMetrics("sglang:http_responses_total", "status_code", "sglang:prompt_tokens_histogram")
+    usage = UsageMetrics(
+        responses="sglang:http_responses_total",
+        status_label="status_code",
+        prompts="sglang:prompt_tokens_histogram",
+        outputs="sglang:generation_tokens_histogram",
+        durations="sglang:e2e_request_latency_seconds",
+    )
+    # Its scheduler counts no request during prefill, and then only every 40 steps.
+    open_requests = Series("sglang:http_requests_active", "method", "POST")
     phases = {
+        "server_args=": "starting the core",
+        "Init parallel begin": "setting up devices",
         "Load weight begin": "loading weights",
         "Load weight end": "allocating the KV cache",
         "CUDA graph begin": "capturing graphs",
         "max_total_num_tokens=": "starting the server",
     }
     kv_pattern = r"max_total_num_tokens=(\d+)"
+    idle_pattern = r"Prefill batch, #new-seq: 1, #new-token: \d, .* #running-req: 0, #queue-req: 0"
+    self_kill_pattern = r"Received (?i:sigquit) from a child|SIGQUIT received"
     core_titles = ("sglang::sched", "sglang::detok")
-    control_paths = (
-        "flush_cache|(release|resume)_memory_occupation|(pause|continue)_generation|get_server_info|set_internal_state"
-        "|slow_down|configure_logging|freeze_gc"
-    )
+    control_paths = "|".join(_CONTROL_PATHS)
+
+    pause = PauseSigns("/ready", "/server_info", "/health_generate")
+    config_check = SglangConfigCheck()
+    prompt_scoring = {"echo": True, "logprobs": 1}
 
     def default_options(self, installation: Installation, stop_timeout: float | None) -> list[Option]:
         return [Option.of("enable-metrics")]
@@ -127,6 +162,9 @@ class Sglang(Engine):
 
     def diagnose(self, log: str) -> Diagnosis:
         return diagnosis.diagnose(log, _FAILURES)
+
+    def knobs(self, situation: Situation) -> Iterator[Knob]:
+        return tuning.knobs(situation)
 
 
 SGLANG = Sglang()

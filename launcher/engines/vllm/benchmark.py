@@ -1,6 +1,7 @@
 """`vllm bench serve`, which measures any engine unless a sweep names a benchmark of its own."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,9 +69,10 @@ class Workload:
         return options
 
 
-def command(own: tuple[str, ...]) -> list[str]:
-    """`own` is the measured engine's command, if that has the benchmark."""
-    return [*(own or [PROGRAM]), "bench", "serve"]
+def program_for(engine_command: tuple[str, ...], is_own: bool) -> tuple[str, ...]:
+    """For another engine it is the one beside that engine, or else on PATH."""
+    beside = os.path.join(os.path.dirname(engine_command[0]), PROGRAM)
+    return engine_command if is_own else (beside if os.path.isabs(beside) and os.path.exists(beside) else PROGRAM,)
 
 
 def tokenizer_arguments(flags: Flags, tokenizer_flag: str) -> list[str]:

@@ -62,7 +62,6 @@ class Vllm(Engine):
         "cpu-offload-gb",
     )
     saving_flags = ("kv-transfer-config", "kv-offloading-size", "profiler-config")
-    takes_secret_flags = True
 
     api_key_variable = "VLLM_API_KEY"
     address_variable = "VLLM_HOST_IP"
@@ -132,6 +131,7 @@ class Vllm(Engine):
     )
     config_check = VllmConfigCheck()
     has_benchmark = True
+    prompt_scoring = {"prompt_logprobs": 0}
 
     def default_options(self, installation: Installation, stop_timeout: float | None) -> list[Option]:
         if stop_timeout is None or not takes_shutdown_timeout(installation):

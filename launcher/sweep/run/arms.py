@@ -90,7 +90,8 @@ class Arms:
 
     def _check_command(self, spec: Spec) -> None:
         plan = self.control.plan
-        command = fill(spec.bench_cmd[0], {"LAUNCH_PYTHON": sys.executable}) if spec.bench_cmd else benchmark.PROGRAM
+        command = fill(spec.bench_cmd[0], {"LAUNCH_PYTHON": sys.executable}) if spec.bench_cmd else ""
+        command = command or benchmark.program_for(plan.command, is_own=False)[0]
         if (spec.bench_cmd or not plan.kind.has_benchmark) and not shutil.which(
             os.path.join(plan.folder, command) if "/" in command else command
         ):

@@ -128,7 +128,7 @@ class Bench:
 
     @property
     def _vllm_bench(self) -> list[str]:
-        return benchmark.command(self._plan.command if self._plan.kind.has_benchmark else ())
+        return [*benchmark.program_for(self._plan.command, self._plan.kind.has_benchmark), "bench", "serve"]
 
     @contextmanager
     def _prepared(self, load: Load) -> Iterator[None]:
