@@ -17,7 +17,7 @@ from launcher.plan import machine, replicas
 from launcher.plan.compose import Composition, compose
 from launcher.plan.invocation import invocation
 from launcher.plan.model import Plan, Program
-from launcher.plan.placement import Placement
+from launcher.plan.placement import Placement, ports_to_choose
 from launcher.state import intent
 from launcher.storage import Json
 
@@ -36,13 +36,18 @@ def example_placement(plan: Plan) -> Placement:
 
     chosen = {program.name: gpus(program) for program in plan.programs}
     cpus = {p.name: tuple(map(int, p.cpus.split(","))) for p in plan.programs if p.cpus not in ("auto", "all")}
-    return Placement(port, _EXAMPLE_SPARE_PORT, plan.url(plan.host, port), chosen, cpus)
+    role_ports = {name: _EXAMPLE_SPARE_PORT + at for at, name in enumerate(ports_to_choose(plan.programs), 1)}
+    return Placement(port, _EXAMPLE_SPARE_PORT, plan.url(plan.host, port), chosen, cpus, role_ports=role_ports)
 
 
 def describe(composition: Composition, placement: Placement | None = None) -> Json:
     plan = replicas.replica(composition.plan, 0)
     example = example_placement(plan)
-    chosen = replace(placement, gpus=example.gpus | placement.gpus) if placement else example
+    chosen = (
+        replace(placement, gpus=example.gpus | placement.gpus, role_ports=example.role_ports | placement.role_ports)
+        if placement
+        else example
+    )
 
     def entry(program: Program) -> Json:
         # Without the overlay's view and the container, this is the command as the engine gets it.
@@ -50,6 +55,8 @@ def describe(composition: Composition, placement: Placement | None = None) -> Js
         env = {name: value for name, value in bare.env.items() if name != "PATH" or name in program.env}
         env |= {secret.variable: MASK for secret in plan.secrets if secret.program in ("", program.name)}
         facts = {"name": program.name, "argv": bare.argv, "env": env, "node": program.node or None}
+        if program.role:
+            facts["role"] = program.role
         if plan.container and program.is_rank:
             facts["container_argv"] = invocation(plan, program, chosen, _EXAMPLE_RUN_DIR, {}).argv
         return facts

@@ -124,9 +124,15 @@ def as_commands(description: Json) -> str:
         own = {name: value for name, value in service["env"].items() if description["env"].get(name) != value}
         where = f" on {service['node']}" if service["node"] else ""
         line = command_text(service | {"env": own}, " ").replace("\n", "\n# ")
-        blocks.append(f"# Service {service['name']}{where}, with the engine's variables: {line}")
+        is_router = service["name"] == "router" and "role" in description["ranks"][0]
+        title = "The router" if is_router else f"Service {service['name']}{where}, with the engine's variables"
+        blocks.append(f"# {title}: {line}")
     if description["overlay"]:
         blocks.append(f"# A launch also lays {len(description['overlay'])} overlay files over the engine.")
     for number, rank in enumerate(description["ranks"]):
-        blocks.append((f"# Rank {number} on {rank['node']}\n" if rank["node"] else "") + command_text(rank))
+        title, where = (
+            rank["name"] if "role" in rank else f"Rank {number}",
+            f" on {rank['node']}" if rank["node"] else "",
+        )
+        blocks.append((f"# {title}{where}\n" if where or "role" in rank else "") + command_text(rank))
     return "\n".join(blocks)

@@ -10,7 +10,7 @@ from launcher.config.values import Home, Part, Quoted, Reference
 MAX_VALUE_BYTES = 128 * 1024
 # These expand to themselves, and are filled in when a run starts.
 LATE = ("LAUNCH_RUN_DIR", "LAUNCH_URL", "LAUNCH_PYTHON", "LAUNCH_PORT", "LAUNCH_SPARE_PORT", "LAUNCH_DEVICE")
-_LATE = re.compile(r"\$\{(" + "|".join(LATE) + r")\}")
+_LATE = re.compile(r"\$\{(" + "|".join(LATE) + r"|LAUNCH_PORT_\w+)\}")  # Each engine of a role has ports of its own.
 _JSON_OPENING = re.compile(r"[\[{][\s\[{]*\"|\[[^\"'\\\]]*[,{]\s*\"")
 _JSON_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|[\[\]{}]')
 _SHELL_PIECE = re.compile(r"""\s+|'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\=]+|.""", re.DOTALL)

@@ -1,5 +1,6 @@
 """Layers applied in order, with every value's origin kept."""
 
+import copy
 import itertools
 import os
 import re
@@ -120,6 +121,12 @@ class Settings:
         key, appends, value = _split_override(assignment)
         statement = envfile.Statement(key, Value((value,), False), appends, 0, (0, 0))
         self._execute(statement, COMMAND_LINE, option or f"--set {key}", ())
+
+    def with_current(self, current: dict[str, Assignment]) -> "Settings":
+        """Return a view with other values. It has the same history, and adds to the same findings."""
+        view = copy.copy(self)
+        view.current = current
+        return view
 
     def get(self, key: str, default: str = "") -> str:
         return (key in self.current and self.current[key].value) or default

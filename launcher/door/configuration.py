@@ -10,6 +10,7 @@ from string import Template
 
 from launcher import __version__, storage
 from launcher.door.protocol import Server
+from launcher.engines.pairing import ROUTER_LIVENESS
 from launcher.engines.registry import CONTROL_PATHS
 from launcher.plan.model import PREFIX, Door
 
@@ -43,6 +44,7 @@ class Setup:
     host: str
     pem: str = ""  # One PEM text holds the certificate and its key.
     key_digest: str = ""
+    has_router: bool = False
 
     @property
     def digest(self) -> str:
@@ -51,6 +53,7 @@ class Setup:
     @property
     def variables(self) -> dict[str, str]:
         values = {"DOOR_SETUP": self.digest, "DOOR_KEY_DIGEST": self.key_digest, "DOOR_CIPHERS": self.door.ciphers}
+        values["DOOR_ROUTER_HEALTH"] = ROUTER_LIVENESS if self.has_router else ""
         values |= {"DOOR_CODE": CODE} | {f"DOOR_REFUSAL_{name}": _body(*error) for name, error in _ERRORS.items()}
         return {name: value for name, value in values.items() if value}
 

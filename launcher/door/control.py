@@ -42,11 +42,11 @@ def _setup(plan: "Plan", secrets: Mapping[str, str]) -> "Setup":
         pem = "\n".join(Path(path).read_text("latin-1") for path in (plan.door.certificate, plan.door.key_file) if path)
     except OSError as error:
         raise ConfigError(f"The door cannot read {error.filename}: {error.strerror}.") from None
-    if guard.checks_keys(plan):  # The engine checks every request itself.
+    if guard.checks_keys(plan) and not plan.has_roles:  # The engine checks every request itself.
         return Setup(plan.door, plan.host, pem)
     key = plan.api_key(dict.fromkeys((secret.key for secret in plan.secrets), "") | dict(secrets))
     unknown = "unknown" if plan.has_api_key else ""  # A key that was not found again lets nobody in.
-    return Setup(plan.door, plan.host, pem, storage.digest(os.fsencode(key)) if key else unknown)
+    return Setup(plan.door, plan.host, pem, storage.digest(os.fsencode(key)) if key else unknown, plan.has_roles)
 
 
 def _ensure_keeper(port: int, name: str) -> None:

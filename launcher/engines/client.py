@@ -85,8 +85,9 @@ class EngineClient:
         )
         self._sleep_paths = list(engine.sleep.state_paths if engine.sleep else ())
         self.kind: Probe | None = None  # The first answer settles the kind.
-        self._own = Counter[str]()  # The engine counts our requests among its clients'.
+        self.own = Counter[str]()  # The engine counts our requests among its clients'.
         self.probes_answered = 0
+        self.signs_of_life: tuple[str, ...] = metrics.PROGRESS
 
     @property
     def embeds(self) -> bool:
@@ -102,17 +103,11 @@ class EngineClient:
 
     def scrape(self, timeout: float) -> tuple[Ranks, Usage | None]:
         """Return the metrics of each data-parallel rank, and what others than we have asked for."""
-        text = self._metrics_text(timeout)
+        text = self.metrics_text(timeout)
         ranks = metrics.parse(self._engine, text)
-        if used := usage.parse(self._engine, text, metrics.total(ranks)):
-            used = used._replace(
-                requests=used.requests - self._own["sent"],
-                errors=used.errors - self._own["failed"],
-                totals={name: value - self._own[name] for name, value in used.totals.items()},
-            )
-        return ranks, used
+        return ranks, usage.without(usage.parse(self._engine, text, metrics.total(ranks)), self.own)
 
-    def _metrics_text(self, timeout: float) -> str:
+    def metrics_text(self, timeout: float) -> str:
         try:
             return self._get("/metrics", timeout)
         except ProbeFailed:
@@ -120,7 +115,7 @@ class EngineClient:
 
     def metrics(self, timeout: float = 5) -> Metrics:
         """Return the metrics by our names, over all ranks. What the engine does not report is absent, never zero."""
-        return metrics.total(metrics.parse(self._engine, self._metrics_text(timeout)))
+        return metrics.total(metrics.parse(self._engine, self.metrics_text(timeout)))
 
     def adapters(self, timeout: float) -> tuple[str, ...] | None:
         """Return the LoRA adapters that it serves. None if it does not tell."""
@@ -168,7 +163,8 @@ class EngineClient:
 
         if status(signs.ready_path, timeout) != 503 or status(signs.core_path, timeout) != 200:
             return False
-        return status(signs.token_path, min(timeout, _TOKEN_WHEN_IDLE)) != 200
+        status(signs.healing_path, min(timeout, _TOKEN_WHEN_IDLE))
+        return status(signs.ready_path, timeout) == 503
 
     def sleep(self, timeout: float) -> None:
         assert self._engine.sleep
@@ -238,13 +234,13 @@ class EngineClient:
     def _post(self, url: str, probe: Probe, timeout: float, headers: dict[str, str]) -> tuple[int, str]:
         body = {"model": self._model, **probe.body}
         content = {"data": body, "files": probe.files} if probe.files else {"json": body}
-        self._own["sent"] += 1
+        self.own["sent"] += 1
         status, text = fetch("POST", url + probe.path + _OURS, timeout, headers=headers, **content)
-        self._own.update(usage.of_reply(text) if status < 400 else {"failed": 1})
+        self.own.update(usage.of_reply(text) if status < 400 else {"failed": 1})
         return status, text
 
     def _ask(self, probe: Probe, timeout: float, rank: int | None = None) -> Answer:
-        if probe is probes.HEALTH:
+        if not probe.result:
             return Answer(self._get(probe.path, timeout), 1)
         is_routed = rank is not None and self._engine.rank_header and self._url == self._own_url
         headers = self._headers | ({self._engine.rank_header: str(rank)} if is_routed else {})

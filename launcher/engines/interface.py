@@ -13,6 +13,7 @@ from launcher.engines.diagnosis import Diagnosis
 from launcher.engines.flags import Flags, Option
 from launcher.engines.installation import Installation
 from launcher.engines.knobs import Knob, Situation
+from launcher.engines.pairing import Pairing
 from launcher.storage import Json
 
 USUAL_WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
@@ -45,7 +46,7 @@ class PauseSigns(NamedTuple):
 
     ready_path: str
     core_path: str  # A paused core still answers this.
-    token_path: str  # This answers once a token has come.
+    healing_path: str  # After this, a working engine is ready again even if an earlier check has failed.
 
 
 class Series(NamedTuple):
@@ -157,6 +158,8 @@ class Engine(ABC):
     self_kill_pattern: str = ""  # It logs this before it sends itself SIGKILL.
     core_titles: tuple[str, ...]  # No token comes without the processes whose titles begin so.
     control_paths: str  # This pattern matches the paths that steer it.
+
+    pairing: Pairing
 
     # What only some engines can do.
     sleep: SleepMode | None = None

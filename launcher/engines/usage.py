@@ -57,6 +57,15 @@ def parse(engine: Engine, text: str, now: Metrics) -> Usage | None:
     return Usage(requests, errors, prompts, counts[total], counts[names.tool_calls.name], adapters, totals, in_flight)
 
 
+def without(used: Usage | None, own: Counter[str]) -> Usage | None:
+    """Take the launcher's own requests out."""
+    return used and used._replace(
+        requests=used.requests - own["sent"],
+        errors=used.errors - own["failed"],
+        totals={name: value - own[name] for name, value in used.totals.items()},
+    )
+
+
 def of_reply(text: str) -> dict[str, int]:
     """Return what one answered request adds to the totals."""
     tokens = {name: int(count) for name, count in _TOKENS_USED.findall(text)}

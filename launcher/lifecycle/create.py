@@ -27,16 +27,22 @@ def create(
     doors: Iterable[str] = (),
     returning: Iterable[str] = (),
 ) -> Run:
-    """Place, lease and record a run. `fixed` has the address of an engine on another node."""
+    """Place, lease and record a run. `fixed` has the addresses of engines on other nodes."""
     plan = request.plan
     facts: Json = {"lease_id": run.id, "group": run.id} | request.facts
     replaces = [*(old.id for old in displaced), *doors]
-    promised = {*intent.promised_ports(), facts.get("door_port", 0), fixed.port if fixed else 0}
+    promised = {
+        *intent.promised_ports(),
+        facts.get("door_port", 0),
+        *((fixed.port, *fixed.role_ports.values()) if fixed else ()),
+    }
     with leases.locked():
         leases.discard_lapsed()
         held, free = reservations.split_leases([*replaces, facts["lease_id"]], returning)
         chosen = placement.place(plan, held, free, request.environ, promised)
-        chosen = replace(chosen, port=fixed.port, url=fixed.url) if fixed else chosen
+        if fixed:
+            chosen = replace(chosen, port=fixed.port or chosen.port, url=fixed.url or chosen.url)
+            chosen = replace(chosen, role_ports=chosen.role_ports | fixed.role_ports)
         room.require(plan, chosen, request.environ)
         lease = placement.lease_for(plan, chosen, facts["lease_id"], facts["group"])
         leases.write(replace(lease, holders=(Identity.own(),)))

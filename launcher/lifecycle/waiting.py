@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from launcher.errors import Busy, LaunchError, ignore
 from launcher.lifecycle import adoption, repair
-from launcher.plan.model import ENGINE
 from launcher.state.runs import Run
 from launcher.state.status import State, Status
 from launcher.supervise import control
@@ -42,7 +41,7 @@ def _gone(status: Status) -> Status:
 def until_up(run: Run, progress: Progress = ignore, after_restarts: int = -1) -> Status:
     def is_settled(status: Status) -> bool:
         # An adopted run is still called ready for a moment, while its engine is found dead or asked for on a node.
-        engine = status.process(ENGINE)
+        engine = status.server
         is_confirmed = engine and engine.state == "ready" and (engine.pid or status.state is State.DEGRADED)
         is_up = status.is_serving and is_confirmed and not status.is_unchecked
         return status.waiting or bool(is_up and status.restarts > after_restarts)

@@ -91,7 +91,12 @@ def check(request: Json) -> Json:
     engine = _engine(plan)
     files = diff.engine_facts(engine)["engine files"]
     build = f"{engine['version']} ({storage.digest(files)[:12]})" if files else ""
-    return {"port": chosen.port, "warnings": [finding.message for finding in findings], "build": build}
+    return {
+        "port": chosen.port,
+        "role_ports": chosen.role_ports,
+        "warnings": [finding.message for finding in findings],
+        "build": build,
+    }
 
 
 def _engine(plan: Plan) -> Json:

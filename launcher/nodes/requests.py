@@ -97,13 +97,19 @@ def check(plan: Plan, leaving: list[str], findings: Findings, door_port: int = 0
             program.node, "check", _CHECK_TIMEOUT, plan=plan.for_node(program), files=own_files, **facts
         )
 
-    raise_errors(answers := _ask_each(plan.remote, ask))
+    answers, role_ports = [], dict[str, int]()
+    # Two engines of a pair may be on one node, so each has to know the ports of those before it.
+    for together in [[program] for program in plan.remote] if plan.has_roles else [plan.remote]:
+        answers += _ask_each(together, ask)
+        raise_errors(answers)
+        role_ports |= answers[-1].get("role_ports", {})
+        facts["promised"] = sorted({*facts["promised"], *role_ports.values()})
     reports = {program.name: answer for program, answer in zip(plan.remote, answers, strict=True)}
     for program in plan.remote:
         for message in reports[program.name]["warnings"]:
             findings.warn(f"node {program.node}", message)
     if not (head := reports.get(ENGINE)):
-        return None
+        return Placement(role_ports=role_ports) if role_ports else None
     for rank in plan.ranks:
         if (build := reports[rank.name]["build"]) != head["build"]:
             builds = f"{build or 'unknown'} against {head['build'] or 'unknown'}"

@@ -9,6 +9,7 @@ from datetime import datetime
 from launcher import storage, units
 from launcher.config import secrets
 from launcher.door import history
+from launcher.engines.pairing import DECODE
 from launcher.errors import LaunchError
 from launcher.host import gpus
 from launcher.oncall import disclosure, log_reading
@@ -191,12 +192,17 @@ def _steps(incident: Incident) -> list[str]:
     return [*steps, f"Read on: `launch logs {run.id}`, `launch runs {run.id}`."]
 
 
+def _usual_program(incident: Incident) -> str:
+    return DECODE if incident.run.log(DECODE).exists() and not incident.run.log(ENGINE).exists() else ENGINE
+
+
 def log_lines(incident: Incident) -> tuple[str, list[str]]:
     """Return the program, and the end of its log: as it was saved at the failure, or else as it is."""
     if evidence := incident.evidence:
-        program = evidence.get("program") or ENGINE
+        program = evidence.get("program") or _usual_program(incident)
         return program, log_reading.each_traceback_once(log_reading.choose(evidence.get("logs", {}).get(program, ())))
-    program, path = ENGINE, incident.run.log(ENGINE)
+    program = _usual_program(incident)
+    path = incident.run.log(program)
     if incident.episode and incident.episode.first_failure.state == DOOR_DIED:
         program, path = "door", history.log_path(incident.run.read_record().door_port)
     with suppress(OSError), path.open(errors="replace") as log:

@@ -100,7 +100,7 @@ def live_status_of(run: Run) -> Status:
         entry if entry.node or (entry.identity and entry.identity.alive) else replace(entry, pid=None, state="stopped")
         for entry in status.processes
     )
-    has_engine = any(entry.name == "engine" and entry.pid for entry in now)
+    has_engine = bool((server := replace(status, processes=now).server) and server.pid)
     trouble = ("does not answer" if supervisor else "is gone") + ("" if has_engine else ", and no engine runs")
     state = State.FAILED if not has_engine else State.DEGRADED if status.state is State.READY else status.state
     reason = f"its supervisor {trouble}: run `launch ensure {status.name}`"

@@ -11,7 +11,8 @@ from launcher.engines.client import EngineClient
 from launcher.errors import Busy, LaunchError, NotRunning, Say
 from launcher.lifecycle import adoption
 from launcher.operate import overview
-from launcher.plan.model import ENGINE, OwnCheck
+from launcher.plan import path
+from launcher.plan.model import OwnCheck
 from launcher.state import intent
 from launcher.state.runs import Run
 from launcher.state.status import Status
@@ -74,14 +75,14 @@ def _verify(run: Run) -> Verified:
 
 def engine_api(run: Run, status: Status, values: dict[str, str]) -> EngineClient:
     """A standby that has taken over listens on the port of its own slot."""
-    engine = status.process(ENGINE)
-    return run.plan.api(run.placement.of_slot(engine.slot if engine else 0).port, values)
+    engine = status.server
+    return path.client(run.plan, run.placement.of_slot(engine.slot if engine else 0), values)
 
 
 def _examine_live(run: Run, own: Iterable[OwnCheck]) -> Results:
     """Its supervisor makes the checks where it can, so that they are not counted as clients' requests."""
     plan, status, own = run.plan, run.read_status(), tuple(own)
-    patience, engine = _PATIENCE * plan.policy.health_timeout, status.process(ENGINE)
+    patience, engine = _PATIENCE * plan.policy.health_timeout, status.server
     if engine and engine.node:
         answer = plan.link.call(engine.node, "verify", patience, part_id=engine.part_id, checks=own, patience=patience)
         if not answer:

@@ -26,8 +26,10 @@ from launcher.plan import (
     guard,
     options,
     overlays,
+    pairs,
     ranks,
     replicas,
+    roles,
     secret_flags,
     services,
     standbys,
@@ -73,6 +75,24 @@ def compose(
     `has_door` says whether a name is served behind a door now.
     """
     settings = Settings.load(source)
+    if not (seats := roles.seats(settings)):
+        return _of_one_engine(settings, source, name, to_run, has_door)
+    options.check_names(settings)
+    each = [_of_one_engine(seat.settings, source, name, to_run, lambda name: False) for seat in seats]
+    parts = [pairs.Part(seat, one.plan, one.installation) for seat, one in zip(seats, each, strict=True)]
+    for part in parts if to_run else ():
+        pairs.check_library(settings, part)
+    plan, decode = pairs.joined(settings, parts), each[-1]
+    plan = replicas.with_door(settings, decode.arguments, plan, has_door(plan.name))
+    for one in each:
+        decode.variables.secret_values |= one.variables.secret_values
+    settings.findings[:] = dict.fromkeys(settings.findings)
+    return decode._replace(plan=plan, settings=settings)
+
+
+def _of_one_engine(
+    settings: Settings, source: Source, name: str, to_run: bool, has_door: Callable[[str], bool]
+) -> Composition:
     findings, unfilled = settings.findings, checks.placeholders(settings)
     findings += [Finding("error" if to_run else "warning", *finding[1:]) for finding in unfilled]
     options.check_names(settings)

@@ -41,7 +41,7 @@ def checks_keys(plan: Plan) -> bool:
 
 def warning(plan: Plan) -> str:
     """Tell of an engine that should have the guard, and does not."""
-    if not (guard := plan.kind.guard) or not plan.server or used_by(plan, plan.server):
+    if not (guard := plan.kind.guard) or not plan.server or used_by(plan, plan.ranks[0]):
         return ""
     if not plan.has_api_key and plan.policy.standby != ASLEEP:
         return ""

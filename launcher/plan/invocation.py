@@ -89,7 +89,7 @@ def _container_options(
     name, gpus = container_name(run_dir, rank, slot), placement.gpus.get(rank.name, ())
     options = ["--name", name, *container.pinning(gpus, placement.cpus.get(rank.name, ()))]
     options += ["--label", containers.run_label(run_dir.name), "--label", containers.name_label(plan.name)]
-    if plan.policy.standby != OFF:
+    if plan.policy.standby != OFF or rank.role:
         options += ["--label", containers.place_label(name)]
     sets_shm = any(arg.startswith(("--ipc", "--shm-size")) for arg in container.args)
     if max(len(gpus), plan.world_size) > 1 and not sets_shm:

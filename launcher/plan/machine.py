@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher import storage, units
 from launcher.config.expansion import fill
+from launcher.engines import DEFAULT_ENGINE
 from launcher.engines.installation import Installation
 from launcher.errors import Busy, ConfigError, Findings
 from launcher.host import gpus, memory
@@ -97,6 +98,8 @@ def _check_interfaces(env: dict[str, str], where: Callable[[str], str], findings
 
 def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings) -> None:
     needed = {f"SERVICE_{program.name.upper()}_CMD": program.argv for program in plan.local if not program.is_rank}
+    if plan.has_roles and plan.server:
+        needed["LAUNCH_ROUTER_CMD"] = needed.pop("SERVICE_ROUTER_CMD")
     if any(program.is_rank for program in plan.local):
         needed["LAUNCH_BEFORE_START"] = plan.policy.before_start
         needed |= (
@@ -113,7 +116,9 @@ def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings)
         )
         if program and not shutil.which(os.path.join(plan.folder, program) if "/" in program else program, path=search):
             if Path(program).is_relative_to(demo_dir()):
-                findings.error(where(key), "The demo engine is not installed. Run `launch demo install`.")
+                what = "router" if key == "LAUNCH_ROUTER_CMD" else "engine"
+                options = f" --engine {plan.engine}" * (plan.engine != DEFAULT_ENGINE) + " --pd" * plan.has_roles
+                findings.error(where(key), f"The demo {what} is not installed. Run `launch demo install{options}`.")
             else:
                 findings.error(where(key), f"{program} was not found, or is not executable. Set {key} to its path.")
 

@@ -1,17 +1,17 @@
 """The Plan: an immutable, serialisable value that says what to execute."""
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from launcher.config.expansion import fill
 from launcher.config.names import Source
-from launcher.config.secrets import CONTROL_KEY
 from launcher.engines import DEFAULT_ENGINE
 from launcher.engines.catalogue import Catalogue
 from launcher.engines.flags import Flags
 from launcher.engines.interface import Engine
 from launcher.engines.location import Location
+from launcher.engines.pairing import DECODE, ROLES
 from launcher.engines.registry import ENGINES, VARIABLE_PREFIXES
 from launcher.host import ports
 from launcher.host.containers import Container
@@ -20,11 +20,10 @@ from launcher.host.ssh import Link
 from launcher.overlay.staging import Overlay
 from launcher.storage import Json
 
-if TYPE_CHECKING:
-    from launcher.engines.client import EngineClient
-
 Seconds = int | float  # A whole number stays whole when it is read back, so that a Plan's digest does not change.
 ENGINE = "engine"  # This program serves the API. With several nodes it is rank 0.
+ROUTER = "router"  # With roles, this program serves the API in its place.
+_OF_A_ROLE = re.compile(rf"({'|'.join(ROLES)})(?:-\d+)?")
 CHAT = "/v1/chat/completions"
 SUPERVISOR = "supervisor"  # A secret for this program is used by the launcher, and no program gets it.
 CALLER = "environment"
@@ -64,6 +63,11 @@ class Program:
     required: bool = True
     pins: tuple[Pin, ...] = ()
     flags: Flags = field(default_factory=Flags)  # A rank's `argv` ends with their words.
+
+    @property
+    def role(self) -> str:
+        """The engines of a role are named after it."""
+        return match[1] if self.is_rank and (match := _OF_A_ROLE.fullmatch(self.name)) else ""
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -202,12 +206,18 @@ class Plan:
 
     @property
     def ranks(self) -> list[Program]:
-        return [program for program in reversed(self.programs) if program.is_rank]
+        """The first stands for the engine: rank 0, or with roles the first of decode."""
+        return sorted((p for p in reversed(self.programs) if p.is_rank), key=lambda rank: rank.name != DECODE)
+
+    @property
+    def has_roles(self) -> bool:
+        return any(program.role for program in self.programs)
 
     @property
     def server(self) -> Program | None:
         """This is None in a node's share of a Plan that holds only another rank, or a service."""
-        return next((program for program in self.programs if program.name == ENGINE), None)
+        name = ROUTER if self.has_roles else ENGINE
+        return next((program for program in self.programs if program.name == name), None)
 
     @property
     def local(self) -> list[Program]:
@@ -231,13 +241,6 @@ class Plan:
     def url(self, host: str, port: int) -> str:
         """Return where requests go, for an engine at this address."""
         return self.router_url or ports.url(host, port, self.tls)
-
-    def api(self, port: int, secrets: dict[str, str]) -> "EngineClient":
-        from launcher.engines.client import EngineClient
-
-        own = ports.url(self.host, port, self.tls)
-        keys = self.api_key(secrets), secrets.get(CONTROL_KEY, "")
-        return EngineClient(self.kind, self.url(self.host, port), own, self.served_name, *keys)
 
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}

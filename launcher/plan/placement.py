@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from launcher import storage, units
+from launcher.engines.pairing import ROLES
 from launcher.errors import Busy, ConfigError
 from launcher.host import gpu_choice, gpus, ports, processes
 from launcher.host.gpus import Gpu
@@ -32,6 +33,7 @@ class Placement:
     gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)  # The keys are the programs' names.
     cpus: dict[str, tuple[int, ...]] = field(default_factory=dict)
     second_port: int = 0  # An engine and its sleeper take turns.
+    role_ports: dict[str, int] = field(default_factory=dict)  # The keys are the names that stand for them in a Plan.
 
     def of_slot(self, slot: int) -> "Placement":
         if not (slot and self.second_port):
@@ -43,7 +45,8 @@ class Placement:
         return list({gpu.uuid: gpu for chosen in self.gpus.values() for gpu in chosen}.values())
 
     def addresses(self) -> dict[str, str]:
-        return {"LAUNCH_URL": self.url, "LAUNCH_PORT": str(self.port), "LAUNCH_SPARE_PORT": str(self.spare_port)}
+        numbers = {"LAUNCH_PORT": self.port, "LAUNCH_SPARE_PORT": self.spare_port} | self.role_ports
+        return {"LAUNCH_URL": self.url} | {name: str(number) for name, number in numbers.items()}
 
     def late_values(self, program: str, run_dir: Path) -> dict[str, str]:
         device = "cuda" if self.gpus.get(program) else "cpu"
@@ -51,22 +54,36 @@ class Placement:
         return self.addresses() | here
 
 
+def port_name(program: str, is_second: bool = False) -> str:
+    """An engine of a role has a port for HTTP and a second for the KV cache. The router's second has its metrics."""
+    return f"LAUNCH_PORT_{program.upper().replace('-', '_')}{'_SIDE' * is_second}"
+
+
+def ports_to_choose(programs: Iterable[Program]) -> list[str]:
+    names = ((port_name(program.name, is_second), program) for program in programs for is_second in (False, True))
+    return [name for name, program in names if f"${{{name}}}" in (*program.argv, *program.env.values())]
+
+
 def fixed_ports(plan: Plan) -> dict[int, str]:
     """Return the ports that this machine's programs are known to listen on, each with its address."""
     found = {int(match[1]): "127.0.0.1" for p in plan.local if (match := _LOCAL_PORT.match(p.ready))}
     found |= {int(claim.port): "127.0.0.1" for program in plan.local for claim in side_ports.of_connectors(program)}
+    found |= {
+        int(port): p.flags.value("host") for p in plan.local if p.role and (port := p.flags.value("port")).isdigit()
+    }
     found |= {int(match[1]): "127.0.0.1"} if (match := _LOCAL_PORT.match(plan.router_url)) and not plan.remote else {}
     return found | ({plan.port: plan.host} if plan.port and plan.server in plan.local else {})
 
 
 def lease_for(plan: Plan, placement: Placement, run_id: str, group: str) -> Lease:
     chosen = (placement.port if plan.server in plan.local else 0, placement.spare_port, placement.second_port)
+    own_ports = map(placement.role_ports.__getitem__, ports_to_choose(plan.local))
     return Lease(
         run_id,
         plan.name,
         group,
         gpus=tuple(gpu.uuid for gpu in placement.all_gpus),
-        ports=tuple(sorted({*fixed_ports(plan), *chosen} - {0})),
+        ports=tuple(sorted({*fixed_ports(plan), *chosen, *own_ports} - {0})),
         share=plan.memory_fraction if plan.policy.gpu_share else None,
     )
 
@@ -122,7 +139,11 @@ def place(
     wants_spare = "${LAUNCH_SPARE_PORT}" in storage.to_json(plan.programs)
     chosen = _choose_gpus(plan, held, leaving, environ.get("CUDA_VISIBLE_DEVICES"))
     spare_port = ports.pick("127.0.0.1", {*taken, port}) if wants_spare else 0
+    role_ports: dict[str, int] = {}
+    for name in ports_to_choose(plan.local):
+        role_ports[name] = ports.pick("127.0.0.1", {*taken, port, spare_port, *role_ports.values()})
     return Placement(
+        role_ports=role_ports,
         port=port,
         spare_port=spare_port,
         second_port=ports.pick(plan.host, {*taken, port, spare_port}) if plan.policy.standby == ASLEEP else 0,
@@ -146,6 +167,8 @@ def _choose_gpus(plan: Plan, held: list[Lease], leaving: list[Lease], bound: str
 
 
 def _given_to(program: str) -> str:
+    if program.startswith(ROLES):
+        return f"given to {program}; each engine of a role needs GPUs of its own, unless you name one for both"
     owner = "the engine" if program == ENGINE else f"the service {program} (SERVICE_{program.upper()}_GPUS)"
     return f"given to {owner}; to share it, name it for both instead of auto"
 

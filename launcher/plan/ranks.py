@@ -15,7 +15,7 @@ from launcher.plan.model import ENGINE, Program
 from launcher.plan.services import node_name
 from launcher.plan.variables import Variables
 
-_GPU_KEYS = ("LAUNCH_GPUS", "CUDA_VISIBLE_DEVICES", "ENV_CUDA_VISIBLE_DEVICES")
+GPU_KEYS = ("LAUNCH_GPUS", "CUDA_VISIBLE_DEVICES", "ENV_CUDA_VISIBLE_DEVICES")
 
 
 def read_nodes(settings: Settings) -> tuple[list[str], Link]:
@@ -41,7 +41,7 @@ def _gpu_request(settings: Settings, engine: Engine, arguments: Arguments, machi
             where, f"{total} GPUs ({named or 'no parallel size'}) do not divide over {machines} nodes."
         )
     needed = max(1, total // machines)
-    entries = [settings.current[key] for key in _GPU_KEYS if key in settings.current]
+    entries = [settings.current[key] for key in GPU_KEYS if key in settings.current]
     if not (entry := max(entries, key=lambda entry: entry.order, default=None)):
         return GpuRequest(needed, optional=True)
     unset = GpuRequest(needed, optional=True) if entry.key == "LAUNCH_GPUS" else GpuRequest()

@@ -72,7 +72,7 @@ def with_door(settings: Settings, arguments: Arguments, plan: Plan, has_door: bo
     A name that `has_door` keeps it until LAUNCH_DOOR=0, since requests fail while a door hands its port over.
     """
     copies = count(settings)
-    needs_door = copies > 1 or plan.policy.standby == ASLEEP
+    needs_door = copies > 1 or plan.policy.standby == ASLEEP or (plan.has_roles and _router_needs_door(settings, plan))
     if has_door and not (needs_door or settings.get("LAUNCH_DOOR")):
         settings.findings.warn("", f"{plan.name} keeps the door that it has. LAUNCH_DOOR=0 or a stop removes it.")
     if not (settings.parse("LAUNCH_DOOR", units.boolean, has_door) or needs_door):
@@ -85,15 +85,38 @@ def with_door(settings: Settings, arguments: Arguments, plan: Plan, has_door: bo
     return plan
 
 
+def _router_needs_door(settings: Settings, plan: Plan) -> bool:
+    """A router has no TLS, checks no key, and lets anybody add an engine that then gets the prompts."""
+    is_refused = not settings.parse("LAUNCH_DOOR", units.boolean, True)
+    if is_refused and (plan.tls or not ports.is_loopback(plan.host)):
+        message = "A pair's router listens only on loopback, without TLS. Other clients need the door."
+        settings.findings.error(settings.where("LAUNCH_DOOR"), message)
+    elif is_refused and plan.has_api_key:
+        settings.findings.warn(
+            settings.where("LAUNCH_DOOR"), "Without the door, a pair's router may not ask for the key."
+        )
+    if len(settings.get("API_KEY").split()) > 1:
+        settings.findings.error(settings.where("API_KEY"), "A pair takes one key.")
+    return not is_refused and (plan.tls or plan.has_api_key or not ports.is_loopback(plan.host))
+
+
+def address_of(plan: Plan, node: str) -> str:
+    """On the node, its own name may stand for a loopback address, so it is looked up here."""
+    host = plan.link.address(node)
+    with suppress(OSError, UnicodeError):
+        return socket.gethostbyname(host)
+    return host
+
+
 def _behind_door(settings: Settings, plan: Plan, program: Program) -> Program:
+    if plan.has_roles:  # They have ports of their own already.
+        return program
     if not program.is_rank:
         each = max(1, program.gpus.count // count(settings))
         return replace(program, gpus=divide_gpus(settings, f"SERVICE_{program.name.upper()}_GPUS", program.gpus, each))
     host = "127.0.0.1"
     if program.node:
-        host = plan.host if plan.host in ports.WILDCARDS else plan.link.address(program.node)
-        with suppress(OSError, UnicodeError):  # On the node, its own name may stand for a loopback address.
-            host = socket.gethostbyname(host)
+        host = plan.host if plan.host in ports.WILDCARDS else address_of(plan, program.node)
     return program.with_flags(
         program.flags.replacing(Option.of("host", host)).replacing(Option.of("port", "${LAUNCH_PORT}"))
     )
@@ -119,7 +142,11 @@ def _read_door(settings: Settings, arguments: Arguments) -> Door:
 def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
     assert plan.door
     door, findings, where = plan.door, settings.findings, settings.where
-    asked = where("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR") or where("LAUNCH_STANDBY")
+    asked = (
+        where("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR")
+        or where("LAUNCH_STANDBY")
+        or where("LAUNCH_ROLES")
+    )
     if not shutil.which(door.command[0]):
         findings.error(
             where("LAUNCH_DOOR_CMD") or asked,
@@ -157,6 +184,8 @@ def replica(plan: Plan, index: int) -> Plan:
     """Return what one replica runs. With GPUs on auto, that does not depend on how many there are."""
     if not plan.door:
         return plan
+    if plan.has_roles:
+        return replace(plan, host=plan.host if ports.is_loopback(plan.host) else "127.0.0.1", port=0, tls=False)
     ranks = plan.ranks
     if (each := len(ranks) // plan.replicas) and ranks[0].node:
         ranks = ranks[index * each : (index + 1) * each]

@@ -56,7 +56,7 @@ def claims(plan: Plan) -> set[Claim]:
     """Return the claims of one replica."""
     found = {claim for program in plan.programs for claim in _of_program(program)}
     head = plan.ranks[0]
-    if len(plan.ranks) > 1:  # The ranks meet at a fixed port, also where none is named.
+    if len(plan.ranks) > 1 and not plan.has_roles:  # The ranks meet at a fixed port, also where none is named.
         found.add(Claim("LAUNCH_NODES", "of the ranks' master", head.node))
     if (drafter := head.env.get(dspark.REMOTE)) and plan.speculation and "${LAUNCH_SPARE_PORT}" not in drafter:
         found.add(Claim(dspark.REMOTE, drafter=drafter))

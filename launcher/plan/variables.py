@@ -9,7 +9,7 @@ from launcher.engines.interface import Engine
 from launcher.plan import options
 from launcher.plan.model import CALLER, SUPERVISOR, TUNING, Secret
 
-_NOT_VARIABLES = ("_", "LAUNCH_", "SERVICE_", "SWEEP_")
+_NOT_VARIABLES = ("_", "LAUNCH_", "SERVICE_", "SWEEP_", "ROLE_PREFILL_", "ROLE_DECODE_")
 _CONTRIBUTING = re.compile(
     r"(CUDA|NVIDIA|HF|TRITON|FLASHINFER|TRANSFORMERS|LD|SSL)_\w+|PATH|PYTHONPATH|DO_NOT_TRACK|\w+_CA_BUNDLE"
     r"|(?i:(https?|all|no)_proxy)"

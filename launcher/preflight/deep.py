@@ -1,16 +1,19 @@
 """The deep check: on each rank's machine, the engine builds its configuration, and we look at what that leaves out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from launcher import __version__, storage, units
 from launcher.config.expansion import fill
 from launcher.engines import scripts
 from launcher.engines.interface import ConfigCheck, Problem
+from launcher.engines.pairing import ROLES
 from launcher.errors import Finding, Findings, LaunchError, Say
 from launcher.host import gpus
 from launcher.nodes.requests import Task
+from launcher.plan import roles
 from launcher.plan.machine import host_memory
 from launcher.plan.model import Plan
 from launcher.preflight import models, problems
@@ -36,7 +39,22 @@ class Report:
 
 def check(plan: Plan, secrets: dict[str, str], where: Callable[[str], str]) -> Findings:
     """`where` gives a key's file and line. An engine that cannot be asked has no findings."""
-    return findings_of(plan, reports(plan, secrets), where)
+    found = (findings_of(one, reports(one, secrets), place) for one, place in each_role(plan, where))
+    return Findings(dict.fromkeys(finding for findings in found for finding in findings))
+
+
+def each_role(plan: Plan, where: Callable[[str], str]) -> Iterator[tuple[Plan, Callable[[str], str]]]:
+    """Yield a Plan of each role's engines, with the places of its keys. Without roles, that is the Plan itself."""
+    if not plan.has_roles:
+        yield plan, where
+        return
+    for role in ROLES:
+        engines = tuple(rank for rank in plan.ranks if rank.role == role)
+        yield replace(plan, programs=engines), partial(_place_for_role, where, role)
+
+
+def _place_for_role(where: Callable[[str], str], role: str, key: str) -> str:
+    return where(roles.key_for(role, key)) or where(key)
 
 
 def reports(plan: Plan, secrets: dict[str, str]) -> dict[str, Report]:

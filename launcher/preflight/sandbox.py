@@ -22,7 +22,7 @@ from launcher.host.gpu_choice import GpuRequest
 from launcher.plan import recovery
 from launcher.plan.invocation import invocation
 from launcher.plan.model import Plan
-from launcher.plan.placement import Placement
+from launcher.plan.placement import Placement, ports_to_choose
 from launcher.state import runs
 from launcher.storage import Json
 
@@ -52,7 +52,8 @@ class Sandbox(NamedTuple):
     @property
     def _placement(self) -> Placement:
         port = self.plan.port or self.plan.kind.default_port
-        return Placement(port, port % 65535 + 1, ports.url(self.plan.host, port, self.plan.tls))
+        role_ports = dict.fromkeys(ports_to_choose(self.plan.ranks), port)
+        return Placement(port, port % 65535 + 1, ports.url(self.plan.host, port, self.plan.tls), role_ports=role_ports)
 
     def filled(self, word: str) -> str:
         """Fill in the word with examples for what a start would choose."""

@@ -1,6 +1,7 @@
 """What `check` and `doctor` find in a set-up."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from launcher import units
 from launcher.config import secrets
@@ -8,6 +9,7 @@ from launcher.config.names import Source
 from launcher.errors import ConfigError, Finding, Findings
 from launcher.notify.targets import problems
 from launcher.plan.compose import Composition, compose
+from launcher.plan.model import Plan
 from launcher.preflight import deep as deep_check
 from launcher.preflight import fit
 from launcher.state import intent
@@ -21,7 +23,8 @@ def check(source: Callable[[], Source], deep: bool = False) -> Findings:
         return Findings([Finding("error", "", str(error))])
     findings = of_settings(composition)
     if deep and not findings.failed:
-        if not any(report.is_asked for report in _deepen(composition, findings).values()):
+        reports = [report for one in _deepen(composition, findings) for report in one.by_node.values()]
+        if not any(report.is_asked for report in reports):
             where = composition.settings.where("LAUNCH_ENGINE_CMD")
             findings.warn(where, "This engine cannot be asked, so --deep has checked nothing more.")
     return findings
@@ -38,16 +41,27 @@ def of_settings(composition: Composition) -> Findings:
 
 def examine(composition: Composition, findings: Findings) -> fit.Fit | None:
     """Add the deep check's findings, and whether it will fit."""
-    by_node = _deepen(composition, findings)
-    return fit.judge(
-        composition.plan, composition.installation.known_flags(), by_node, composition.settings.where, findings
-    )
+    catalogue = composition.installation.known_flags()
+    fits = [
+        fit.judge(plan, catalogue, by_node, where, findings) for plan, where, by_node in _deepen(composition, findings)
+    ]
+    return fits[-1]
 
 
-def _deepen(composition: Composition, findings: Findings) -> dict[str, deep_check.Report]:
-    by_node = deep_check.reports(composition.plan, composition.variables.secret_values)
-    findings += deep_check.findings_of(composition.plan, by_node, composition.settings.where)
-    if amount := max(report.to_fetch for report in by_node.values()):
+class _Examined(NamedTuple):
+    plan: Plan
+    where: Callable[[str], str]
+    by_node: dict[str, deep_check.Report]
+
+
+def _deepen(composition: Composition, findings: Findings) -> list[_Examined]:
+    examined = []
+    for plan, where in deep_check.each_role(composition.plan, composition.settings.where):
+        examined.append(
+            _Examined(plan, where, by_node := deep_check.reports(plan, composition.variables.secret_values))
+        )
+        findings += [finding for finding in deep_check.findings_of(plan, by_node, where) if finding not in findings]
+    if amount := max(report.to_fetch for one in examined for report in one.by_node.values()):
         advice = f"`launch fetch {composition.plan.source.name}` does that ahead of the start."
         findings.warn(composition.settings.where("MODEL"), f"{units.gib(amount)} is still to be downloaded. {advice}")
-    return by_node
+    return examined

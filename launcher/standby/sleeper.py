@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from launcher.engines.client import ProbeFailed
+from launcher.plan import path
 from launcher.plan.model import ASLEEP
 from launcher.standby.base import PREPARING, READY, Standby, StandbyLost
 from launcher.supervise.context import Context
@@ -24,7 +25,7 @@ class SleepingStandby(Standby[LocalChild]):
 
     def __init__(self, context: Context, child: LocalChild, changed: Callable[[], None], installation: str) -> None:
         super().__init__(context, child, changed)
-        self._api = context.plan.api(child.placement.port, context.secret_values)
+        self._api = path.client(context.plan, child.placement, context.secret_values)
         self._patience = context.policy.health_timeout
         self.installation = installation  # This signature is from before the engine's start.
 

@@ -8,7 +8,7 @@ from typing import Any
 from launcher import storage
 from launcher.engines.installation import fingerprint_path
 from launcher.plan import pins
-from launcher.plan.model import ENGINE, Plan
+from launcher.plan.model import Plan
 from launcher.storage import Json
 
 Facts = dict[str, dict[str, Any]]  # A section maps names to values.
@@ -27,12 +27,12 @@ def plan_facts(plan: Plan, settings: Json) -> Facts:
     server = plan.ranks[0]
     arguments = {"command": shlex.join(server.command)}
     arguments |= {option.spelling: shlex.join(option.values) for option in server.flags.options}
-    others = [program for program in plan.programs if program.name != ENGINE]
+    others = [program for program in plan.programs if program is not server]
     return {
         "settings": {key: entry["value"].strip() for key, entry in settings.items() if not key.startswith("_")},
         "arguments": {option: value or "on" for option, value in arguments.items()},
         "variables": plan.tuning | server.env | {secret.variable: "<secret>" for secret in plan.secrets},
-        "processes": {p.name: f"on {p.node}" if p.is_rank else shlex.join(p.argv) for p in others},
+        "processes": {p.name: f"on {p.node}" if p.is_rank and not p.role else shlex.join(p.argv) for p in others},
         "policy": asdict(plan.policy),
         "own checks": {check.name: storage.digest(asdict(check))[:8] for check in plan.checks},
         "overlay files": plan.overlay.files if plan.overlay else {},

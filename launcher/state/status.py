@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 
 from launcher import storage, units
 from launcher.host.processes import Identity
+from launcher.plan.model import ENGINE, ROUTER
 from launcher.storage import Json
 
 # These fields are stored under another key. `runs RUN --json` merges the status with the record, which has `warnings`.
@@ -250,6 +251,11 @@ class Status:
     @property
     def has_sleeper(self) -> bool:
         return self.standby is not None and (self.standby.kind, self.standby.state) == ("asleep", "ready")
+
+    @property
+    def server(self) -> Process | None:
+        """Return the process that serves the API."""
+        return self.process(ENGINE) or self.process(ROUTER)
 
     def process(self, name: str) -> Process | None:
         return next((process for process in self.processes if process.name == name), None)

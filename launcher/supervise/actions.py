@@ -51,7 +51,7 @@ class Actions:
         backoff = 0 if self._context.current.has_sleeper else machine.backoff
         if await self._starter.fail_over():
             return await self.restart()
-        await self._persist(self._group.clear)
+        await self._persist(lambda: self._group.clear(is_recovery=True))
         self._context.update(phase=f"backing off for {backoff:g} s" if backoff else "")
         if backoff:
             self._context.driver.let_go()
@@ -73,7 +73,8 @@ class Actions:
             except Failure as failure:
                 if failure.code != Busy.code:
                     raise
-                await self._group.clear()
+                self._group.blame(failure)
+                await self._group.clear(is_recovery=True)
                 raise Busy(str(failure)) from None
 
         await self._persist(attempt)

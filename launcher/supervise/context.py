@@ -15,7 +15,7 @@ from launcher.door.protocol import Standing
 from launcher.engines.client import EngineClient
 from launcher.engines.dspark.health import DraftHealth
 from launcher.host.processes import Identity
-from launcher.plan import pins
+from launcher.plan import path, pins
 from launcher.plan.model import Program
 from launcher.state.runs import Run
 from launcher.state.status import Status
@@ -36,6 +36,7 @@ class Context:
     ) -> None:
         self.record, self.is_adoption = run.read_record(), is_adoption
         self.run, self.plan, self.placement = run, run.plan, run.placement
+        self.stations = path.behind_router(self.plan)
         self.policy, self.secret_values = run.plan.policy, secret_values
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
         self.hidden = [*secrets.parts(secret_values), *secrets.in_environment(environ)]
@@ -67,7 +68,7 @@ class Context:
 
     @cached_property
     def api(self) -> "EngineClient":
-        return self.plan.api(self.placement.port, self.secret_values)
+        return path.client(self.plan, self.placement, self.secret_values)
 
     def follow_engine_to(self, slot: int) -> None:
         if (moved := self.run.placement.of_slot(slot)) != self.placement:
@@ -89,7 +90,7 @@ class Context:
         return of_start(self.run, self.current, self.skips_checks)
 
     def fresh_draft_health(self) -> DraftHealth:
-        return DraftHealth.of(self.plan.speculation, self.plan.server.env if self.plan.server else {})
+        return DraftHealth.of(self.plan.speculation, self.plan.ranks[0].env if self.plan.server else {})
 
     def fill(self, text: str, program: str = "") -> str:
         return fill(text, self.placement.late_values(program, self.run.dir))

@@ -32,12 +32,12 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
     reason, cause, found = str(failure), failure.cause, Diagnosis("")
     # A program that has served has logged other people's errors too, and its last line is seldom the cause.
     log, engine = child.log.tail(_TAIL_BYTES if has_served else _START_BYTES) if child else "", context.plan.kind
-    if failure.signal == signal.SIGKILL and engine.self_kill_pattern and re.search(engine.self_kill_pattern, log):
-        reason, cause = f"{failure.program} ended itself", Cause.EXITED
-        failure = Failure(reason, failure.program, failure.code, cause)
-    if child and failure.signal != signal.SIGKILL:
+    has_ended_itself = bool(engine.self_kill_pattern and re.search(engine.self_kill_pattern, log))
+    if child and (failure.signal != signal.SIGKILL or has_ended_itself):
         found = engine.diagnose(log)
-    if death := _fatal_death(context, failure):
+    if has_ended_itself and found.is_error:
+        reason, cause = f"{failure.program} ended after an error", Cause.EXITED
+    elif death := _fatal_death(context, failure):
         reason, cause = str(death), Cause.KILLED if death.signal or death.is_oom else Cause.EXITED
         if death.is_oom:
             found = _OUT_OF_MEMORY
@@ -53,7 +53,7 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
         "cause": Cause.BUSY if found.may_pass else cause,
         "advice": failure.advice or found.advice,
         "keys": tuple(dict.fromkeys(found.keys)),
-        "log": str(context.run.log(failure.program or "engine")),
+        "log": str(context.run.log(failure.program or (context.plan.ranks or context.plan.programs)[0].name)),
         "code": Busy.code if found.may_pass else failure.code,
     }
 

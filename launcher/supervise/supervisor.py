@@ -179,7 +179,10 @@ class Supervisor:
             await asyncio.sleep(self.context.policy.health_interval)
 
     async def _act(self, action: Action, is_resumed: bool) -> Event:
-        actions, engine = self._actions, self.group.children.get("engine")
+        actions, engine = (
+            self._actions,
+            self.group.children.get(self.context.plan.server.name if self.context.plan.server else ""),
+        )
         match action:
             case Action.START:
                 return await actions.start()
@@ -198,4 +201,5 @@ class Supervisor:
         if action is Action.SHUT_DOWN:
             self._report(Event.ABANDON, f"the stop failed: {failure}")
         else:
+            self.group.blame(failure)
             self._report(Event.DIED, failure=failure)

@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fake_nodes import FakeNodes
-from harness import free_port, is_alive, until
+from harness import ROUTER, free_port, is_alive, until
 
 RUN = "a-nodes"
 
@@ -58,3 +59,19 @@ def test_one_ensure_is_enough_after_all_nodes_went_down_in_a_first_start(machine
     machine.launch("ensure", RUN)
     assert machine.post(name=RUN, max_tokens=1).status_code == 200
     assert json.loads(saved.read_text())["cause"] == "lost"
+
+
+@pytest.mark.parametrize("hosts", ["node0 node1", "node1 node1"])
+def test_roles_on_nodes_come_back_alone_and_drain(machine, nodes, hosts):
+    machine.config("a", "LAUNCH_ROLES='prefill=1 decode=1'", f"LAUNCH_ROUTER_CMD={ROUTER}")
+    machine.launch(RUN, "--set", f"LAUNCH_NODES={hosts}", "--set", "TENSOR_PARALLEL_SIZE=")
+    assert [entry.get("node") for entry in machine.status(RUN)["processes"]] == [*hosts.split(), None]
+    decode = machine.pid("decode", RUN)
+    os.kill(machine.pid("prefill", RUN), signal.SIGKILL)
+    url = machine.reaches("ready", RUN, restarts=1)["url"]
+    assert machine.pid("decode", RUN) == decode
+    with ThreadPoolExecutor() as clients:
+        reply = clients.submit(machine.post, url=url, max_tokens=3, prefill_pause=2)
+        until(lambda: machine.status(RUN)["health"]["running"])
+        machine.launch("stop")
+    assert reply.result().status_code == 200

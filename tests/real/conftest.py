@@ -81,6 +81,16 @@ def private_network():
             assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
 
 
+@pytest.fixture
+def offline_demo(private_network, tmp_path, make_demo):
+    """What SGLang and the transfer libraries open on every address stays inside."""
+    with Machine(tmp_path) as machine:
+        machine.env["HF_HUB_OFFLINE"] = "1"
+        yield make_demo(machine)
+        machine.launch("stop", "--all", "--now")
+        assert [link for link in psutil.net_connections() if link.status == psutil.CONN_LISTEN] == []
+
+
 class Sshd:
     def __init__(self, folder, name):
         self.port, self._folder, self._config = free_port(), folder, folder / f"{name}.conf"

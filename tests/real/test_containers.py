@@ -9,7 +9,7 @@ import sys
 import tarfile
 
 import pytest
-from harness import PROXY, STANDIN, free_port, until
+from harness import PROXY, ROUTER, STANDIN, free_port, until
 from standbys import crash_into_the_standby, standby_pid
 
 from launcher.plan.machine import demo_dir
@@ -182,3 +182,20 @@ def test_real_vllm_comes_back_from_a_standby_in_a_container(demo, boxed_vllm):
     demo.launch(run := "vllm-real-small-standby", "--set", "DTYPE=float32")
     crash_into_the_standby(demo, run, lambda: os.kill(demo.pid(name=run), signal.SIGKILL))
     assert demo.launch("logs", "-n", "0").stdout.count("Initializing a patched engine") == 2
+
+
+def test_a_pair_has_a_container_for_each_engine_and_restarts_only_the_lost_one(machine, podman):
+    podman.make_image("stock")
+    machine.write("image/opt/site-packages/nixl-1.dist-info/METADATA", "Name: nixl\nVersion: 1\n")
+    boxed(machine, "LAUNCH_ROLES='prefill=1 decode=1'", f"LAUNCH_ROUTER_CMD={ROUTER}")
+    assert "lacks nixl" in machine.launch("a", code=2).stderr
+    podman.make_image("stock")
+    machine.launch("a")
+
+    def container_of(role):
+        return podman("ps", "--quiet", "--filter", f"name=-{role}$").strip()
+
+    decode = container_of("decode")
+    podman("kill", container_of("prefill"))
+    machine.reaches("ready", restarts=1)
+    assert (machine.word(), container_of("decode")) == ("stock", decode)

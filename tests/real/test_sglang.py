@@ -1,64 +1,98 @@
-"""SGLang's real argument parser, on top of the demo's PyTorch. Its server needs a GPU, and is not run."""
+"""The demo's SGLang, on the CPU. PyTorch's store listens on every address, so each test has a network of its own."""
 
 import json
-import os
-import re
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import REPO
+from harness import until
+from real_pairs import PATIENCE, a_request_in_prefill, complete, core_of, says_paris, url_of
 
 from launcher.engines.catalogue import bundled
-from launcher.engines.registry import QUIET
 from launcher.engines.sglang.engine import SGLANG
 from launcher.plan.machine import demo_dir
 
-PYTHON = demo_dir() / "bin/python"
+HOME = demo_dir() / "sglang"
+KEY, ADMIN_KEY = "key-of-clients", "key-of-admins"
 PARSE = """
-import argparse, json, sys
-from sglang.srt.server_args import ServerArgs
-ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
-parsed = [parser.parse_args(words) for words in json.load(sys.stdin)]
-print(json.dumps([[one.model_path, one.node_rank, one.disaggregation_mode] for one in parsed]))
+import json, sys
+from sglang.srt.server_args import prepare_server_args
+print(json.dumps([prepare_server_args(words).node_rank for words in json.load(sys.stdin)]))
 """
 
 
-@pytest.fixture(scope="module")
-def package(uv, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sglang")
-    wanted = (f"sglang=={bundled('sglang')['version']}", "meteorjson", "ipython")
-    uv("pip", "install", "--no-deps", "--python", PYTHON, "--target", folder, *wanted)
-    return folder
+def test_it_serves_behind_the_door_is_left_paused_and_loses_nothing_in_a_stop(offline_demo):
+    machine, name = offline_demo, "sglang-door"
+    keys = (f"--set=API_KEY={KEY}", f"--set=ADMIN_API_KEY={ADMIN_KEY}")
+    machine.launch(name, "--no-verify", "--set=LAUNCH_HEALTH_FAILURES=2", "--set=LAUNCH_HEALTH_TIMEOUT=15", *keys)
+    door, engine, pid = machine.status(name)["url"], url_of(machine, name, "engine"), machine.pid(name=name)
+    assert says_paris(complete(door, key=KEY))
+    assert complete(door).status_code == complete(engine).status_code == 401
+    assert not any(KEY in line or ADMIN_KEY in line for line in machine.command_lines())
+
+    def administer(url, path):
+        return machine.post(path, url=url, headers={"Authorization": f"Bearer {ADMIN_KEY}"}).status_code
+
+    assert administer(door, "/pause_generation") == 403
+    assert administer(engine, "/pause_generation") == 200
+    until(lambda: machine.status(name)["health"]["asleep"], PATIENCE)
+    until(lambda: machine.launch("logs", name).stdout.count("GET /server_info") > 3, PATIENCE)
+    assert machine.status(name)["health"]["asleep"]
+    assert administer(engine, "/continue_generation") == 200
+    assert says_paris(complete(door, key=KEY))
+    assert (machine.pid(name=name), machine.status(name)["restarts"]) == (pid, 0)
+
+    with a_request_in_prefill(machine, name, "engine", KEY):
+        machine.launch("stop", name)
 
 
-def test_its_parser_accepts_our_ranks_and_the_documented_example(machine, package):
-    example = re.search(
-        r"```sh\n(# configs/pd\.env.*?)```", (REPO / "docs/reference/deployment.md").read_text(), re.DOTALL
-    )[1]
-    machine.write("configs/pd.env", example)
-    machine.config(
-        "a", "LAUNCH_ENGINE=sglang", "LAUNCH_ENGINE_CMD=sglang", "TENSOR_PARALLEL_SIZE=2", "CONTEXT_LENGTH=4096"
-    )
+@pytest.mark.long
+def test_a_killed_and_a_frozen_scheduler_cost_no_request(offline_demo):
+    machine, name = offline_demo, "sglang-door"
+    machine.launch(name, "--no-verify")
+    url = machine.status(name)["url"]
+    for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
+        core_of(machine, name, "engine").send_signal(number)
+        with ThreadPoolExecutor() as clients:
+            assert all(map(says_paris, clients.map(complete, [url] * 3)))
+        machine.reaches("ready", name, PATIENCE, restarts=restarts)
+
+
+@pytest.mark.long
+def test_without_a_door_a_restart_and_a_stop_wait_for_a_prompt_in_prefill(offline_demo):
+    machine = offline_demo
+    assert "8 passed" in machine.launch("sglang").stderr
+    for verb in ("restart", "stop"):
+        with a_request_in_prefill(machine, "sglang", "engine"):
+            machine.launch(verb, "sglang")
+
+
+@pytest.mark.long
+def test_mistakes_show_with_their_cause(offline_demo):
+    def refusal(setting):
+        return offline_demo.launch("check", "sglang", "--deep", "--set", setting, code=2).stderr
+
+    assert "CONTEXT_LENGTH=99999: SGLang refuses it" in refusal("CONTEXT_LENGTH=99999")
+    assert "9 attention heads do not divide" in refusal("TP_SIZE=2")
+    assert "not a SGLang 1.0.1 flag" in refusal("DISABLE_CUDA_GRAPH=1")
+    assert offline_demo.launch("check", "sglang", "--deep").stderr == ""
+    sets = ("--set=MEM_FRACTION_STATIC=0.001", "--set=MAX_TOTAL_TOKENS=")
+    error = offline_demo.launch("sglang", *sets, code=1).stderr
+    assert "ended after an error: ValueError: Loaded weights leave no GPU memory" in error
+    assert "signal 9" not in error
+
+
+def test_its_parser_accepts_our_ranks(machine):
+    machine.config("a", "LAUNCH_ENGINE=sglang", "LAUNCH_ENGINE_CMD=sglang", "TP_SIZE=2", "CONTEXT_LENGTH=4096")
     ranks = machine.json("show", "a", "--set", "LAUNCH_NODES=n0 n1", "--set", "LAUNCH_MASTER_ADDR=n0")["ranks"]
-    shown = machine.json("show", "pd")
-    commands = [entry["argv"] for entry in (*ranks, shown, *shown["services"]) if entry["argv"][1] == "serve"]
-    env = os.environ | QUIET | {"PYTHONPATH": str(package)}
-    said = subprocess.check_output(
-        [PYTHON, "-c", PARSE], input=json.dumps([words[2:] for words in commands]), env=env, text=True
-    )
-    parsed = json.loads(said.splitlines()[-1])
-    assert [entry[:2] for entry in parsed[:2]] == [["tiny", 0], ["tiny", 1]]
-    assert {"prefill", "decode"} <= {entry[2] for entry in parsed[2:]}
+    commands = json.dumps([rank["argv"][2:] for rank in ranks])
+    said = subprocess.check_output([HOME / "bin/python", "-c", PARSE], input=commands, text=True)
+    assert json.loads(said.splitlines()[-1]) == [0, 1]
 
 
-def test_check_asks_the_installed_parser(machine, package):
-    machine.config(
-        "a", "LAUNCH_ENGINE=sglang", f"LAUNCH_ENGINE_CMD={PYTHON} -m sglang.cli.main", f"PYTHONPATH={package}"
-    )
-    error = machine.launch("check", "a", "--set", "EXTRA_ARGS=--kv-cache-memory-bytes 1", code=2).stderr
-    assert "--kv-cache-memory-bytes in EXTRA_ARGS is not a SGLang 1.0.1 flag" in error
-
-
-def test_its_source_has_our_metrics_and_phases(package):
-    source = "".join(path.read_text() for path in package.glob("sglang/srt/**/*.py"))
-    assert [text for text in (*SGLANG.metrics.values(), *SGLANG.phases) if text not in source] == []
+def test_its_source_has_our_metrics_phases_and_flags():
+    source = "".join(path.read_text() for path in HOME.glob("lib/*/site-packages/sglang/srt/**/*.py"))
+    ours = (*SGLANG.metrics.values(), *SGLANG.phases, SGLANG.open_requests.name, SGLANG.usage.outputs)
+    assert [text for text in ours if text not in source] == []
+    assert set(SGLANG.pairing.same_flags) <= set(bundled("sglang")["flags"])

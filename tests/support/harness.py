@@ -20,6 +20,7 @@ REPO = Path(__file__).parents[2]
 STANDIN = REPO / "tests/standin"
 LAUNCH = str(Path(sys.executable).with_name("launch"))
 ENGINE = f"{sys.executable} {STANDIN / 'engine.py'}"
+ROUTER = f"{sys.executable} {STANDIN / 'router.py'}"
 BASE = f"""\
 LAUNCH_ENGINE_CMD={ENGINE}
 MODEL=tiny

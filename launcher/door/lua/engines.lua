@@ -3,7 +3,10 @@
 
 local now = require("common").now
 
-local HEALTH = "GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+local ROUTER_HEALTH = os.getenv("DOOR_ROUTER_HEALTH")
+-- A router lives on when an engine behind it dies. Its supervisor needs this long to notice, and then ends it.
+local ROUTER_LAG_MS = 1000
+local HEALTH = "GET " .. (ROUTER_HEALTH or "/health") .. " HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
 local POLL_MS, RECHECK_MS = 10, 50
 local PATIENCE = 5 -- An engine that takes longer over /health is busy or frozen, and its supervisor tells which.
 
@@ -42,6 +45,7 @@ end
 -- Only a check that begins after this call counts, since the engine may have died just now. One that is withdrawn
 -- meanwhile is given up at once: some versions of HAProxy try a refused connection again for three seconds.
 function engines.is_serving(engine)
+  if ROUTER_HEALTH then core.msleep(ROUTER_LAG_MS) end
   local since = now()
   check(engine)
   while engines.admitted[engine.name] == engine and not engine.down_since do

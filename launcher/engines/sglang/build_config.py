@@ -49,7 +49,8 @@ def read_model(args: Any, path: str) -> Any:
 
 
 def check_heads(args: Any, model: Any) -> None:
-    if not args.enable_dp_attention and (heads := model.num_attention_heads) % args.tp_size:
+    splits = [getattr(args, name, 1) for name in ("dp_size", "attn_dp_size", "attn_cp_size")]
+    if max(filter(None, splits), default=1) == 1 and (heads := model.num_attention_heads) % args.tp_size:
         raise Refused(f"the model's {heads} attention heads do not divide among {args.tp_size} GPUs", "tp-size")
 
 

@@ -12,6 +12,7 @@ from launcher.engines.interface import USUAL_WEIGHTS, Engine, PauseSigns, Series
 from launcher.engines.knobs import Knob, Situation
 from launcher.engines.sglang import tuning
 from launcher.engines.sglang.config_check import SglangConfigCheck
+from launcher.engines.sglang.pairing import SglangPairing
 
 _FETCHED_FORMATS = (
     "auto",
@@ -27,7 +28,7 @@ _FAILURES = {
     r"is greater than the derived context_length": Diagnosis(
         "", "The model does not support this context length. Lower it.", ("CONTEXT_LENGTH",)
     ),
-    r"Not enough (?:GPU )?memory|increase --mem-fraction-static": Diagnosis(
+    r"leave no GPU memory for the KV cache|increase --mem-fraction-static": Diagnosis(
         "", "The weights leave no room for a KV cache. Allow more memory, or use more GPUs.",
         ("MEM_FRACTION_STATIC", "TP_SIZE"),
     ),
@@ -61,7 +62,7 @@ class Sglang(Engine):
         "PIPELINE_PARALLEL_SIZE": "PP_SIZE",
         "DATA_PARALLEL_SIZE": "DP_SIZE",
         "KV_CACHE_MEMORY_BYTES": "",
-        "ENFORCE_EAGER": "DISABLE_CUDA_GRAPH",
+        "ENFORCE_EAGER": "DISABLE_DECODE_CUDA_GRAPH",
         "ENABLE_AUTO_TOOL_CHOICE": "",
         "SEED": "RANDOM_SEED",
         "TOKENIZER": "TOKENIZER_PATH",
@@ -125,6 +126,7 @@ class Sglang(Engine):
     control_paths = "|".join(_CONTROL_PATHS)
 
     pause = PauseSigns("/ready", "/server_info", "/health_generate")
+    pairing = SglangPairing()
     config_check = SglangConfigCheck()
     prompt_scoring = {"echo": True, "logprobs": 1}
 

@@ -14,6 +14,8 @@ def describe_flags() -> dict[str, Any]:
 
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
+    # A flag that was removed stays in the parser, only to refuse the start.
+    parser._actions = [action for action in parser._actions if not getattr(action, "error_message", None)]
     return catalogue(parser, [name for name in vars(Envs) if name.isupper()], {})
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.engines import ladders
+from launcher.engines.catalogue import key_of
 from launcher.engines.knobs import Knob, Situation
 
 _GIB = 2**30
@@ -37,8 +38,8 @@ def _on_a_gpu(situation: Situation) -> Iterator[Knob]:
     if situation.may_take_memory and flags.has("mem-fraction-static") and not flags.has("max-total-tokens"):
         yield ladders.fraction("MEM_FRACTION_STATIC", situation.memory_fraction)
     yield ladders.switch("DISABLE_OVERLAP_SCHEDULE", flags.has("disable-overlap-schedule"), -0.04)
-    if flags.has("disable-cuda-graph"):
-        yield ladders.switch("DISABLE_CUDA_GRAPH", True, -0.15)
-    if situation.is_one_machine and not flags.has("enable-dp-attention"):
+    for flag in filter(flags.has, ("disable-cuda-graph", "disable-decode-cuda-graph", "disable-prefill-cuda-graph")):
+        yield ladders.switch(key_of(flag), True, -0.1)
+    if situation.is_one_machine and not (flags.has("enable-dp-attention") or flags.has("attn-dp-size")):
         yield ladders.parallelism("TP_SIZE", "DP_SIZE", flags.number("tp-size"), flags.number("dp-size"))
     yield from ladders.precision(situation, "fp8_e4m3")

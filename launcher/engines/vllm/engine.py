@@ -14,6 +14,7 @@ from launcher.engines.vllm import connectors, tuning
 from launcher.engines.vllm.config_check import VllmConfigCheck
 from launcher.engines.vllm.guard.launch_guard import CONTROL_HEADER, DEVELOPMENT
 from launcher.engines.vllm.log import PHASES, diagnose
+from launcher.engines.vllm.pairing import VllmPairing
 
 _FOLDER = Path(__file__).parent
 _FIRST_WITH_SHUTDOWN_TIMEOUT = (0, 18)
@@ -129,6 +130,7 @@ class Vllm(Engine):
         defeated_by="VLLM_USE_RUST_FRONTEND",
         why_defeated="Its Rust frontend takes none",
     )
+    pairing = VllmPairing()
     config_check = VllmConfigCheck()
     has_benchmark = True
     prompt_scoring = {"prompt_logprobs": 0}

@@ -6,10 +6,12 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import NamedTuple
 
+from launcher.plan.model import ENGINE
 from launcher.state.status import Cause
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.group import Group
+from launcher.supervise.programs.local_child import LocalChild
 
 POLL, _QUICK_POLL = 1.0, 0.05
 STOPPED_FOR = 8.0  # A profiler or a checkpoint stops a process only for a moment.
@@ -56,13 +58,18 @@ async def _until_one_ends(context: Context) -> None:
 
 async def _judge(context: Context, group: Group, lasted: float) -> Verdict:
     cores, engine = context.cores, group.engine
-    suspects = {member: core.who for member, core in cores.living.items()}
-    if engine and engine.leader:
-        suspects[engine.leader] = f"the engine's server (pid {engine.leader.pid})"
-    if stopped := next((who for member, who in suspects.items() if member.frozen), None):
-        return Verdict(f"{stopped} is stopped", lasted >= STOPPED_FOR)
+    suspects = {member: (core.who, core.program) for member, core in cores.living.items()}
+    for child in group.children.values():
+        is_watched = child is engine or child.name in context.stations or child.program.role
+        if is_watched and isinstance(child, LocalChild) and child.leader and child.state == "ready":
+            who = "the engine's server" if child.name == ENGINE else child.name
+            suspects[child.leader] = f"{who} (pid {child.leader.pid})", child.name
+    if stopped := next((found for member, found in suspects.items() if member.frozen), None):
+        return Verdict(f"{stopped[0]} is stopped", lasted >= STOPPED_FOR, stopped[1] if context.stations else "")
     if not (death := cores.first_death()) or not engine:
         return Verdict()
+    if context.stations:
+        return Verdict(str(death), True, death.program, Cause.EXITED)
     if context.current.has_sleeper and context.plan.world_size == 1:  # Its server notices only after the core's exit.
         return Verdict(str(death), True, death.program, Cause.EXITED)
     is_alive = await lifetime.in_thread(context.api.is_alive, context.policy.health_timeout)

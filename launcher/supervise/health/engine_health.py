@@ -95,6 +95,10 @@ class EngineHealth:
         self.metrics = self._context.last_metrics = metrics.total(self._readings)
         return metrics.total(self._changes)
 
+    def excuse(self) -> None:
+        """An engine behind the router is to blame for the probes that have failed."""
+        self._ranks = {label: replace(rank, failures=0) for label, rank in self._ranks.items()}
+
     def _moved(self, label: str, signs: tuple[str, ...]) -> bool:
         return any(map(self._changes.get(label, {}).get, signs))
 
@@ -103,7 +107,7 @@ class EngineHealth:
         self._load = self.metrics
         self._recent.add(time.monotonic(), change)  # What happens during our own requests stays out.
         may_sleep = self.metrics.get("awake") == 0 or self.metrics.get("sleep_changes")
-        idle = [label for label in self._ranks if may_sleep or not self._moved(label, metrics.PROGRESS)]
+        idle = [label for label in self._ranks if may_sleep or not self._moved(label, self._api.signs_of_life)]
         self._ranks = {label: rank if label in idle else rank.working() for label, rank in self._ranks.items()}
         wants_sample = bool(self._garbage) or self._is_compared or time.monotonic() - self._sampled_at > SAMPLE_EVERY
         if (idle or wants_sample) and not self._context.is_measured:

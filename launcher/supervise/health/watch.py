@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import aclosing, suppress
 
+from launcher.engines.pair_client import PairClient
 from launcher.errors import Busy
 from launcher.host import gpus
 from launcher.plan import guard, machine
@@ -15,6 +16,7 @@ from launcher.supervise.health import core_watch
 from launcher.supervise.health.engine_health import EngineHealth
 from launcher.supervise.health.memory_watch import MemoryWatch
 from launcher.supervise.health.revivals import Revivals
+from launcher.supervise.health.role_health import RoleHealth
 from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.group import Group
@@ -31,6 +33,9 @@ class Watch:
         self._context, self._group, self._xids, self._post = context, group, xids, post
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
+        self._roles = (
+            RoleHealth(context.api, self._policy) if context.stations and isinstance(context.api, PairClient) else None
+        )
         self._memory = MemoryWatch(context, group)
         self._revivals = Revivals(context, self._see_program)
         # Apart, since a service may have any name.
@@ -68,13 +73,29 @@ class Watch:
             self._lost(children[failure.program], failure)
 
     def _lost(self, child: Child, failure: Failure) -> None:
-        if child.program.required:
+        has_sibling = child.program.role and self._can_serve(child.program.role, without=[child.name])
+        if child.program.required and not has_sibling:
             raise failure
+        if self._roles and child.name in self._context.stations:
+            self._roles.forget(child.name)
+            self._context.cores.forget(child.name)
         self._revivals.begin(child, failure)
+
+    def _can_serve(self, role: str, without: Collection[str]) -> bool:
+        others = (
+            name for name, station in self._context.stations.items() if station.role == role and name not in without
+        )
+        children = map(self._group.children.__getitem__, others)
+        return any(child.state == "ready" and child not in self._revivals for child in children)
 
     def _see_program(self, name: str, trouble: str) -> None:
         self._program_troubles[name] = trouble
+        if name in self._context.stations and not trouble:
+            self._context.background(self._find_cores())
         self._report()
+
+    async def _find_cores(self) -> None:
+        await self._group.census()
 
     async def _check_now(self) -> None:
         """A sweep has to know whether the cell that has just ended was sound, and a change what clients have met."""
@@ -114,6 +135,7 @@ class Watch:
             return
         self._group.engine.new_lines()
         await health.check()
+        await self._check_roles(health)
         self._troubles["probe"] = health.trouble
         self._served_at = self._served_at if health.last_failure else time.time()
         self._publish_health()
@@ -122,6 +144,21 @@ class Watch:
         if not health.failures or health.restart_reason:
             self._context.update(is_unchecked=False)
         await adapters.check(self._context)
+
+    async def _check_roles(self, health: EngineHealth) -> None:
+        if not (roles := self._roles) or self._context.is_measured:
+            return
+        self._publish_health()
+        children = self._group.children
+        away = [name for name in self._context.stations if children[name] in self._revivals]
+        await roles.check(away)
+        await health.sample()  # Those probes did not pass the router, so they must not vouch for it.
+        if roles.failing or away:
+            health.excuse()
+        self._troubles["roles"] = roles.trouble
+        for name in roles.failing:
+            if await self._gives_up(f"role {name}", reason := roles.restart_reason(name)):
+                self._lost(children[name], Failure(reason, name, cause=Cause.NO_TOKEN))
 
     async def _check_garbage(self) -> None:
         """A replica is restarted for garbage in two checks in a row, but only while a sound one serves."""
@@ -136,7 +173,10 @@ class Watch:
                 self._troubles["core"] = verdict.trouble
                 self._publish_health()
                 if await self._gives_up("core", verdict.trouble if verdict.needs_restart else ""):
-                    raise Failure(verdict.trouble, verdict.program, cause=verdict.cause)
+                    failure = Failure(verdict.trouble, verdict.program, cause=verdict.cause)
+                    if verdict.program not in self._context.stations:
+                        raise failure
+                    self._lost(self._group.children[verdict.program], failure)
                 self._report()
 
     async def _gives_up(self, source: str, restart_reason: str) -> bool:
@@ -163,7 +203,7 @@ class Watch:
         self._program_troubles[child.name] = trouble
         if child.program.node:
             restart_reason = child.restart_reason
-        elif child.program.is_rank:
+        elif child.program.is_rank or child.is_server:
             return  # The probe decides.
         else:
             restart_reason = trouble if self._needs_restart(child, trouble) else ""
@@ -212,7 +252,10 @@ class Watch:
             {"index": gpu.index, "used": gpu.used, "own": gpu.used_by(ours), "total": gpu.total} for gpu in self._gpus
         ]
         if self._health:
-            self._context.update(health=(health := self._health.summary()) | {"gpu_memory": memory})
+            health, failing = self._health.summary(), self._roles.failing if self._roles else ()
+            roles = {station.role for station in self._context.stations.values()}
+            health["serving"] &= all(self._can_serve(role, without=failing) for role in roles)
+            self._context.update(health=health | {"gpu_memory": memory})
             if health["serving"]:
                 self._context.downtime.tokens_came_back()
             else:

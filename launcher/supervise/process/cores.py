@@ -65,7 +65,7 @@ class Cores:
         self._death: Death | None = None
         self._oom_kills: deque[tuple[float, int]] = deque()
 
-    def track(self, program: str, family: Iterable[Identity], titles: tuple[str, ...]) -> None:
+    def track(self, program: str, family: Iterable[Identity], titles: tuple[str, ...], owner: str) -> None:
         self.oom_killer_struck()
         for member in family:
             found = member.stat()
@@ -73,7 +73,7 @@ class Cores:
                 continue
             if (descriptor := processes.exit_descriptor(member)) is not None:
                 role = "worker" if "Worker" in found.title else "core"
-                self.living[member] = Core(program, f"the engine's {role} (pid {member.pid})", descriptor)
+                self.living[member] = Core(program, f"{owner}'s {role} (pid {member.pid})", descriptor)
                 asyncio.get_running_loop().add_reader(descriptor, self._ended, member)
 
     def first_death(self) -> Death | None:
@@ -85,10 +85,14 @@ class Cores:
     def forgive(self) -> None:
         self._death = None
 
-    def forget(self) -> None:
-        for member in list(self.living):
+    def of_program(self, program: str) -> list[Identity]:
+        return [member for member, core in self.living.items() if core.program == program]
+
+    def forget(self, program: str = "") -> None:
+        for member in self.of_program(program) if program else list(self.living):
             self._release(member)
-        self.forgive()
+        if not program or (self._death and self._death.program == program):
+            self.forgive()
 
     def oom_killer_struck(self) -> bool:
         """Return whether it struck just now, anywhere on this machine.

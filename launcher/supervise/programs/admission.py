@@ -12,7 +12,6 @@ from launcher.door import control, history
 from launcher.door.protocol import Server, Standing
 from launcher.errors import LaunchError
 from launcher.host import ports
-from launcher.plan.model import ENGINE
 from launcher.state.runs import names_in
 from launcher.state.status import Cause, State, Status
 from launcher.supervise.context import Context
@@ -28,7 +27,7 @@ _NOTICED_WITHIN = 0.5  # The door sees an engine die before its supervisor does.
 
 
 def is_fit(status: Status) -> bool:
-    engine = status.process(ENGINE)
+    engine = status.server
     return bool(engine and engine.state == "ready") and (status.health or {}).get("serving") is not False
 
 
@@ -150,7 +149,7 @@ class Admission:
 
     def _described(self, server: Server) -> Server:
         status = self._status
-        if not (self._has_passed and is_fit(status) and (engine := status.process(ENGINE))):
+        if not (self._has_passed and is_fit(status) and (engine := status.server)):
             return server
         health = status.health or {}
         return replace(

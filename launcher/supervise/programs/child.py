@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Self
 
+from launcher.engines.pairing import DECODE
 from launcher.errors import Busy, LaunchError
 from launcher.host.processes import Identity
 from launcher.plan.model import ENGINE, Program
@@ -53,8 +54,17 @@ class Child(ABC):
     def is_running(self) -> bool:
         return self.state in ("starting", "ready")
 
+    @property
+    def is_server(self) -> bool:
+        return self.program == self.context.plan.server
+
+    @property
+    def is_first_rank(self) -> bool:
+        """Its log tells the phases of a start."""
+        return self.name in (ENGINE, DECODE) and self.program.is_rank
+
     def set_state(self, state: str) -> None:
-        if self.is_running and state in ("stopping", "stopped") and self.name == ENGINE and not self.is_standby:
+        if self.is_running and state in ("stopping", "stopped") and self.is_server and not self.is_standby:
             self.context.downtime.tokens_ended()
             self.context.downtime.enter(STOPPING)
         self.state = state
@@ -68,7 +78,7 @@ class Child(ABC):
 
     def new_lines(self) -> list[str]:
         lines = self.log.new_lines()
-        for line in lines if self.name == ENGINE and not self.program.node else ():
+        for line in lines if self.is_first_rank and not self.program.node else ():
             self.context.drafts.see_line(line)
         return lines
 

@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from urllib.parse import urlsplit
 
 from launcher import units
-from launcher.engines.metrics import PROGRESS, Metrics
+from launcher.engines.metrics import Metrics
 from launcher.host import connections
 from launcher.state.status import Cause, Cut
 from launcher.supervise.context import Context
@@ -34,7 +35,7 @@ class Drain:
         """Return the engine's metrics, and note whether they show progress."""
         api, left = self._context.api, self._policy.longest_drain(has_successor=True) - self.seconds
         metrics = await lifetime.in_thread(api.metrics, timeout := min(_LONGEST_ANSWER, max(left, _POLL)))
-        marks = [metrics[name] for name in PROGRESS if name in metrics]
+        marks = [metrics[name] for name in api.signs_of_life if name in metrics]
         # An engine without metrics gets the benefit of the doubt for as long as it answers.
         if marks != self._marks if marks else await lifetime.in_thread(api.is_alive, timeout):
             self._marks, self._moved_at = marks, time.monotonic()
@@ -95,8 +96,9 @@ async def until_idle(context: Context, engine: Child) -> str:
 def _has_older_requests(context: Context, seconds: float) -> bool:
     """An engine closes an idle connection within seconds, so one that has been silent for longer awaits its reply."""
     if not (context.plan.container and context.plan.container.has_own_network):
+        port = urlsplit(context.plan.router_url).port if context.stations else None
         with suppress(OSError):
-            return any(age >= seconds for age in connections.seconds_since_requests(context.placement.port))
+            return any(age >= seconds for age in connections.seconds_since_requests(port or context.placement.port))
     return True
 
 
@@ -111,7 +113,9 @@ async def counting_cuts(context: Context, patience: float, why: str) -> AsyncIte
 
     if plan.door or not why or context.current.cause is not Cause.ASKED:  # A door counts for itself.
         yield
-    elif (grace := patience if plan.kind.drains_by_itself else min(patience, plan.shutdown_timeout)) <= _LAST_LOOK:
+    elif (
+        grace := patience if plan.kind.drains_by_itself or context.stations else min(patience, plan.shutdown_timeout)
+    ) <= _LAST_LOOK:
         await count(0)
         yield
     else:

@@ -5,12 +5,15 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from launcher.errors import Busy
 from launcher.host import leases, processes
 from launcher.host.processes import Identity
+from launcher.plan import path
 from launcher.plan.model import ENGINE, OFF, Program
 from launcher.plan.placement import lease_for
+from launcher.state.status import Cause
 from launcher.supervise.context import Context
 from launcher.supervise.downtime import WAITING
 from launcher.supervise.process import lifetime
@@ -32,6 +35,7 @@ class Group:
         lease = lease_for(context.plan, context.placement, record.lease_id, record.group)
         self._lease = replace(lease, since=record.started_at)
         self._has_left = False
+        self._spared: list[Child] = []
         self.admission = Admission(context)
         for saved in context.current.processes:
             self.children[saved.name].adopt(saved)
@@ -53,7 +57,7 @@ class Group:
     @property
     def engine(self) -> LocalChild | None:
         """Return the program that serves the API, if it runs on this machine."""
-        child = self.children.get(ENGINE)
+        child = self.children[server.name] if (server := self.context.plan.server) else None
         return child if isinstance(child, LocalChild) else None
 
     def members(self, takes_orphans: bool = True) -> list[Identity]:
@@ -65,14 +69,16 @@ class Group:
         """Find the processes of the ranks on this machine. From here on, the end of a core is noticed."""
         members = []
         for child in self.children.values():
-            if child.program.is_rank and child.is_running:
+            is_station = bool(child.program.role) or (child.name in self.context.stations and child.name != ENGINE)
+            if (child.program.is_rank or is_station) and child.is_running:
                 members += (family := await lifetime.in_thread(child.family))
-                self.context.cores.track(child.name, family, self.context.plan.kind.core_titles)
+                owner = child.name if is_station else "the engine"
+                self.context.cores.track(child.name, family, self.context.plan.kind.core_titles, owner)
         return members
 
-    def _all_but_standbys(self) -> list[Identity]:
+    def _all_but(self, kept: list[Child]) -> list[Identity]:
         """podman's monitor of a container is an orphan with no marker, and may be a standby's."""
-        waiting = [standby for standby in self.standbys.values() if standby.is_running]
+        waiting = [*kept, *(standby for standby in self.standbys.values() if standby.is_running)]
         # First, so that a process that a standby starts meanwhile is in neither or both.
         members = self.members(takes_orphans=not (waiting and self.context.plan.container))
         spared = {member for standby in waiting for member in standby.family()}
@@ -101,21 +107,31 @@ class Group:
             with suppress(OSError):
                 leases.write(self._lease)
 
-    async def clear(self, drain: bool = False) -> None:
+    def blame(self, failure: Failure) -> None:
+        """If one program of a pair has failed, the sound engines stay. The router goes, so that its clients know."""
+        culprit = self.children.get(failure.program)
+        has_router_ended = culprit is self.engine and failure.cause in (Cause.EXITED, Cause.KILLED)
+        is_alone = culprit and self.context.plan.has_roles and (culprit.program.role or has_router_ended)
+        self._spared = [child for child in self.children.values() if is_alone and child not in (culprit, self.engine)]
+
+    async def clear(self, drain: bool = False, is_recovery: bool = False) -> None:
         """Stop the programs in the reverse of the starting order, so that the engine finishes its requests with its
-        drafter.
+        drafter. A router goes first, since it would send requests to engines that have gone.
         """
+        context, entrance = self.context, path.entrance(self.context.plan)
+        kept = [child for child in self._spared if is_recovery and child.state == "ready"]
+        going = [child for child in reversed(self.children.values()) if child not in kept]
+        going.sort(key=lambda child: child.program.is_rank or child.program != entrance)
         await self.admission.withdraw(drain)
-        context = self.context
         patience = max(context.policy.stop_timeout, context.plan.shutdown_timeout) + 1
         patience = patience if drain else min(context.policy.stop_timeout, BRIEF_PATIENCE)
         obstacles = []
-        for child in reversed(self.children.values()):
+        for child in going:
             try:
                 await child.terminate(patience, drain)
             except Busy as obstacle:
                 obstacles.append(str(obstacle))
-        await lifetime.kill_all(self._all_but_standbys)
+        await lifetime.kill_all(partial(self._all_but, kept))
         context.downtime.enter(WAITING)
         self.forget_exits()
         self.keep_lease(loading=False)

@@ -11,7 +11,7 @@ from functools import partial
 from launcher import storage
 from launcher.host import containers, ports, processes
 from launcher.host.processes import Identity
-from launcher.plan import secret_flags
+from launcher.plan import path, secret_flags
 from launcher.plan.invocation import Invocation, container_name, invocation, place
 from launcher.plan.model import ENGINE, OFF
 from launcher.plan.placement import Placement
@@ -89,11 +89,15 @@ class LocalChild(Child):
         serves.
         """
         others = [containers.run_label(run_id) for run_id in names_in("live") if run_id != self.context.run.id]
-        return [*others, *self._other_slot()]
+        return [*others, *self._other_places()]
 
-    def _other_slot(self) -> list[str]:
-        named = container_name(self.context.run.dir, self.program, 1 - self.slot)
-        return [containers.place_label(named)] if self.context.policy.standby != OFF else []
+    def _other_places(self) -> list[str]:
+        """Return the labels of the run's other containers: the standby's, or those of a pair's other engines."""
+        context = self.context
+        names = [container_name(context.run.dir, rank) for rank in context.plan.ranks if rank.role and rank != self.program]
+        if context.policy.standby != OFF:
+            names.append(container_name(context.run.dir, self.program, 1 - self.slot))
+        return list(map(containers.place_label, names))
 
     def adopt(self, saved: Process) -> None:
         super().adopt(saved)
@@ -155,7 +159,12 @@ class LocalChild(Child):
     async def terminate(self, patience: float, drain: bool = False) -> None:
         was_serving = self.has_served and bool(await lifetime.call_with_timeout(self.family)) and not self.trouble()
         patience = patience if was_serving else min(patience, BRIEF_PATIENCE)
-        has_clients = was_serving and self.name == ENGINE and self.state == "ready" and not self.is_standby
+        has_clients = (
+            was_serving
+            and self.program == path.entrance(self.context.plan)
+            and self.state == "ready"
+            and not self.is_standby
+        )
         why_busy = await draining.until_idle(self.context, self) if drain and has_clients else ""
         if self.leader and self.leader.stat():
             self.set_state("stopping")
@@ -170,7 +179,7 @@ class LocalChild(Child):
                     await lifetime.call_with_timeout(self.family), min(patience, BRIEF_PATIENCE) / 2
                 )
         if self.container and self.leader:
-            await lifetime.in_thread(self.container.remove, containers.run_label(self.context.run.id), self._other_slot)
+            await lifetime.in_thread(self.container.remove, containers.run_label(self.context.run.id), self._other_places)
         await lifetime.kill_all(self.family)
         secret_flags.remove_file(container_name(self.context.run.dir, self.program, self.slot))
         if self._watcher:
@@ -194,7 +203,7 @@ class LocalChild(Child):
             await asyncio.sleep(_LAST_WORDS)
             while drain and self.name == ENGINE and await self._may_have_requests():
                 await asyncio.sleep(_LAST_WORDS)
-            for member in filter(None, (self.leader, *context.cores.living)):
+            for member in filter(None, (self.leader, *context.cores.of_program(self.name))):
                 with suppress(PermissionError):
                     member.signal(signal.SIGKILL)
 

@@ -12,8 +12,7 @@ _WARNING = "adapters"
 
 
 def _can_load(context: Context) -> bool:
-    server = context.plan.server
-    return bool(server and server.flags.has("enable-lora"))
+    return bool(context.plan.server and context.plan.ranks[0].flags.has("enable-lora"))
 
 
 async def check_after_start(context: Context) -> None:

@@ -5,7 +5,9 @@ import os
 from urllib.parse import urlsplit
 
 from launcher.engines.client import EngineClient, ProbeFailed, fetch, preload
+from launcher.engines.pair_client import PairClient
 from launcher.host import ports
+from launcher.plan.model import ENGINE
 from launcher.state.status import Cause
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
@@ -20,23 +22,37 @@ _CLOCK_TICK = 0.02  # File times come from a coarser clock.
 
 
 async def until_token(context: Context, engine: LocalChild, api: "EngineClient | None" = None) -> None:
-    host, port, errors = context.plan.host, engine.placement.port, 0
+    await _until_token(context, engine, context.plan.host, engine.placement.port, api or context.api)
+
+
+async def until_token_of_role(context: Context, engine: Child) -> None:
+    """The engine is asked by itself, since the router starts later."""
+    pair, station = context.api, context.stations[engine.name]
+    assert isinstance(pair, PairClient)
+    await _until_token(context, engine, station.host, station.port_at(context.placement), pair.members[engine.name])
+
+
+async def _until_token(context: Context, engine: Child, host: str, port: int, api: EngineClient) -> None:
+    errors = 0
     preload()
     while True:
         while not await lifetime.in_thread(ports.accepts, host, port):
             await asyncio.sleep(POLL)
-        if not await engine.listens_on(port) and await lifetime.in_thread(ports.accepts, host, port):
+        is_ours = not isinstance(engine, LocalChild) or await engine.listens_on(port)
+        if not is_ours and await lifetime.in_thread(ports.accepts, host, port):
             stranger = await lifetime.in_thread(ports.describe_listener, port)
             raise Failure(f"port {port} is answered by {stranger}, not by our engine")
         try:
-            await lifetime.in_thread((api or context.api).probe, context.policy.start_timeout)
+            await lifetime.in_thread(api.probe, context.policy.start_timeout)
             return
         except ProbeFailed as failure:
             context.update(last_probe=context.redact(str(failure)))
             errors += failure.status not in _STILL_STARTING
             if errors >= _ERRORS_TO_GIVE_UP:
-                raise Failure(f"the engine gives no token: {failure}", engine.name, cause=Cause.NO_TOKEN) from None
-            await asyncio.sleep(POLL if failure.status in _STILL_STARTING else 0.4)
+                who = "the engine" if engine.name == ENGINE else engine.name
+                raise Failure(f"{who} gives no token: {failure}", engine.name, cause=Cause.NO_TOKEN) from None
+            # A router and the engines behind it log each refusal.
+            await asyncio.sleep(POLL if failure.status in _STILL_STARTING and not context.stations else 0.4)
 
 
 def answers(url: str, timeout: float) -> bool:

@@ -51,8 +51,10 @@ def _obstacle(context: Context, group: Group, now: dict[str, Gpu]) -> str:
     held = [lease for lease in leases.live() if lease.id != own and not lease.is_reservation] if now else []
     if any(standby.is_running for standby in group.standbys.values()) and plan.policy.standby == ASLEEP:
         now = {uuid: replace(gpu, pids=()) for uuid, gpu in now.items()}  # The driver may know it by other pids.
+    running = (name for name, child in group.children.items() if child.is_running and child.program.role)
+    in_use = {gpu.uuid for name in running for gpu in chosen.gpus.get(name, ())}
     for program in plan.local:
-        cards = (now[gpu.uuid] for gpu in chosen.gpus[program.name])
+        cards = (now[gpu.uuid] for gpu in chosen.gpus[program.name] if gpu.uuid not in in_use)
         reasons += [placement.gpu_obstacle(plan, program, held, gpu, advises=False) for gpu in cards]
     # Two engines that load at once each count the other's memory as their own.
     reasons += [

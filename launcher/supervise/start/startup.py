@@ -10,7 +10,7 @@ from launcher.engines import metrics
 from launcher.engines.diagnosis import STALLED
 from launcher.errors import Busy
 from launcher.host.processes import Identity
-from launcher.plan import machine, pins, weights
+from launcher.plan import machine, path, pins, weights
 from launcher.plan.model import ENGINE
 from launcher.state.status import Cause
 from launcher.supervise.context import Context
@@ -27,7 +27,9 @@ _LOG_POLL = 0.05
 
 async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
     """Wait for a service or a rank. `lines` is its log so far, which the caller keeps extending."""
-    if child.program.node:
+    if child.program.role and child.name in context.stations:
+        await readiness.until_token_of_role(context, child)
+    elif child.program.node:
         while not (child.node_status and child.node_status.is_serving):
             await asyncio.sleep(readiness.POLL)
     elif child.program.ready.startswith("log:"):
@@ -76,8 +78,18 @@ class Startup:
         self._context, self._group, self._policy = context, group, context.policy
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
-        self._gates = gates.LogGates(context.policy, bool(group.engine) and not self._source.wakes)
+        self._gates = gates.LogGates(
+            context.policy, bool(group.engine) and not (self._source.wakes or self._has_kept_roles)
+        )
         self._progress = Progress(context, group)
+
+    @property
+    def _has_kept_roles(self) -> bool:
+        """The sound engines of a pair outlast the restart of another."""
+        children = self._group.children.values()
+        return bool(self._context.current.restarts) and any(
+            child.program.role and child.state == "ready" for child in children
+        )
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
@@ -87,7 +99,9 @@ class Startup:
         context.update(host_memory=None, sample_seconds=())
         if group.engine:
             context.update(health={"serving": False, "asleep": False})
-        if is_new:
+        if self._has_kept_roles and not (group.engine and group.engine.is_running):
+            await resources.wait_for(context, group, patience)
+        elif is_new:
             await resources.wait_for(context, group, patience)
             if not context.current.ready_at:
                 await context.downtime.take_over()
@@ -151,7 +165,7 @@ class Startup:
         context.meter.begin(time.monotonic(), usage)
 
     async def _start(self, child: Child) -> None:
-        for name in child.program.after:
+        for name in self._awaited_by(child):
             await self._ready[name].wait()
         if not child.is_running:
             if self._source.wakes and child is self._group.engine:
@@ -168,9 +182,20 @@ class Startup:
                 await asyncio.Future()  # Its exit is on the way, with the reason.
             self._read_logs()  # The phases are taken only from a program that is starting.
             child.set_state("ready")
-        if child.name == ENGINE and not self._context.plan.door:  # A door holds requests until the start is over.
+        if child.is_server and not self._context.plan.door:  # A door holds requests until the start is over.
             self._context.downtime.stop()
         self._ready[child.name].set()
+
+    def _awaited_by(self, child: Child) -> list[str]:
+        """The halves of a hand-written pair load side by side, unless they share a GPU."""
+        context, after = self._context, child.program.after
+        gpus, entrance = context.placement.gpus, path.entrance(context.plan)
+        shares = any(
+            set(gpus.get(name, ())) & set(gpus.get(child.name, ())) for name in after if name in context.stations
+        )
+        if child.name != ENGINE or not context.stations or shares:
+            return list(after)
+        return [name for name in after if name not in context.stations and not (entrance and name == entrance.name)]
 
     async def _before_start(self) -> None:
         context, log = self._context, Log(self._context.run.log("hook"), self._context.hidden)
@@ -205,5 +230,5 @@ class Startup:
                 self._unread[child.name] += lines
             for line in lines:
                 self._gates.see(child.name, line)
-                if child.name == ENGINE and child.state == "starting":
+                if child.is_first_rank and child.state == "starting":
                     self._progress.see(line)

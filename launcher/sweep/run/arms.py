@@ -122,6 +122,8 @@ class Arms:
 def _compose(arm: Arm, name: str) -> Composition:
     asked = Settings.load(arm.source)
     undone = {key: plain[0] for key, plain in ALONE.items() if asked.get(key, plain[0]).lower() not in plain}
+    if asked.get("LAUNCH_ROLES"):  # With a key, a pair would get a door unasked.
+        arm = replace(arm, source=replace(arm.source, sets=(*arm.source.sets, "LAUNCH_DOOR=0")))
     sets = (*arm.source.sets, *(f"{key}={value}" for key, value in undone.items()))
     composition = compose(replace(arm.source, sets=sets), name)
     for key, value in undone.items():

@@ -10,6 +10,7 @@ from launcher import units
 from launcher.config import secrets
 from launcher.engines.client import EngineClient, ProbeFailed
 from launcher.errors import Busy, LaunchError, Say, ignore
+from launcher.plan import path
 from launcher.state import runs
 from launcher.state.runs import Run
 from launcher.storage import Json
@@ -105,7 +106,7 @@ class Runner:
 
     def _measure_all(self, arm: Arm, number: int, run: Run) -> bool:
         """Measure what is left of a start. Returns whether the benchmark worked at all."""
-        api = run.plan.api(run.placement.port, self._arms.requests[arm.label].secrets)
+        api = path.client(run.plan, run.placement, self._arms.requests[arm.label].secrets)
         warm_ups: dict[int, WarmUp] = {}  # An engine that has restarted is cold again.
         has_worked, failures = False, 0
         while (left := self.cells_left(arm, number)) and (has_worked or failures < _FRUITLESS_CELLS):

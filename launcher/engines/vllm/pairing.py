@@ -1,0 +1,44 @@
+"""vLLM as prefill and decode: decode reads the KV cache from prefill, over NIXL."""
+
+import json
+from collections.abc import Iterator
+
+from launcher.engines import probes
+from launcher.engines.flags import Flags, Option
+from launcher.engines.pairing import DECODE, PREFILL, Member, Pairing
+from launcher.engines.vllm.connectors import NIXL_PORT
+
+_FLAG, _CONNECTOR = "kv-transfer-config", "NixlConnector"
+_KV_ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
+
+
+class VllmPairing(Pairing):
+    router = "vllm-router"
+    router_words = ("--vllm-pd-disaggregation",)
+    router_key_variable = "OPENAI_API_KEY"
+    library = "nixl"
+    same_flags = (
+        "revision", "served-model-name", "tokenizer", "chat-template", "lora-modules", "max-model-len", "block-size",
+        "dtype", "kv-cache-dtype", "attention-backend",
+    )  # fmt: skip
+    is_concurrent = False
+    probe = probes.TEXT
+
+    def role_of(self, flags: Flags) -> str:
+        given = flags.document(_FLAG).get("kv_role")
+        return next((role for role, theirs in _KV_ROLES.items() if theirs == given), "")
+
+    def uses_library(self, flags: Flags) -> bool:
+        return bool(flags.document(_FLAG).get("kv_connector", _CONNECTOR) == _CONNECTOR)
+
+    def joined(self, flags: Flags, member: Member) -> tuple[Flags, dict[str, str]]:
+        defaults = {"kv_connector": _CONNECTOR, "kv_buffer_device": "${LAUNCH_DEVICE}"}
+        config = defaults | flags.document(_FLAG) | {"kv_role": _KV_ROLES[member.role]}
+        option = Option.of(_FLAG, json.dumps(config, separators=(",", ":")))
+        return flags.without(_FLAG).plus(option), {
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": member.host,
+            NIXL_PORT: member.transfer_port,
+        }
+
+    def router_entry(self, member: Member, url: str) -> Iterator[str]:
+        yield from (f"--{member.role}", url)
