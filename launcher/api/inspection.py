@@ -100,6 +100,9 @@ def _became(composition: Composition, key: str) -> str:
         return shlex.join(Flags(given.options).words) if given and given.options else f"no --{flag}"
     if variable := next((name for name, entry in composition.variables.entries.items() if entry.key == key), None):
         return f"variable {variable}"
+    if composition.plan.has_roles and key.startswith(("ROLE_PREFILL_", "ROLE_DECODE_")):
+        _, role, plain = key.split("_", 2)
+        return f"{plain} for {role.lower()}"
     kinds = {"MODEL": "the model", "EXTRA_ARGS": "more arguments"}
     return kinds.get(key, "helper" if key.startswith("_") else "launcher setting")
 

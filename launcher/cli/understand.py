@@ -168,7 +168,7 @@ def check(
     Example: launch check D-kv6-async-pack --deep
     """
     findings = {}
-    for name in wanted or names.configs(names.find_root(root)):
+    for name in wanted or names.configs_to_check(names.find_root(root)):
         if deep:
             announce_deep_check(name)
         checked = api.check(name, deep=deep, set=sets, gpus=gpus, replicas=replicas, site=site, root=root)

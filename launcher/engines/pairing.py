@@ -40,11 +40,14 @@ class Pairing(ABC):
     library: str  # The name of the package that transfers the KV cache begins so.
     same_flags: tuple[str, ...]  # The roles have to agree in these.
     is_concurrent: bool  # A request is in both roles at once, and not in one after the other.
-    probe: Probe  # One engine answers this without the other role.
 
     @abstractmethod
     def role_of(self, flags: Flags) -> str:
         """Return the role that these flags give an engine, if any."""
+
+    @abstractmethod
+    def probe(self, flags: Flags) -> Probe:
+        """Return a request that this engine answers without the other role."""
 
     @abstractmethod
     def uses_library(self, flags: Flags) -> bool:

@@ -24,25 +24,29 @@ class Station(NamedTuple):
     role: str
     host: str
     port: str  # This may be a name that is filled in at the start.
+    flags: Flags
 
     def port_at(self, placement: Placement) -> int:
         return int(fill(self.port, placement.addresses()))
+
+    def url_at(self, placement: Placement) -> str:
+        return ports.url(self.host, self.port_at(placement), self.flags.has("ssl-certfile"))
 
 
 def behind_router(plan: Plan) -> dict[str, Station]:
     """Return the engines by name, with the one that stands for them all first."""
     if plan.has_roles and plan.server:
-        return {
-            rank.name: Station(rank.role, rank.flags.value("host"), rank.flags.value("port")) for rank in plan.ranks
-        }
+        return {r.name: Station(r.role, r.flags.value("host"), r.flags.value("port"), r.flags) for r in plan.ranks}
     if not (plan.router_url and plan.server in plan.local):
         return {}
-    role_of = plan.kind.pairing.role_of
-    found = {ENGINE: Station(role_of(plan.ranks[0].flags) or DECODE, plan.host, "${LAUNCH_PORT}")}
+    role_of, flags = plan.kind.pairing.role_of, plan.ranks[0].flags
+    found = {ENGINE: Station(role_of(flags) or DECODE, plan.host, "${LAUNCH_PORT}", flags)}
     for service in (program for program in plan.programs if not program.is_rank):
-        if role := role_of(flags := Flags.parse(service.argv)):
+        flags = Flags.parse(service.argv)
+        port = flags.value("port", str(plan.kind.default_port))
+        if (role := role_of(flags)) and (port.isdigit() or port == "${LAUNCH_SPARE_PORT}"):
             host = plan.link.address(service.node) if service.node else flags.value("host", "127.0.0.1")
-            found[service.name] = Station(role, host, flags.value("port", str(plan.kind.default_port)))
+            found[service.name] = Station(role, host, port, flags)
     return found if len(found) > 1 else {}
 
 
@@ -62,10 +66,10 @@ def client(plan: Plan, placement: Placement, secrets: dict[str, str]) -> "Engine
     if not (stations := behind_router(plan)):
         own = ports.url(plan.host, placement.port, plan.tls)
         return EngineClient(plan.kind, url, own, plan.served_name, key, secrets.get(CONTROL_KEY, ""))
-    from launcher.engines.pair_client import PairClient
+    from launcher.engines.pair_client import Behind, PairClient
 
-    members = {
-        name: (station.role, ports.url(station.host, station.port_at(placement), plan.tls and name == ENGINE))
-        for name, station in stations.items()
+    behind = {
+        name: Behind(one.role, one.url_at(placement), plan.kind.pairing.probe(one.flags))
+        for name, one in stations.items()
     }
-    return PairClient(plan.kind, url, members, plan.served_name, key)
+    return PairClient(plan.kind, url, behind, plan.served_name, key)

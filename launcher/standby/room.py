@@ -58,6 +58,8 @@ def against_sleeper(plan: Plan, cards: Sequence[Gpu], environ: Mapping[str, str]
 
 def survey(plan: Plan, installation: Installation, environ: Mapping[str, str]) -> str:
     """Say, for `doctor`: which kind this Plan could have here."""
+    if plan.has_roles:
+        return "none for a pair"
     request, cards = plan.ranks[0].gpus, []
     with suppress(LaunchError):  # `doctor` has said what is wrong with them.
         cards = (

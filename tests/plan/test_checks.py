@@ -123,7 +123,7 @@ def test_warnings(composed, lines, message):
 
 
 def test_a_vllm_flag_is_no_variable_under_sglang(composed):
-    assert "another engine's" in said(composed("LAUNCH_ENGINE=sglang", "MAX_MODEL_LEN=4K"), "error")[0]
+    assert "Use CONTEXT_LENGTH" in said(composed("LAUNCH_ENGINE=sglang", "MAX_MODEL_LEN=4K"), "error")[0]
 
 
 def test_ordinary_variables_pass(composed):

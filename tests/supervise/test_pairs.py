@@ -26,13 +26,13 @@ def facts(machine, name):
     return machine.fetch(f"http://127.0.0.1:{words[words.index('--port') + 1]}/facts").json()
 
 
-def by_hand(machine):
+def by_hand(machine, more=""):
     prefill, router = free_port(), free_port()
     role = """--kv-transfer-config '{"kv_role":"kv_producer"}'"""
     machine.config(
         "a",
         f"LAUNCH_ROUTER_URL=http://127.0.0.1:{router}",
-        f"SERVICE_PREFILL_CMD={ENGINE} serve tiny --host 127.0.0.1 --port {prefill} {role}",
+        f"SERVICE_PREFILL_CMD={ENGINE} serve tiny --host 127.0.0.1 --port {prefill} {role} {more}",
         f"SERVICE_PREFILL_READY=http://127.0.0.1:{prefill}/health",
         "SERVICE_PREFILL_REQUIRED=1",
         f"SERVICE_ROUTER_CMD={ROUTER} --host 127.0.0.1 --port {router} --prefill http://127.0.0.1:{prefill} "
@@ -173,3 +173,11 @@ def test_a_sweep_compares_a_pair_with_a_plain_engine(machine):
     machine.write("profiles/pd.env", "\n".join(PAIR))
     machine.sweep("a a-pd")
     assert [(cell["arm"], cell["reason"]) for cell in machine.json("sweep", "s")["cells"]] == [("a", ""), ("a-pd", "")]
+
+
+def test_a_service_that_is_not_where_its_flags_say_is_left_alone(machine):
+    by_hand(machine, f"--port {free_port()}")  # The stand-in takes the first, as a wrapper may.
+    machine.launch("a", "--set=LAUNCH_HEALTH_FAILURES=1")
+    asked = facts(machine, "engine")["requests"]["/v1/completions"]
+    until(lambda: facts(machine, "engine")["requests"]["/v1/completions"] > asked + 6)
+    assert (machine.status()["state"], machine.status()["restarts"]) == ("ready", 0)

@@ -20,10 +20,12 @@ class SglangPairing(Pairing):
         "page-size", "dtype", "kv-cache-dtype", _BACKEND,
     )  # fmt: skip
     is_concurrent = True
-    probe = Probe("/health_generate", "")  # Either role refuses an ordinary request.
 
     def role_of(self, flags: Flags) -> str:
         return mode if (mode := flags.value(_MODE)) in ROLES else ""
+
+    def probe(self, flags: Flags) -> Probe:
+        return Probe("/health_generate", "")  # Either role refuses an ordinary request.
 
     def uses_library(self, flags: Flags) -> bool:
         return flags.value(_BACKEND, self.library) == self.library

@@ -22,11 +22,14 @@ class VllmPairing(Pairing):
         "dtype", "kv-cache-dtype", "attention-backend",
     )  # fmt: skip
     is_concurrent = False
-    probe = probes.TEXT
 
     def role_of(self, flags: Flags) -> str:
         given = flags.document(_FLAG).get("kv_role")
         return next((role for role, theirs in _KV_ROLES.items() if theirs == given), "")
+
+    def probe(self, flags: Flags) -> probes.Probe:
+        """Other connectors may fail on a request that no router has prepared."""
+        return probes.TEXT if self.uses_library(flags) else probes.HEALTH
 
     def uses_library(self, flags: Flags) -> bool:
         return bool(flags.document(_FLAG).get("kv_connector", _CONNECTOR) == _CONNECTOR)

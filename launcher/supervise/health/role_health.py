@@ -8,14 +8,15 @@ from launcher.engines.client import ProbeFailed
 from launcher.engines.metrics import Metrics
 from launcher.engines.pair_client import PairClient
 from launcher.engines.pairing import PREFILL
-from launcher.plan.model import Policy
+from launcher.plan.model import Plan
 from launcher.supervise.health.ranks import RankHealth
 from launcher.supervise.process import lifetime
 
 
 class RoleHealth:
-    def __init__(self, pair: PairClient, policy: Policy) -> None:
-        self._pair, self._policy = pair, policy
+    def __init__(self, pair: PairClient, plan: Plan) -> None:
+        self._pair, self._policy = pair, plan.policy
+        self._services = {program.name for program in plan.programs if not program.is_rank}
         self._readings: dict[str, Metrics] = {}
         self._engines = {name: RankHealth(f"{name}: ") for name in pair.members}
 
@@ -44,13 +45,14 @@ class RoleHealth:
 
     def _failure_of(self, name: str) -> str:
         member, timeout = self._pair.members[name], self._policy.health_timeout
-        if self._has_moved(name):
-            return ""
         try:
-            if not member.is_asleep(timeout):
-                member.probe(timeout)
+            if member.is_asleep(timeout) or self._has_moved(name):
+                return ""
+            member.probe(timeout)
         except ProbeFailed as failure:
-            return "" if self._has_moved(name) else str(failure)  # It may have been too busy for our probe.
+            # The address of a service is read off its command, which may not be all of the truth.
+            is_known = name not in self._services or member.probes_answered
+            return str(failure) if is_known and not self._has_moved(name) else ""  # It may have been too busy for us.
         self._has_moved(name)  # Our own probe is no sign of life at the next check.
         return ""
 

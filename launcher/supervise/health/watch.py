@@ -34,7 +34,7 @@ class Watch:
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
         self._roles = (
-            RoleHealth(context.api, self._policy) if context.stations and isinstance(context.api, PairClient) else None
+            RoleHealth(context.api, context.plan) if context.stations and isinstance(context.api, PairClient) else None
         )
         self._memory = MemoryWatch(context, group)
         self._revivals = Revivals(context, self._see_program)
@@ -150,10 +150,9 @@ class Watch:
             return
         self._publish_health()
         children = self._group.children
-        away = [name for name in self._context.stations if children[name] in self._revivals]
-        await roles.check(away)
+        await roles.check(away=[name for name in self._context.stations if children[name] in self._revivals])
         await health.sample()  # Those probes did not pass the router, so they must not vouch for it.
-        if roles.failing or away:
+        if roles.failing:
             health.excuse()
         self._troubles["roles"] = roles.trouble
         for name in roles.failing:

@@ -94,7 +94,9 @@ class LocalChild(Child):
     def _other_places(self) -> list[str]:
         """Return the labels of the run's other containers: the standby's, or those of a pair's other engines."""
         context = self.context
-        names = [container_name(context.run.dir, rank) for rank in context.plan.ranks if rank.role and rank != self.program]
+        names = [
+            container_name(context.run.dir, rank) for rank in context.plan.ranks if rank.role and rank != self.program
+        ]
         if context.policy.standby != OFF:
             names.append(container_name(context.run.dir, self.program, 1 - self.slot))
         return list(map(containers.place_label, names))
@@ -179,7 +181,9 @@ class LocalChild(Child):
                     await lifetime.call_with_timeout(self.family), min(patience, BRIEF_PATIENCE) / 2
                 )
         if self.container and self.leader:
-            await lifetime.in_thread(self.container.remove, containers.run_label(self.context.run.id), self._other_places)
+            await lifetime.in_thread(
+                self.container.remove, containers.run_label(self.context.run.id), self._other_places
+            )
         await lifetime.kill_all(self.family)
         secret_flags.remove_file(container_name(self.context.run.dir, self.program, self.slot))
         if self._watcher:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.engines.client import EngineClient, ProbeFailed
+from launcher.plan import path
 from launcher.state.runs import Run
 from launcher.supervise.process.logs import Log
 from launcher.sweep.run.measure import cards_of
@@ -22,6 +23,7 @@ _TOKENS_ON_A_GPU, _TOKENS_ON_A_CPU = 2**16, 2**11  # Once the long prompts add u
 _USUAL_PROMPT, _SHORT_PROMPT = 512, 8
 _REPLIES = range(8, 40)  # Replies that end one by one take the batch through its smaller sizes.
 _TOKEN_IDS = range(10, 100)  # Every vocabulary has these.
+_WORDS = ("a", "in", "of", "on", "to", "it", "is", "at")  # Each is one token.
 
 
 class WarmUp:
@@ -31,6 +33,7 @@ class WarmUp:
         self._api, self._timeout = api, timeout
         self._budget = _TOKENS_ON_A_GPU if cards_of(run) else _TOKENS_ON_A_CPU
         self._context = api.context_length(timeout())
+        self._has_router = bool(path.behind_router(run.plan))  # A router may take only text.
         self._widest: dict[int, int] = {}  # The keys are prompt lengths.
 
     def before(self, cell: Cell) -> None:
@@ -48,8 +51,10 @@ class WarmUp:
     def _send(self, length: int, number: int) -> None:
         # If the engine fails under this load, the cell will say so, and a search for capacity needs that answer.
         with suppress(ProbeFailed):
-            prompt = random.choices(_TOKEN_IDS, k=length)
-            self._api.complete(prompt, _REPLIES[number % len(_REPLIES)], self._timeout(), exactly=True)
+            ids, words = random.choices(_TOKEN_IDS, k=length), " ".join(random.choices(_WORDS, k=length))
+            self._api.complete(
+                words if self._has_router else ids, _REPLIES[number % len(_REPLIES)], self._timeout(), exactly=True
+            )
 
 
 class CompileWatch:
@@ -61,8 +66,8 @@ class CompileWatch:
     def __init__(self, run: Run) -> None:
         engine, rank = run.plan.kind, run.plan.ranks[0]
         seen = {**os.environ, **rank.env}
-        paths = (seen.get(name, usual) for name, usual in engine.lasting_caches(seen).items())
-        self._caches = [Path(run.plan.folder, os.path.expanduser(path)) for path in paths]
+        folders = (seen.get(name, usual) for name, usual in engine.lasting_caches(seen).items())
+        self._caches = [Path(run.plan.folder, os.path.expanduser(folder)) for folder in folders]
         self._kernels = self._cached()
         self._pattern, self._log = engine.compile_pattern, Log(run.log(rank.name))
         self._log.begin(self._log.size())
