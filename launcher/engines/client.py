@@ -78,7 +78,7 @@ class EngineClient:
         self, engine: Engine, url: str, metrics_url: str, model: str, key: str = "", control_key: str = ""
     ) -> None:
         """`url` may be a router's; `metrics_url` is the engine's own."""
-        self._engine, self._url, self._own_url, self._model = engine, url, metrics_url, model
+        self._engine, self.url, self._own_url, self._model = engine, url, metrics_url, model
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._own_headers = self._headers | (
             {engine.guard.control_header: control_key} if engine.guard and control_key else {}
@@ -185,8 +185,8 @@ class EngineClient:
     def send(self, path: str, body: Json | None, timeout: float) -> tuple[int, str]:
         """Ask as a client does, and return the status and the text. Without a body, it is a GET."""
         if body is None:
-            return fetch("GET", self._url + path + _OURS, timeout, headers=self._headers)
-        return self._post(self._url, Probe(path, "", body), timeout, self._headers)
+            return fetch("GET", self.url + path + _OURS, timeout, headers=self._headers)
+        return self._post(self.url, Probe(path, "", body), timeout, self._headers)
 
     @property
     def sample_request(self) -> str:
@@ -242,9 +242,9 @@ class EngineClient:
     def _ask(self, probe: Probe, timeout: float, rank: int | None = None) -> Answer:
         if not probe.result:
             return Answer(self._get(probe.path, timeout), 1)
-        is_routed = rank is not None and self._engine.rank_header and self._url == self._own_url
+        is_routed = rank is not None and self._engine.rank_header and self.url == self._own_url
         headers = self._headers | ({self._engine.rank_header: str(rank)} if is_routed else {})
-        status, text = self._post(self._url, probe, timeout, headers)
+        status, text = self._post(self.url, probe, timeout, headers)
         if status != 200 and _NAN.search(text):
             return Answer(has_nan=True)
         _accepted(probe.path, status, text)

@@ -1,36 +1,26 @@
 """Requests to a router, with the metrics of all the engines behind it."""
 
 from collections import Counter
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from launcher.engines import metrics, usage
 from launcher.engines.client import EngineClient
 from launcher.engines.interface import Engine
 from launcher.engines.metrics import Metrics, Ranks
 from launcher.engines.pairing import DECODE, PREFILL, ROLES
-from launcher.engines.probes import Probe
 from launcher.engines.usage import Usage
 
 _OF_PREFILL = ("cache_hits", "cache_queries")
 _LOAD = ("running", "waiting")
 
 
-class Behind(NamedTuple):
-    role: str
-    url: str
-    probe: Probe
-
-
 class PairClient(EngineClient):
-    def __init__(self, engine: Engine, url: str, behind: Mapping[str, Behind], model: str, key: str = "") -> None:
-        """The keys are the engines' names. The first answers what a router cannot."""
-        super().__init__(engine, url, next(iter(behind.values())).url, model, key)
-        self.roles = {name: one.role for name, one in behind.items()}
-        self.members = {name: EngineClient(engine, one.url, one.url, model, key) for name, one in behind.items()}
-        for name, member in self.members.items():
-            member.kind = behind[name].probe
+    def __init__(
+        self, engine: Engine, url: str, members: dict[str, EngineClient], roles: dict[str, str], model: str, key: str
+    ) -> None:
+        """Both are by the engines' names. The first member answers what a router cannot."""
+        super().__init__(engine, url, next(iter(members.values())).url, model, key)
+        self.members, self.roles = members, roles
         self.signs_of_life = metrics.TOKENS  # Decode reserves KV cache even for a request that prefill never ends.
 
     def _of_role(self, role: str) -> list[EngineClient]:

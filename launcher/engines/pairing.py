@@ -23,7 +23,7 @@ ROUTER_CONTROL_PATHS = "(add_|remove_|list_)?workers?|wasm|tokenizers"  # These 
 ROUTER_LIVENESS = "/liveness"
 
 
-class Member(NamedTuple):
+class RoleAddress(NamedTuple):
     """One engine of a role. Its ports may be names that are filled in at the start."""
 
     role: str
@@ -34,6 +34,7 @@ class Member(NamedTuple):
 
 class Pairing(ABC):
     router: str  # This is the name of its command and of its package.
+    router_verb = ""  # Its command takes this before any flag.
     router_words: tuple[str, ...]
     router_defaults: dict[str, str] = _QUICK_ROUTER
     router_key_variable = ""  # Without one, the router passes on each client's own key.
@@ -54,8 +55,8 @@ class Pairing(ABC):
         """The user may have chosen another way to transfer."""
 
     @abstractmethod
-    def joined(self, flags: Flags, member: Member) -> tuple[Flags, dict[str, str]]:
+    def joined(self, flags: Flags, address: RoleAddress) -> tuple[Flags, dict[str, str]]:
         """Return the engine's flags and further variables for its place in a pair."""
 
     @abstractmethod
-    def router_entry(self, member: Member, url: str) -> Iterator[str]: ...
+    def router_entry(self, address: RoleAddress, url: str) -> Iterator[str]: ...

@@ -26,16 +26,17 @@ from launcher.plan import (
     guard,
     options,
     overlays,
-    pairs,
     ranks,
     replicas,
-    roles,
     secret_flags,
     services,
     standbys,
 )
 from launcher.plan.arguments import Arguments, Given
 from launcher.plan.model import ENGINE, OwnCheck, Plan, Program
+from launcher.plan.pairs import roles
+from launcher.plan.pairs.checks import check_library
+from launcher.plan.pairs.join import joined
 from launcher.plan.variables import Variables
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
@@ -75,14 +76,14 @@ def compose(
     `has_door` says whether a name is served behind a door now.
     """
     settings = Settings.load(source)
-    if not (seats := roles.seats(settings)):
+    if not (engines := roles.for_each_engine(settings)):
         return _of_one_engine(settings, source, name, to_run, has_door)
     options.check_names(settings)
-    each = [_of_one_engine(seat.settings, source, name, to_run, lambda name: False) for seat in seats]
-    parts = [pairs.Part(seat, one.plan, one.installation) for seat, one in zip(seats, each, strict=True)]
+    each = [_of_one_engine(given.settings, source, name, to_run, lambda name: False) for given in engines]
+    parts = [roles.RolePlan(given, one.plan, one.installation) for given, one in zip(engines, each, strict=True)]
     for part in parts if to_run else ():
-        pairs.check_library(settings, part)
-    plan, decode = pairs.joined(settings, parts), each[-1]
+        check_library(settings, part)
+    plan, decode = joined(settings, parts), each[-1]
     plan = replicas.with_door(settings, decode.arguments, plan, has_door(plan.name))
     for one in each:
         decode.variables.secret_values |= one.variables.secret_values

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from launcher.engines.client import EngineClient
 
 
-class Station(NamedTuple):
+class RoleEngine(NamedTuple):
     """An engine behind a router."""
 
     role: str
@@ -33,20 +33,20 @@ class Station(NamedTuple):
         return ports.url(self.host, self.port_at(placement), self.flags.has("ssl-certfile"))
 
 
-def behind_router(plan: Plan) -> dict[str, Station]:
+def behind_router(plan: Plan) -> dict[str, RoleEngine]:
     """Return the engines by name, with the one that stands for them all first."""
     if plan.has_roles and plan.server:
-        return {r.name: Station(r.role, r.flags.value("host"), r.flags.value("port"), r.flags) for r in plan.ranks}
+        return {r.name: RoleEngine(r.role, r.flags.value("host"), r.flags.value("port"), r.flags) for r in plan.ranks}
     if not (plan.router_url and plan.server in plan.local):
         return {}
     role_of, flags = plan.kind.pairing.role_of, plan.ranks[0].flags
-    found = {ENGINE: Station(role_of(flags) or DECODE, plan.host, "${LAUNCH_PORT}", flags)}
+    found = {ENGINE: RoleEngine(role_of(flags) or DECODE, plan.host, "${LAUNCH_PORT}", flags)}
     for service in (program for program in plan.programs if not program.is_rank):
         flags = Flags.parse(service.argv)
         port = flags.value("port", str(plan.kind.default_port))
         if (role := role_of(flags)) and (port.isdigit() or port == "${LAUNCH_SPARE_PORT}"):
             host = plan.link.address(service.node) if service.node else flags.value("host", "127.0.0.1")
-            found[service.name] = Station(role, host, port, flags)
+            found[service.name] = RoleEngine(role, host, port, flags)
     return found if len(found) > 1 else {}
 
 
@@ -63,13 +63,15 @@ def client(plan: Plan, placement: Placement, secrets: dict[str, str]) -> "Engine
     from launcher.engines.client import EngineClient
 
     url, key = plan.url(plan.host, placement.port), plan.api_key(secrets)
-    if not (stations := behind_router(plan)):
+    if not (role_engines := behind_router(plan)):
         own = ports.url(plan.host, placement.port, plan.tls)
         return EngineClient(plan.kind, url, own, plan.served_name, key, secrets.get(CONTROL_KEY, ""))
-    from launcher.engines.pair_client import Behind, PairClient
+    from launcher.engines.pair_client import PairClient
 
-    behind = {
-        name: Behind(one.role, one.url_at(placement), plan.kind.pairing.probe(one.flags))
-        for name, one in stations.items()
-    }
-    return PairClient(plan.kind, url, behind, plan.served_name, key)
+    members = {}
+    for name, role_engine in role_engines.items():
+        own = role_engine.url_at(placement)
+        members[name] = EngineClient(plan.kind, own, own, plan.served_name, key)
+        members[name].kind = plan.kind.pairing.probe(role_engine.flags)
+    roles = {name: role_engine.role for name, role_engine in role_engines.items()}
+    return PairClient(plan.kind, url, members, roles, plan.served_name, key)

@@ -13,9 +13,9 @@ from launcher.engines.pairing import ROLES
 from launcher.errors import Finding, Findings, LaunchError, Say
 from launcher.host import gpus
 from launcher.nodes.requests import Task
-from launcher.plan import roles
 from launcher.plan.machine import host_memory
 from launcher.plan.model import Plan
+from launcher.plan.pairs import roles
 from launcher.preflight import models, problems
 from launcher.preflight.sandbox import Sandbox, sandbox_of
 from launcher.storage import Json

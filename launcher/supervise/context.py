@@ -36,7 +36,7 @@ class Context:
     ) -> None:
         self.record, self.is_adoption = run.read_record(), is_adoption
         self.run, self.plan, self.placement = run, run.plan, run.placement
-        self.stations = path.behind_router(self.plan)
+        self.role_engines = path.behind_router(self.plan)
         self.policy, self.secret_values = run.plan.policy, secret_values
         self.environ = {name: value for name, value in environ.items() if name not in self.plan.unset}
         self.hidden = [*secrets.parts(secret_values), *secrets.in_environment(environ)]

@@ -58,6 +58,7 @@ def test_sglangs_router_knows_the_bootstrap_port(machine):
         prefill["--disaggregation-bootstrap-port"],
     ]
     assert flags(found["decode"])["--disaggregation-mode"] == "decode"
+    assert router[1:3] == ["launch", "--policy=cache_aware"]
     assert "--policy" not in router
 
 
@@ -98,6 +99,7 @@ def test_a_router_faces_nobody_else_without_the_door(machine, line):
         (["LAUNCH_ROLES='prefill=0 decode=1'"], "LAUNCH_ROLES=prefill=0"),
         (["LAUNCH_ROLES='prefill=99999 decode=1'"], "at most 32"),
         (["LAUNCH_ROLES=", "ROLE_DECODE_SEED=1"], "does nothing without LAUNCH_ROLES"),
+        (["MASTER_PORT=29501"], "cannot share port 29501. Give each role its own, as in ROLE_DECODE_MASTER_PORT"),
         (["LAUNCH_REPLICAS=2"], "raise the numbers in LAUNCH_ROLES"),
         (["SERVICE_ROUTER_CMD=true"], "starts that program itself"),
         (["LAUNCH_GPUS=0"], "1 GPUs are named, but the engines need 2 (prefill 1, decode 1)"),

@@ -80,8 +80,8 @@ def test_the_hand_written_pair_loads_side_by_side_and_drains(offline_demo):
     machine.write("configs/hand.env", f"{example}{on_the_cpu}DISAGGREGATION_DECODE_RETRACTION_BACKUP=cpu_tensor\n")
     machine.env["PATH"] = f"{demo_dir() / 'sglang/bin'}:{machine.env['PATH']}"
     machine.launch("hand", "--no-verify")
-    started = {entry["name"]: entry["started"] for entry in machine.status("hand")["processes"]}
-    assert started["engine"] < started["router"]
+    events = machine.json("runs", "hand")["events"]
+    assert [event["process"] for event in events if event["event"] == "process started"][-1] == "router"
     assert says_paris(complete(machine.status("hand")["url"]))
     (core := core_of(machine, "hand", "prefill")).suspend()
     until(lambda: machine.status("hand")["health"]["serving"] is False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.engines.flags import Flags, Option
-from launcher.engines.pairing import PREFILL, ROLES, Member, Pairing
+from launcher.engines.pairing import PREFILL, ROLES, Pairing, RoleAddress
 from launcher.engines.probes import Probe
 
 _MODE, _BOOTSTRAP, _BACKEND = "disaggregation-mode", "disaggregation-bootstrap-port", "disaggregation-transfer-backend"
@@ -11,6 +11,7 @@ _MODE, _BOOTSTRAP, _BACKEND = "disaggregation-mode", "disaggregation-bootstrap-p
 
 class SglangPairing(Pairing):
     router = "sglang-router"
+    router_verb = "launch"
     router_words = ("--pd-disaggregation",)
     # Its /health generates a token, and takes a second.
     router_defaults = Pairing.router_defaults | {"health-check-endpoint": "/ready", "log-level": "warn"}
@@ -30,13 +31,13 @@ class SglangPairing(Pairing):
     def uses_library(self, flags: Flags) -> bool:
         return flags.value(_BACKEND, self.library) == self.library
 
-    def joined(self, flags: Flags, member: Member) -> tuple[Flags, dict[str, str]]:
-        bootstrap = [Option.of(_BOOTSTRAP, member.transfer_port)] if member.role == PREFILL else []
-        return flags.without(_BOOTSTRAP).plus(Option.of(_MODE, member.role), *bootstrap), {
-            "SGLANG_HOST_IP": member.host
+    def joined(self, flags: Flags, address: RoleAddress) -> tuple[Flags, dict[str, str]]:
+        bootstrap = [Option.of(_BOOTSTRAP, address.transfer_port)] if address.role == PREFILL else []
+        return flags.without(_BOOTSTRAP).plus(Option.of(_MODE, address.role), *bootstrap), {
+            "SGLANG_HOST_IP": address.host
         }
 
-    def router_entry(self, member: Member, url: str) -> Iterator[str]:
-        yield from (f"--{member.role}", url)
-        if member.role == PREFILL:
-            yield member.transfer_port
+    def router_entry(self, address: RoleAddress, url: str) -> Iterator[str]:
+        yield from (f"--{address.role}", url)
+        if address.role == PREFILL:
+            yield address.transfer_port

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from launcher.engines import probes
 from launcher.engines.flags import Flags, Option
-from launcher.engines.pairing import DECODE, PREFILL, Member, Pairing
+from launcher.engines.pairing import DECODE, PREFILL, Pairing, RoleAddress
 from launcher.engines.vllm.connectors import NIXL_PORT
 
 _FLAG, _CONNECTOR = "kv-transfer-config", "NixlConnector"
@@ -34,14 +34,14 @@ class VllmPairing(Pairing):
     def uses_library(self, flags: Flags) -> bool:
         return bool(flags.document(_FLAG).get("kv_connector", _CONNECTOR) == _CONNECTOR)
 
-    def joined(self, flags: Flags, member: Member) -> tuple[Flags, dict[str, str]]:
+    def joined(self, flags: Flags, address: RoleAddress) -> tuple[Flags, dict[str, str]]:
         defaults = {"kv_connector": _CONNECTOR, "kv_buffer_device": "${LAUNCH_DEVICE}"}
-        config = defaults | flags.document(_FLAG) | {"kv_role": _KV_ROLES[member.role]}
+        config = defaults | flags.document(_FLAG) | {"kv_role": _KV_ROLES[address.role]}
         option = Option.of(_FLAG, json.dumps(config, separators=(",", ":")))
         return flags.without(_FLAG).plus(option), {
-            "VLLM_NIXL_SIDE_CHANNEL_HOST": member.host,
-            NIXL_PORT: member.transfer_port,
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": address.host,
+            NIXL_PORT: address.transfer_port,
         }
 
-    def router_entry(self, member: Member, url: str) -> Iterator[str]:
-        yield from (f"--{member.role}", url)
+    def router_entry(self, address: RoleAddress, url: str) -> Iterator[str]:
+        yield from (f"--{address.role}", url)

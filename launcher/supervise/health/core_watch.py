@@ -60,15 +60,15 @@ async def _judge(context: Context, group: Group, lasted: float) -> Verdict:
     cores, engine = context.cores, group.engine
     suspects = {member: (core.who, core.program) for member, core in cores.living.items()}
     for child in group.children.values():
-        is_watched = child is engine or child.name in context.stations or child.program.role
+        is_watched = child is engine or child.name in context.role_engines or child.program.role
         if is_watched and isinstance(child, LocalChild) and child.leader and child.state == "ready":
             who = "the engine's server" if child.name == ENGINE else child.name
             suspects[child.leader] = f"{who} (pid {child.leader.pid})", child.name
     if stopped := next((found for member, found in suspects.items() if member.frozen), None):
-        return Verdict(f"{stopped[0]} is stopped", lasted >= STOPPED_FOR, stopped[1] if context.stations else "")
+        return Verdict(f"{stopped[0]} is stopped", lasted >= STOPPED_FOR, stopped[1] if context.role_engines else "")
     if not (death := cores.first_death()) or not engine:
         return Verdict()
-    if context.stations:
+    if context.role_engines:
         return Verdict(str(death), True, death.program, Cause.EXITED)
     if context.current.has_sleeper and context.plan.world_size == 1:  # Its server notices only after the core's exit.
         return Verdict(str(death), True, death.program, Cause.EXITED)

@@ -34,7 +34,9 @@ class Watch:
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
         self._roles = (
-            RoleHealth(context.api, context.plan) if context.stations and isinstance(context.api, PairClient) else None
+            RoleHealth(context.api, context.plan)
+            if context.role_engines and isinstance(context.api, PairClient)
+            else None
         )
         self._memory = MemoryWatch(context, group)
         self._revivals = Revivals(context, self._see_program)
@@ -76,21 +78,23 @@ class Watch:
         has_sibling = child.program.role and self._can_serve(child.program.role, without=[child.name])
         if child.program.required and not has_sibling:
             raise failure
-        if self._roles and child.name in self._context.stations:
+        if self._roles and child.name in self._context.role_engines:
             self._roles.forget(child.name)
             self._context.cores.forget(child.name)
         self._revivals.begin(child, failure)
 
     def _can_serve(self, role: str, without: Collection[str]) -> bool:
         others = (
-            name for name, station in self._context.stations.items() if station.role == role and name not in without
+            name
+            for name, role_engine in self._context.role_engines.items()
+            if role_engine.role == role and name not in without
         )
         children = map(self._group.children.__getitem__, others)
         return any(child.state == "ready" and child not in self._revivals for child in children)
 
     def _see_program(self, name: str, trouble: str) -> None:
         self._program_troubles[name] = trouble
-        if name in self._context.stations and not trouble:
+        if name in self._context.role_engines and not trouble:
             self._context.background(self._find_cores())
         self._report()
 
@@ -150,7 +154,7 @@ class Watch:
             return
         self._publish_health()
         children = self._group.children
-        await roles.check(away=[name for name in self._context.stations if children[name] in self._revivals])
+        await roles.check(away=[name for name in self._context.role_engines if children[name] in self._revivals])
         await health.sample()  # Those probes did not pass the router, so they must not vouch for it.
         if roles.failing:
             health.excuse()
@@ -173,7 +177,7 @@ class Watch:
                 self._publish_health()
                 if await self._gives_up("core", verdict.trouble if verdict.needs_restart else ""):
                     failure = Failure(verdict.trouble, verdict.program, cause=verdict.cause)
-                    if verdict.program not in self._context.stations:
+                    if verdict.program not in self._context.role_engines:
                         raise failure
                     self._lost(self._group.children[verdict.program], failure)
                 self._report()
@@ -252,7 +256,7 @@ class Watch:
         ]
         if self._health:
             health, failing = self._health.summary(), self._roles.failing if self._roles else ()
-            roles = {station.role for station in self._context.stations.values()}
+            roles = {role_engine.role for role_engine in self._context.role_engines.values()}
             health["serving"] &= all(self._can_serve(role, without=failing) for role in roles)
             self._context.update(health=health | {"gpu_memory": memory})
             if health["serving"]:

@@ -96,7 +96,7 @@ async def until_idle(context: Context, engine: Child) -> str:
 def _has_older_requests(context: Context, seconds: float) -> bool:
     """An engine closes an idle connection within seconds, so one that has been silent for longer awaits its reply."""
     if not (context.plan.container and context.plan.container.has_own_network):
-        port = urlsplit(context.plan.router_url).port if context.stations else None
+        port = urlsplit(context.plan.router_url).port if context.role_engines else None
         with suppress(OSError):
             return any(age >= seconds for age in connections.seconds_since_requests(port or context.placement.port))
     return True
@@ -114,7 +114,9 @@ async def counting_cuts(context: Context, patience: float, why: str) -> AsyncIte
     if plan.door or not why or context.current.cause is not Cause.ASKED:  # A door counts for itself.
         yield
     elif (
-        grace := patience if plan.kind.drains_by_itself or context.stations else min(patience, plan.shutdown_timeout)
+        grace := patience
+        if plan.kind.drains_by_itself or context.role_engines
+        else min(patience, plan.shutdown_timeout)
     ) <= _LAST_LOOK:
         await count(0)
         yield

@@ -69,10 +69,10 @@ class Group:
         """Find the processes of the ranks on this machine. From here on, the end of a core is noticed."""
         members = []
         for child in self.children.values():
-            is_station = bool(child.program.role) or (child.name in self.context.stations and child.name != ENGINE)
-            if (child.program.is_rank or is_station) and child.is_running:
+            has_role = bool(child.program.role) or (child.name in self.context.role_engines and child.name != ENGINE)
+            if (child.program.is_rank or has_role) and child.is_running:
                 members += (family := await lifetime.in_thread(child.family))
-                owner = child.name if is_station else "the engine"
+                owner = child.name if has_role else "the engine"
                 self.context.cores.track(child.name, family, self.context.plan.kind.core_titles, owner)
         return members
 

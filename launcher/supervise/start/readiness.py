@@ -27,9 +27,11 @@ async def until_token(context: Context, engine: LocalChild, api: "EngineClient |
 
 async def until_token_of_role(context: Context, engine: Child) -> None:
     """The engine is asked by itself, since the router starts later."""
-    pair, station = context.api, context.stations[engine.name]
+    pair, role_engine = context.api, context.role_engines[engine.name]
     assert isinstance(pair, PairClient)
-    await _until_token(context, engine, station.host, station.port_at(context.placement), pair.members[engine.name])
+    await _until_token(
+        context, engine, role_engine.host, role_engine.port_at(context.placement), pair.members[engine.name]
+    )
 
 
 async def _until_token(context: Context, engine: Child, host: str, port: int, api: EngineClient) -> None:
@@ -52,7 +54,7 @@ async def _until_token(context: Context, engine: Child, host: str, port: int, ap
                 who = "the engine" if engine.name == ENGINE else engine.name
                 raise Failure(f"{who} gives no token: {failure}", engine.name, cause=Cause.NO_TOKEN) from None
             # A router and the engines behind it log each refusal.
-            await asyncio.sleep(POLL if failure.status in _STILL_STARTING and not context.stations else 0.4)
+            await asyncio.sleep(POLL if failure.status in _STILL_STARTING and not context.role_engines else 0.4)
 
 
 def answers(url: str, timeout: float) -> bool:

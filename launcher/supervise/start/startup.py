@@ -27,7 +27,7 @@ _LOG_POLL = 0.05
 
 async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
     """Wait for a service or a rank. `lines` is its log so far, which the caller keeps extending."""
-    if child.program.role and child.name in context.stations:
+    if child.program.role and child.name in context.role_engines:
         await readiness.until_token_of_role(context, child)
     elif child.program.node:
         while not (child.node_status and child.node_status.is_serving):
@@ -191,11 +191,11 @@ class Startup:
         context, after = self._context, child.program.after
         gpus, entrance = context.placement.gpus, path.entrance(context.plan)
         shares = any(
-            set(gpus.get(name, ())) & set(gpus.get(child.name, ())) for name in after if name in context.stations
+            set(gpus.get(name, ())) & set(gpus.get(child.name, ())) for name in after if name in context.role_engines
         )
-        if child.name != ENGINE or not context.stations or shares:
+        if child.name != ENGINE or not context.role_engines or shares:
             return list(after)
-        return [name for name in after if name not in context.stations and not (entrance and name == entrance.name)]
+        return [name for name in after if name not in context.role_engines and not (entrance and name == entrance.name)]
 
     async def _before_start(self) -> None:
         context, log = self._context, Log(self._context.run.log("hook"), self._context.hidden)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from launcher import units
 from launcher.config.settings import Assignment, Settings
+from launcher.engines.installation import Installation
 from launcher.engines.pairing import ROLES
 from launcher.plan import options, ranks
+from launcher.plan.model import Plan, Program
 
 KEY, ROUTER_KEY = "LAUNCH_ROLES", "LAUNCH_ROUTER_CMD"
 _MOST = 32
@@ -20,13 +22,25 @@ _NOT_WITH_ROLES = {
 }
 
 
-class Seat(NamedTuple):
-    """One engine of a role."""
+class RoleSettings(NamedTuple):
+    """What one engine of a role is composed from."""
 
     name: str
     role: str
     settings: Settings  # These are as for a plain engine, and leave named GPUs to be divided later.
     gpus: Assignment | None  # This names them.
+
+
+class RolePlan(NamedTuple):
+    """One engine of a role, composed as if it were alone."""
+
+    given: RoleSettings
+    plan: Plan
+    installation: Installation
+
+    @property
+    def engine(self) -> Program:
+        return self.plan.ranks[0]
 
 
 def key_for(role: str, key: str) -> str:
@@ -43,7 +57,7 @@ def _counts(text: str) -> dict[str, int]:
     return {role: counts[role] for role in ROLES}
 
 
-def seats(settings: Settings) -> list[Seat]:
+def for_each_engine(settings: Settings) -> list[RoleSettings]:
     """Return prefill's, then decode's. Without roles there are none."""
     if not (counts := settings.parse(KEY, _counts, None)):
         for key, entry in settings.current.items():
@@ -51,12 +65,12 @@ def seats(settings: Settings) -> list[Seat]:
                 settings.findings.error(entry.where, f"{key} does nothing without {KEY}. Add the profile pd.")
         return []
     _check_keys(settings)
-    found: list[Seat] = []
+    found: list[RoleSettings] = []
     nodes = _nodes(settings, counts)
     for role, count in counts.items():
         for number in range(count):
             name = f"{role}-{number + 1}" if number else role
-            found.append(_seat(settings, name, role, len(found), nodes[role][number] if nodes else ""))
+            found.append(_for_one_engine(settings, name, role, len(found), nodes[role][number] if nodes else ""))
     return found
 
 
@@ -93,7 +107,7 @@ def _nodes(settings: Settings, counts: dict[str, int]) -> dict[str, list[str]]:
     return nodes
 
 
-def _seat(settings: Settings, name: str, role: str, position: int, node: str) -> Seat:
+def _for_one_engine(settings: Settings, name: str, role: str, position: int, node: str) -> RoleSettings:
     current: dict[str, Assignment] = {}
     for key, entry in settings.current.items():
         if match := options.NODE_VARIABLE.fullmatch(key):  # Alone, each engine is rank 0.
@@ -109,7 +123,7 @@ def _seat(settings: Settings, name: str, role: str, position: int, node: str) ->
         current["LAUNCH_NODES"] = listed._replace(key="LAUNCH_NODES", value=node, words=node)
     gpus = max((current[key] for key in ranks.GPU_KEYS if key in current), key=lambda entry: entry.order, default=None)
     if gpus and re.match(r"\s*(\d|GPU|MIG)", gpus.value):
-        return Seat(
+        return RoleSettings(
             name, role, settings.with_current({k: e for k, e in current.items() if k not in ranks.GPU_KEYS}), gpus
         )
-    return Seat(name, role, settings.with_current(current), None)
+    return RoleSettings(name, role, settings.with_current(current), None)

@@ -1,0 +1,1 @@
+"""Prefill and decode: each engine is composed as a plain one, and they are then joined."""
