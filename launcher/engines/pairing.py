@@ -39,6 +39,7 @@ class Pairing(ABC):
     router_defaults: dict[str, str] = _QUICK_ROUTER
     router_key_variable = ""  # Without one, the router passes on each client's own key.
     library: str  # The name of the package that transfers the KV cache begins so.
+    system_library = ""  # That package loads this one, which pip does not bring.
     same_flags: tuple[str, ...]  # The roles have to agree in these.
     is_concurrent: bool  # A request is in both roles at once, and not in one after the other.
 

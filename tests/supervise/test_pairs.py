@@ -181,3 +181,13 @@ def test_a_service_that_is_not_where_its_flags_say_is_left_alone(machine):
     asked = facts(machine, "engine")["requests"]["/v1/completions"]
     until(lambda: facts(machine, "engine")["requests"]["/v1/completions"] > asked + 6)
     assert (machine.status()["state"], machine.status()["restarts"]) == ("ready", 0)
+
+
+def test_a_kept_engine_that_hangs_too_does_not_hold_the_restart_up(machine):
+    machine.config("a", *PAIR, *IMPATIENT)
+    machine.launch("a")
+    before = pids(machine)
+    core(machine, "decode").suspend()
+    os.kill(before["prefill"], signal.SIGKILL)
+    machine.reaches("ready", restarts=2)
+    assert pids(machine)["decode"] != before["decode"]

@@ -16,6 +16,7 @@ class SglangPairing(Pairing):
     # Its /health generates a token, and takes a second.
     router_defaults = Pairing.router_defaults | {"health-check-endpoint": "/ready", "log-level": "warn"}
     library = "mooncake"
+    system_library = "libibverbs.so.1"
     same_flags = (
         "revision", "served-model-name", "tokenizer-path", "chat-template", "lora-paths", "context-length",
         "page-size", "dtype", "kv-cache-dtype", _BACKEND,

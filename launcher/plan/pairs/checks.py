@@ -1,5 +1,6 @@
 """What cannot pair."""
 
+import ctypes
 from contextlib import suppress
 from dataclasses import replace
 
@@ -63,3 +64,10 @@ def check_library(settings: Settings, part: RolePlan) -> None:
             where = f" on {part.engine.node}" if part.engine.node else ""
             message = f"{part.plan.kind.title}{where} lacks {pairing.library}, which transfers the KV cache."
             settings.findings.error(settings.where(roles.KEY), f"{message} {advice}")
+    is_here = not (part.engine.node or part.plan.container)
+    if is_here and pairing.system_library and pairing.uses_library(part.engine.flags):
+        try:
+            ctypes.CDLL(pairing.system_library)
+        except OSError:  # The engine may have a search path of its own, so this only warns.
+            message = f"{pairing.library} needs {pairing.system_library}, which was not found. Install it."
+            settings.findings.warn(settings.where(roles.KEY), message)

@@ -33,11 +33,8 @@ class Watch:
         self._context, self._group, self._xids, self._post = context, group, xids, post
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
-        self._roles = (
-            RoleHealth(context.api, context.plan)
-            if context.role_engines and isinstance(context.api, PairClient)
-            else None
-        )
+        pair = context.api if context.role_engines else None
+        self._roles = RoleHealth(pair, context.plan) if isinstance(pair, PairClient) else None
         self._memory = MemoryWatch(context, group)
         self._revivals = Revivals(context, self._see_program)
         # Apart, since a service may have any name.
@@ -84,12 +81,8 @@ class Watch:
         self._revivals.begin(child, failure)
 
     def _can_serve(self, role: str, without: Collection[str]) -> bool:
-        others = (
-            name
-            for name, role_engine in self._context.role_engines.items()
-            if role_engine.role == role and name not in without
-        )
-        children = map(self._group.children.__getitem__, others)
+        engines = self._context.role_engines.items()
+        children = (self._group.children[name] for name, one in engines if one.role == role and name not in without)
         return any(child.state == "ready" and child not in self._revivals for child in children)
 
     def _see_program(self, name: str, trouble: str) -> None:

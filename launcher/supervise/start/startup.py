@@ -18,6 +18,7 @@ from launcher.supervise.process import lifetime
 from launcher.supervise.process.logs import Log
 from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.group import Group
+from launcher.supervise.programs.local_child import LocalChild
 from launcher.supervise.start import adapters, gates, readiness, resources, verification
 from launcher.supervise.start.progress import Progress
 
@@ -76,20 +77,15 @@ class Startup:
     def __init__(self, context: Context, group: Group, source: Starter | None = None) -> None:
         self._source = source or Starter(context, group)
         self._context, self._group, self._policy = context, group, context.policy
+        # The sound engines of a pair outlast the restart of another.
+        is_ready = (child.program.role and child.state == "ready" for child in group.children.values())
+        self._has_kept_roles = bool(context.current.restarts) and any(is_ready)
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
         self._gates = gates.LogGates(
             context.policy, bool(group.engine) and not (self._source.wakes or self._has_kept_roles)
         )
         self._progress = Progress(context, group)
-
-    @property
-    def _has_kept_roles(self) -> bool:
-        """The sound engines of a pair outlast the restart of another."""
-        children = self._group.children.values()
-        return bool(self._context.current.restarts) and any(
-            child.program.role and child.state == "ready" for child in children
-        )
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
@@ -174,7 +170,7 @@ class Startup:
         if child.state != "ready":
             self._progress.enter(f"starting {child.name}")
             if child is self._group.engine:
-                await readiness.until_token(self._context, self._group.engine)
+                await self._until_token(self._group.engine)
                 self._context.note("first token")
             else:
                 await until_ready(self._context, child, self._unread[child.name])
@@ -185,6 +181,16 @@ class Startup:
         if child.is_server and not self._context.plan.door:  # A door holds requests until the start is over.
             self._context.downtime.stop()
         self._ready[child.name].set()
+
+    async def _until_token(self, engine: LocalChild) -> None:
+        """An engine that was kept may have hung meanwhile. The failure names none, so all are started anew."""
+        policy = self._policy
+        patience = policy.health_failures * (policy.health_interval + policy.health_timeout)
+        try:
+            async with asyncio.timeout(patience if self._has_kept_roles else None):
+                await readiness.until_token(self._context, engine)
+        except TimeoutError:
+            raise Failure(f"no token came through the router in {units.span(patience)}", cause=Cause.NO_TOKEN) from None
 
     def _awaited_by(self, child: Child) -> list[str]:
         """The halves of a hand-written pair load side by side, unless they share a GPU."""
