@@ -34,14 +34,12 @@ class PairClient(EngineClient):
         prefill, decode = (self._total(texts[role]) for role in ROLES)
         whole = self._combined(prefill, decode)
         own = sum((member.own for member in self._of_role(DECODE)), Counter(self.own))
-        return {"": whole} if whole else {}, usage.without(
-            usage.parse(self._engine, "\n".join(texts[DECODE]), whole), own
-        )
+        used = usage.parse(self._engine, "\n".join(texts[DECODE]), whole)
+        return {"": whole} if whole else {}, usage.without(used, own)
 
     def _total(self, texts: list[str]) -> Metrics:
-        return metrics.total(
-            {str(at): metrics.total(metrics.parse(self._engine, text)) for at, text in enumerate(texts)}
-        )
+        each = {str(at): metrics.total(metrics.parse(self._engine, text)) for at, text in enumerate(texts)}
+        return metrics.total(each)
 
     def _combined(self, prefill: Metrics, decode: Metrics) -> Metrics:
         whole = decode | {name: prefill[name] for name in _OF_PREFILL if name in prefill}

@@ -52,7 +52,7 @@ def behind_router(plan: Plan) -> dict[str, RoleEngine]:
 
 def entrance(plan: Plan) -> Program | None:
     """Return the program that clients' requests come to first. It is drained, and is the first to be stopped."""
-    if plan.router_url and plan.server in plan.local:
+    if plan.router_url and behind_router(plan):
         port = str(urlsplit(plan.router_url).port)
         services = (program for program in plan.local if not program.is_rank)
         return next((service for service in services if Flags.parse(service.argv).value("port") == port), plan.server)

@@ -92,9 +92,8 @@ def _router_needs_door(settings: Settings, plan: Plan) -> bool:
         message = "A pair's router listens only on loopback, without TLS. Other clients need the door."
         settings.findings.error(settings.where("LAUNCH_DOOR"), message)
     elif is_refused and plan.has_api_key:
-        settings.findings.warn(
-            settings.where("LAUNCH_DOOR"), "Without the door, a pair's router may not ask for the key."
-        )
+        message = "Without the door, a pair's router may not ask for the key."
+        settings.findings.warn(settings.where("LAUNCH_DOOR"), message)
     if len(settings.get("API_KEY").split()) > 1:
         settings.findings.error(settings.where("API_KEY"), "A pair takes one key.")
     return not is_refused and (plan.tls or plan.has_api_key or not ports.is_loopback(plan.host))
@@ -142,11 +141,8 @@ def _read_door(settings: Settings, arguments: Arguments) -> Door:
 def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
     assert plan.door
     door, findings, where = plan.door, settings.findings, settings.where
-    asked = (
-        where("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR")
-        or where("LAUNCH_STANDBY")
-        or where("LAUNCH_ROLES")
-    )
+    causes = ("LAUNCH_REPLICAS" if plan.replicas > 1 else "LAUNCH_DOOR", "LAUNCH_STANDBY", "LAUNCH_ROLES")
+    asked = next(filter(None, map(where, causes)), "")
     if not shutil.which(door.command[0]):
         findings.error(
             where("LAUNCH_DOOR_CMD") or asked,

@@ -157,11 +157,8 @@ def _built(sandbox: Sandbox, config_check: ConfigCheck, stamps: list[object], mo
     cache = "/tmp/launch-deep" if plan.container else str(storage.make_dir(kept.with_name(plan.engine)))
     options = [{"name": option.name, "words": option.words} for option in rank.flags.mapped(sandbox.filled).options]
     request = {"model": model, "options": options, "runs_on_cpu": is_cpu}
-    answer = sandbox.run(
-        config_check.script,
-        request,
-        {config_check.cache_variable: cache} if config_check.cache_variable and not is_cpu else {},
-    )
+    env = {config_check.cache_variable: cache} if config_check.cache_variable and not is_cpu else {}
+    answer = sandbox.run(config_check.script, request, env)
     if config_check.may_keep(answer, is_cpu):
         with suppress(OSError):
             storage.write_json(kept, {"answer": answer}, durable=False)

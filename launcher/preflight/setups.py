@@ -57,9 +57,8 @@ class _Examined(NamedTuple):
 def _deepen(composition: Composition, findings: Findings) -> list[_Examined]:
     examined = []
     for plan, where in deep_check.each_role(composition.plan, composition.settings.where):
-        examined.append(
-            _Examined(plan, where, by_node := deep_check.reports(plan, composition.variables.secret_values))
-        )
+        by_node = deep_check.reports(plan, composition.variables.secret_values)
+        examined.append(_Examined(plan, where, by_node))
         findings += [finding for finding in deep_check.findings_of(plan, by_node, where) if finding not in findings]
     if amount := max(report.to_fetch for one in examined for report in one.by_node.values()):
         advice = f"`launch fetch {composition.plan.source.name}` does that ahead of the start."

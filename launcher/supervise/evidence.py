@@ -31,7 +31,8 @@ def explain(context: Context, group: Group, failure: Failure) -> Json:
     child, has_served = group.children.get(failure.program), context.current.is_serving
     reason, cause, found = str(failure), failure.cause, Diagnosis("")
     # A program that has served has logged other people's errors too, and its last line is seldom the cause.
-    log, engine = child.log.tail(_TAIL_BYTES if has_served else _START_BYTES) if child else "", context.plan.kind
+    log = child.log.tail(_TAIL_BYTES if has_served else _START_BYTES) if child else ""
+    engine = context.plan.kind
     has_ended_itself = bool(engine.self_kill_pattern and re.search(engine.self_kill_pattern, log))
     if child and (failure.signal != signal.SIGKILL or has_ended_itself):
         found = engine.diagnose(log)
