@@ -2,6 +2,7 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 from launcher.engines import metrics, usage
 from launcher.engines.client import EngineClient
@@ -21,25 +22,37 @@ class PairClient(EngineClient):
         """Both are by the engines' names. The first member answers what a router cannot."""
         super().__init__(engine, url, next(iter(members.values())).url, model, key)
         self.members, self.roles = members, roles
+        self._used: dict[str, Usage] = {}  # The empty name has the counts of engines that have gone.
         self.signs_of_life = metrics.TOKENS  # Decode reserves KV cache even for a request that prefill never ends.
 
     def _of_role(self, role: str) -> list[EngineClient]:
         return [member for name, member in self.members.items() if self.roles[name] == role]
 
     def scrape(self, timeout: float) -> tuple[Ranks, Usage | None]:
-        """Both roles count each request, so clients' requests are those that decode has answered."""
         with ThreadPoolExecutor(len(self.members)) as pool:
-            pending = {role: [pool.submit(one.metrics_text, timeout) for one in self._of_role(role)] for role in ROLES}
-        texts = {role: [text.result() for text in some] for role, some in pending.items()}
-        prefill, decode = (self._total(texts[role]) for role in ROLES)
+            texts = dict(
+                zip(self.members, pool.map(lambda one: one.metrics_text(timeout), self.members.values()), strict=True)
+            )
+        each = {name: metrics.total(metrics.parse(self._engine, text)) for name, text in texts.items()}
+        prefill, decode = (
+            metrics.total({name: each[name] for name in each if self.roles[name] == role}) for role in ROLES
+        )
         whole = self._combined(prefill, decode)
-        own = sum((member.own for member in self._of_role(DECODE)), Counter(self.own))
-        used = usage.parse(self._engine, "\n".join(texts[DECODE]), whole)
-        return {"": whole} if whole else {}, usage.without(used, own)
+        return {"": whole} if whole else {}, self._usage(texts, whole)
 
-    def _total(self, texts: list[str]) -> Metrics:
-        each = {str(at): metrics.total(metrics.parse(self._engine, text)) for at, text in enumerate(texts)}
-        return metrics.total(each)
+    def _usage(self, texts: dict[str, str], whole: Metrics) -> Usage | None:
+        """Both roles count each request, so decode's count stands. What a restart resets there is carried over."""
+        for name, text in texts.items():
+            if self.roles[name] == DECODE and (now := usage.parse(self._engine, text, {})):
+                if (last := self._used.get(name)) and now.requests < last.requests:
+                    self._used[""] = usage.added(self._used[""], last) if "" in self._used else last
+                self._used[name] = now
+        if not self._used:
+            return None
+        used = reduce(usage.added, self._used.values())
+        totals = {**used.totals, **{name: whole.get(name, 0) for name in _OF_PREFILL}}
+        used = used._replace(totals=totals, in_flight=sum(whole.get(name, 0) for name in _LOAD))
+        return usage.without(used, sum((member.own for member in self._of_role(DECODE)), Counter(self.own)))
 
     def _combined(self, prefill: Metrics, decode: Metrics) -> Metrics:
         whole = decode | {name: prefill[name] for name in _OF_PREFILL if name in prefill}

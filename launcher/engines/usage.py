@@ -57,6 +57,14 @@ def parse(engine: Engine, text: str, now: Metrics) -> Usage | None:
     return Usage(requests, errors, prompts, counts[total], counts[names.tool_calls.name], adapters, totals, in_flight)
 
 
+def added(a: Usage, b: Usage) -> Usage:
+    prompts, totals = Counter(a.prompts), Counter(a.totals)
+    prompts.update(b.prompts)
+    totals.update(b.totals)
+    counts = a.requests + b.requests, a.errors + b.errors, prompts, a.prompt_tokens + b.prompt_tokens
+    return Usage(*counts, a.tool_calls + b.tool_calls, a.adapters | b.adapters, totals)
+
+
 def without(used: Usage | None, own: Counter[str]) -> Usage | None:
     """Take the launcher's own requests out."""
     return used and used._replace(

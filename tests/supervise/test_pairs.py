@@ -131,6 +131,7 @@ def test_an_engine_that_hangs_is_told_from_the_sound_one(machine):
 def test_a_second_engine_serves_while_the_first_comes_back(machine):
     machine.config("a", *PAIR, "LAUNCH_ROLES='prefill=1 decode=2'")
     machine.launch("a")
+    machine.serve(6, 10, 4)
     for victim in ("decode-2", "decode", "decode-2"):
         before = pids(machine)
         core(machine, victim).kill()
@@ -138,6 +139,7 @@ def test_a_second_engine_serves_while_the_first_comes_back(machine):
         assert all(machine.word() for _ in range(4))
         machine.reaches("ready", restarts=0)
         assert [name for name, pid in pids(machine).items() if pid != before[name]] == [victim]
+    assert machine.json("runs", "a")["traffic"]["requests"] >= 6  # A restart resets an engine's counters.
 
 
 def test_a_new_supervisor_takes_the_pair_over(machine):
