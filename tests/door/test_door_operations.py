@@ -189,9 +189,14 @@ def test_garbage_is_restarted_while_a_sound_replica_serves_but_never_the_last(ma
     until(lambda: pids_met(status) == {engine_pid(sound)})
     become(sound, word="!")
     until(lambda: len(pids_met(status)) == 2)
+
+    def let_checks_pass():
+        tokens = machine.fetch(facts := f"{spoilt['url']}/facts").json()[TOKENS]
+        until(lambda: machine.fetch(facts).json()[TOKENS] > tokens + 30)
+
+    let_checks_pass()  # A supervisor hears of its sibling a moment after the door.
     machine.launch("release")
-    tokens = machine.fetch(facts := f"{spoilt['url']}/facts").json()[TOKENS]
-    until(lambda: machine.fetch(facts).json()[TOKENS] > tokens + 30)  # Several checks have passed.
+    let_checks_pass()
     assert machine.status()["restarts"] == 0
     become(sound, word="token")
     after = machine.reaches("ready", restarts=1)["replicas"]

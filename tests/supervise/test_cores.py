@@ -22,7 +22,7 @@ def test_how_a_core_ended(monkeypatch, oom_kills, can_tell, how):
 
     async def kill(core):
         watched, member = cores.Cores(), Identity.of(core.pid)
-        watched.track("engine", [member, Identity.own()], ("sleep",))
+        watched.track("engine", [member, Identity.own()], ("sleep",), "the engine")
         assert (list(watched.living), watched.first_death()) == ([member], None)
         monkeypatch.setattr(cores, "oom_kills", lambda: 5 + oom_kills)
         core.kill()
