@@ -4,6 +4,7 @@ import json
 from itertools import pairwise
 
 import pytest
+from harness import PROXY
 
 ROLES = "LAUNCH_ROLES='prefill=1 decode=1'"
 SGLANG = ("LAUNCH_ENGINE=sglang", "LAUNCH_ENGINE_CMD=sglang")
@@ -100,6 +101,7 @@ def test_a_router_faces_nobody_else_without_the_door(machine, line):
         (["LAUNCH_ROLES='prefill=99999 decode=1'"], "at most 32"),
         (["LAUNCH_ROLES=", "ROLE_DECODE_SEED=1"], "does nothing without LAUNCH_ROLES"),
         (["MASTER_PORT=29501"], "cannot share port 29501. Give each role its own, as in ROLE_DECODE_MASTER_PORT"),
+        ([PROXY], "cannot share a drafter"),
         (["LAUNCH_REPLICAS=2"], "raise the numbers in LAUNCH_ROLES"),
         (["SERVICE_ROUTER_CMD=true"], "starts that program itself"),
         (["LAUNCH_GPUS=0"], "1 GPUs are named, but the engines need 2 (prefill 1, decode 1)"),

@@ -86,14 +86,15 @@ def test_the_demo_sweep_in_a_bare_environment(demo):
 def test_the_real_parser_accepts_every_config_with_every_profile(demo, monkeypatch):
     monkeypatch.setenv("LAUNCH_STATE", str(demo.state))
     commands = []
-    for config in names.configs(REPO):
+    for config in names.configs(REPO).keys() - {"sglang"}:
         for name in (config, *(f"{config}-{profile}" for profile in names.profiles(REPO))):
             composition = compose(names.Source(name, str(REPO), names.find_site(REPO)))
             assert composition.installation.catalogue
             errors = [finding.message for finding in composition.findings if finding.level == "error"]
-            is_refused = name.endswith("-failover") and dspark.REMOTE in composition.plan.server.env
+            is_refused = name.endswith(("-failover", "-pd")) and dspark.REMOTE in composition.plan.ranks[0].env
             assert ["can evict the first" in error for error in errors] == [True] * is_refused, (name, errors)
-            commands.append([fill(word, {"LAUNCH_PORT": "8000"}) for word in composition.plan.server.argv[1:]])
+            late = dict.fromkeys(("LAUNCH_PORT", "LAUNCH_PORT_DECODE"), "8000") | {"LAUNCH_DEVICE": "cpu"}
+            commands.append([fill(word, late) for word in composition.plan.ranks[0].argv[1:]])
     script = (
         "import json, sys; from vllm.entrypoints.cli import serve; parser = serve.FlexibleArgumentParser(); "
         "serve.ServeSubcommand().subparser_init(parser.add_subparsers()); "

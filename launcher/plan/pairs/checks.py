@@ -7,6 +7,7 @@ from dataclasses import replace
 from launcher import storage
 from launcher.config.settings import Settings
 from launcher.engines.catalogue import key_of
+from launcher.engines.dspark import variables as dspark
 from launcher.engines.installation import fingerprint_path
 from launcher.engines.pairing import DECODE, RoleAddress
 from launcher.errors import LaunchError
@@ -48,9 +49,14 @@ def check_exposure(settings: Settings, plan: Plan, addresses: list[RoleAddress])
 
 def check_ports(settings: Settings, plan: Plan, engines: list[Program]) -> None:
     for claim in side_ports.contested([replace(plan, programs=(engine,)) for engine in engines]):
-        what = "the drafter" if claim.drafter else f"port {claim.port}"
-        message = f"The engines cannot share {what}. Give each role its own, as in {roles.key_for(DECODE, claim.key)}."
-        settings.findings.error(settings.where(claim.key) or settings.where(roles.KEY), message)
+        if claim.port:
+            advice = f"Give each role its own, as in {roles.key_for(DECODE, claim.key)}."
+            where = settings.where(claim.key) or settings.where(roles.KEY)
+            settings.findings.error(where, f"The engines cannot share port {claim.port}. {advice}")
+    drafters = [engine.env[dspark.REMOTE] for engine in engines if engine.env.get(dspark.REMOTE)]
+    if plan.speculation and len(set(drafters)) < len(drafters):
+        message = "The engines cannot share a drafter, since a second connection can evict the first."
+        settings.findings.error(settings.where(dspark.REMOTE), f"{message} Set it for one engine's role only.")
 
 
 def check_library(settings: Settings, part: RolePlan) -> None:
