@@ -5,7 +5,6 @@ from enum import StrEnum, auto
 
 from launcher import storage, units
 from launcher.host.processes import Identity
-from launcher.plan.model import ENGINE, ROUTER
 from launcher.storage import Json
 
 # These fields are stored under another key. `runs RUN --json` merges the status with the record, which has `warnings`.
@@ -254,8 +253,8 @@ class Status:
 
     @property
     def server(self) -> Process | None:
-        """Return the process that serves the API."""
-        return self.process(ENGINE) or self.process(ROUTER)
+        """Return the process that serves the API. Importing these names from the Plan would slow every command."""
+        return self.process("engine") or self.process("router")
 
     def process(self, name: str) -> Process | None:
         return next((process for process in self.processes if process.name == name), None)
