@@ -8,7 +8,7 @@ from launcher.engines import metrics, usage
 from launcher.engines.client import EngineClient
 from launcher.engines.interface import Engine
 from launcher.engines.metrics import Metrics, Ranks
-from launcher.engines.pairing import DECODE, PREFILL, ROLES
+from launcher.engines.pairing import DECODE, ROLES
 from launcher.engines.usage import Usage
 
 _OF_PREFILL = ("cache_hits", "cache_queries")
@@ -29,16 +29,19 @@ class PairClient(EngineClient):
         return [member for name, member in self.members.items() if self.roles[name] == role]
 
     def scrape(self, timeout: float) -> tuple[Ranks, Usage | None]:
-        with ThreadPoolExecutor(len(self.members)) as pool:
-            texts = dict(
-                zip(self.members, pool.map(lambda one: one.metrics_text(timeout), self.members.values()), strict=True)
-            )
-        each = {name: metrics.total(metrics.parse(self._engine, text)) for name, text in texts.items()}
-        prefill, decode = (
-            metrics.total({name: each[name] for name in each if self.roles[name] == role}) for role in ROLES
-        )
-        whole = self._combined(prefill, decode)
+        texts = self._texts(timeout)
+        whole = self._whole(texts)
         return {"": whole} if whole else {}, self._usage(texts, whole)
+
+    def _texts(self, timeout: float) -> dict[str, str]:
+        with ThreadPoolExecutor(len(self.members)) as pool:
+            texts = pool.map(lambda member: member.metrics_text(timeout), self.members.values())
+            return dict(zip(self.members, texts, strict=True))
+
+    def _whole(self, texts: dict[str, str]) -> Metrics:
+        each = {name: metrics.total(metrics.parse(self._engine, text)) for name, text in texts.items()}
+        by_role = ({name: each[name] for name in each if self.roles[name] == role} for role in ROLES)
+        return self._combined(*map(metrics.total, by_role))
 
     def _usage(self, texts: dict[str, str], whole: Metrics) -> Usage | None:
         """Both roles count each request, so decode's count stands. What a restart resets there is carried over."""
@@ -64,12 +67,10 @@ class PairClient(EngineClient):
         return whole
 
     def metrics(self, timeout: float = 5) -> Metrics:
-        return metrics.total(self.scrape(timeout)[0])
+        return self._whole(self._texts(timeout))
 
     def is_asleep(self, timeout: float) -> bool | None:
         """It takes only one role to stop the tokens."""
         return any(
-            all(member.is_asleep(timeout) for member in members)
-            for members in map(self._of_role, (PREFILL, DECODE))
-            if members
+            all(member.is_asleep(timeout) for member in members) for members in map(self._of_role, ROLES) if members
         )

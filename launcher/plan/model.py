@@ -120,6 +120,11 @@ class Policy:
         """Return the user's own LAUNCH_DRAIN_TIMEOUT. A setting is read as a float, and the default is whole."""
         return self.drain_timeout if isinstance(self.drain_timeout, float) else None
 
+    @property
+    def time_to_give_up(self) -> float:
+        """An engine that gives no token is restarted after this long."""
+        return self.health_failures * (self.health_interval + self.health_timeout)
+
     def longest_drain(self, has_successor: bool = False) -> float:
         """Nobody waits for an engine whose successor serves, so its replies get more time."""
         if self.drain_limit is not None:

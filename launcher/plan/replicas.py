@@ -6,6 +6,7 @@ The whole Plan has the door's address, a rank for every node and all the named G
 import os
 import shutil
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -170,10 +171,15 @@ def _check(settings: Settings, arguments: Arguments, plan: Plan) -> None:
             findings.error(where("LAUNCH_MASTER_ADDR"), "Each replica has a master of its own. Remove this.")
         for claim in side_ports.contested([replica(plan, index) for index in range(plan.replicas)]):
             findings.error(where(claim.key) or asked, f"{plan.replicas} replicas cannot share {claim}")
-    exposed = (host for index in range(plan.replicas) if not ports.is_loopback(host := replica(plan, index).host))
+    check_exposure(settings, plan, (replica(plan, index).host for index in range(plan.replicas)), "LAUNCH_NODES")
+
+
+def check_exposure(settings: Settings, plan: Plan, hosts: Iterable[str], key: str) -> None:
+    """The engines listen on `hosts`, and `key` is the setting to blame."""
+    exposed = (host for host in hosts if not ports.is_loopback(host))
     if ports.is_loopback(plan.host) and not plan.has_api_key and (host := next(exposed, "")):
         message = f"HOST is loopback, but anyone who reaches {host} could use the engine there."
-        findings.error(where("LAUNCH_NODES"), f"{message} Set API_KEY, or HOST=0.0.0.0 if you mean that.")
+        settings.findings.error(settings.where(key), f"{message} Set API_KEY, or HOST=0.0.0.0 if you mean that.")
 
 
 def replica(plan: Plan, index: int) -> Plan:

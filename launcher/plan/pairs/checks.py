@@ -9,9 +9,8 @@ from launcher.config.settings import Settings
 from launcher.engines.catalogue import key_of
 from launcher.engines.dspark import variables as dspark
 from launcher.engines.installation import fingerprint_path
-from launcher.engines.pairing import DECODE, RoleAddress
+from launcher.engines.pairing import DECODE
 from launcher.errors import LaunchError
-from launcher.host import ports
 from launcher.plan import side_ports
 from launcher.plan.machine import demo_dir
 from launcher.plan.model import Plan, Program
@@ -38,13 +37,6 @@ def check_alike(settings: Settings, parts: list[RolePlan]) -> None:
         )
     if first.plan.container and first.plan.container.has_own_network:
         findings.error(settings.where("LAUNCH_CONTAINER_ARGS"), "The roles' ports vary. Use --network host.")
-
-
-def check_exposure(settings: Settings, plan: Plan, addresses: list[RoleAddress]) -> None:
-    exposed = next((address.host for address in addresses if not ports.is_loopback(address.host)), "")
-    if exposed and ports.is_loopback(plan.host) and not plan.has_api_key:
-        message = f"HOST is loopback, but anyone who reaches {exposed} could use the engine there."
-        settings.findings.error(settings.where(roles.KEY), f"{message} Set API_KEY, or HOST=0.0.0.0 if you mean that.")
 
 
 def check_ports(settings: Settings, plan: Plan, engines: list[Program]) -> None:

@@ -9,7 +9,7 @@ from launcher.host.gpu_choice import GpuRequest
 from launcher.plan import replicas
 from launcher.plan.model import ENGINE, ROUTER, Plan, Program, Secret
 from launcher.plan.pairs import checks, gpus, router
-from launcher.plan.pairs.roles import RolePlan
+from launcher.plan.pairs.roles import KEY, RolePlan
 from launcher.plan.placement import port_name
 
 _TLS_FLAGS = ("ssl-certfile", "ssl-keyfile", "ssl-ca-certs", "ssl-ciphers", "enable-ssl-refresh")  # The door has these.
@@ -20,7 +20,7 @@ def joined(settings: Settings, parts: list[RolePlan]) -> Plan:
     plan = next(part.plan for part in parts if part.given.name == DECODE)
     addresses = list(map(_address, parts))
     checks.check_alike(settings, parts)
-    checks.check_exposure(settings, plan, addresses)
+    replicas.check_exposure(settings, plan, (address.host for address in addresses), KEY)
     engines = list(map(_engine, parts, addresses, gpus.divided(settings, parts)))
     engines = list(gpus.in_turn_where_shared(settings, parts, engines))
     checks.check_ports(settings, plan, engines)

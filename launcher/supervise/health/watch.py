@@ -212,9 +212,8 @@ class Watch:
         if not trouble:
             self._sick_since.pop(service.name, None)
             return False
-        policy, now = self._policy, time.monotonic()
-        allowance = policy.health_failures * (policy.health_interval + policy.health_timeout)
-        return now - self._sick_since.setdefault(service.name, now) > allowance
+        now = time.monotonic()
+        return now - self._sick_since.setdefault(service.name, now) > self._policy.time_to_give_up
 
     async def _silent(self, child: Child) -> str:
         """Only HTTP checks are repeated: a new connection to a drafter's port can evict the engine's."""

@@ -184,8 +184,7 @@ class Startup:
 
     async def _until_token(self, engine: LocalChild) -> None:
         """An engine that was kept may have hung meanwhile. The failure names none, so all are started anew."""
-        policy = self._policy
-        patience = policy.health_failures * (policy.health_interval + policy.health_timeout)
+        patience = self._policy.time_to_give_up
         try:
             async with asyncio.timeout(patience if self._has_kept_roles else None):
                 await readiness.until_token(self._context, engine)
