@@ -80,7 +80,7 @@ def complete(reconciler: Reconciler, wanted: Intent) -> None:
         snapshot = reconciler.run([name])
         current = snapshot.intents.get(name)
         if not current or current.id != wanted.id or not current.wanted:
-            raise _rolled_back(reconciler, wanted, current, last)
+            raise _not_completed(reconciler, wanted, current, last)
         if not (pending := [run_id for run_id in current.runs if run_id not in up]):
             break
         if run_id := next(filter(None, pending), None):
@@ -97,7 +97,7 @@ def complete(reconciler: Reconciler, wanted: Intent) -> None:
             time.sleep(0.02)
     _wait_for_departed(reconciler, snapshot, name)
     if (current := intent.of(name)) and current.id == changes.rollback_id(wanted):  # A drain can outlast a probation.
-        raise _rolled_back(reconciler, wanted, current, last)
+        raise _not_completed(reconciler, wanted, current, last)
     if name in reconciler.problems:
         raise reconciler.problems[name]
 
@@ -123,21 +123,22 @@ def _wait_for_departed(reconciler: Reconciler, snapshot: Snapshot, name: str) ->
         reconciler.run([name])
 
 
-def _rolled_back(reconciler: Reconciler, wanted: Intent, current: Intent | None, last: Run) -> StartFailed:
-    is_ours = current is not None and current.id == changes.rollback_id(wanted)
-    if current and is_ours and not current.failed_run:
-        failure = StartFailed(f"{wanted.name} did not come up: {current.failure}")
-    elif current and is_ours and Run(current.failed_run).read_status().ready_at:
-        failure = StartFailed(f"{wanted.name} failed under traffic: {current.failure}\n  {wording.WAY_PAST}")
+def _not_completed(reconciler: Reconciler, wanted: Intent, current: Intent | None, last: Run) -> StartFailed:
+    """Return why the operation's intent is no longer in force. After a rollback, wait for what comes back."""
+    if not current or current.id != changes.rollback_id(wanted):
+        return _explain_once_settled(reconciler, last)
+    if not current.failed_run:
+        failure = f"{wanted.name} did not come up: {current.failure}"
+    elif Run(current.failed_run).read_status().ready_at:
+        failure = f"{wanted.name} failed under traffic: {current.failure}\n  {wording.WAY_PAST}"
     else:
-        last = Run(current.failed_run) if current and is_ours else last
-        status = waiting.wait(last, lambda status: status.is_serving or status.waiting, reconciler.progress)
-        failure = explain_end(last, status)
-    if not is_ours:
-        return failure
-    reconciler.say(str(failure).partition("\n")[0])
+        failure = str(_explain_once_settled(reconciler, Run(current.failed_run)))
     restored, problems = bring_back(reconciler, wanted)
-    return StartFailed("\n".join([str(failure), *problems]), 1, restored)
+    return StartFailed("\n".join([failure, *problems]), 1, restored)
+
+
+def _explain_once_settled(reconciler: Reconciler, run: Run) -> StartFailed:
+    return explain_end(run, waiting.wait(run, lambda status: status.is_serving or status.waiting, reconciler.progress))
 
 
 def bring_back(reconciler: Reconciler, wanted: Intent) -> tuple[tuple[str, ...], list[str]]:

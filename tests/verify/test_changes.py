@@ -50,6 +50,7 @@ def test_a_loss_is_refused_with_its_evidence_and_the_predecessor_comes_back(mach
     said = reload(machine, *TOOLS, bad, code=1)
     for part in ("a is refused", f'"{check}"', "request  /v1/", "before   ", answer, "--no-verify"):
         assert part in said
+    assert said.count("a is refused") == 1
     assert f"{bad.partition('=')[0]}: " in said.partition("Changed since run")[2]
     assert (machine.status()["state"], machine.word()) == ("ready", "old")
     assert chats_seen(machine) == 0  # The rollback is no change, and so has not been checked again.
