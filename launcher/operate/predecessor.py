@@ -32,7 +32,7 @@ class Predecessor(NamedTuple):
         stored = sorted(snapshot.intents.values(), key=lambda other: (other.wanted, other.run_id), reverse=True)
         for other in (*fallbacks, *stored):
             with suppress(LaunchError, OSError):
-                if _is_same_address(other.plan, plan):
+                if plan.has_clients_of(other.plan):
                     statuses = (_fresh_status(Run(run_id)) for run_id in snapshot.still_running(other.runs) if run_id)
                     serving = tuple(status for status in statuses if status.ready_at)
                     return cls(other, terms.baseline_from(other.run), serving, is_verified)
@@ -82,12 +82,6 @@ class Predecessor(NamedTuple):
         if results.plan_digest(old.plan) == results.plan_digest(plan) and not pins.changes(old.plan, plan):
             return None
         return Probation(plan.policy.probation, probation.usual_share(self.serving))
-
-
-def _is_same_address(old: Plan, new: Plan) -> bool:
-    """A name that moves to another port takes its clients along."""
-    machines = {"" if plan.door else plan.ranks[0].node for plan in (old, new)}
-    return old.name == new.name or (old.port == new.port != 0 and len(machines) == 1)
 
 
 def _fresh_status(run: Run) -> Status:

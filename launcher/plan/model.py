@@ -247,6 +247,11 @@ class Plan:
         """Return where requests go, for an engine at this address."""
         return self.router_url or ports.url(host, port, self.tls)
 
+    def has_clients_of(self, old: "Plan") -> bool:
+        """Return whether it has the old Plan's name, which takes its clients along, or its port on the same machine."""
+        machines = {"" if plan.door else plan.ranks[0].node for plan in (self, old)}
+        return self.name == old.name or (self.port == old.port != 0 and len(machines) == 1)
+
     def secret_env(self, program: str, values: dict[str, str]) -> dict[str, str]:
         return {secret.variable: values[secret.key] for secret in self.secrets if secret.program in ("", program)}
 

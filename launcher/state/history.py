@@ -52,16 +52,16 @@ def rollback_targets(run: Run, say: Say = ignore) -> list[Run]:
             return not flaw
         return False
 
-    def is_near(old: Run) -> bool:
+    def had_its_clients(old: Run) -> bool:
         with suppress(LaunchError, OSError):
-            return old.setup.name == setup.name or old.setup.port == setup.port != 0
+            return setup.has_clients_of(old.setup)
         return False
 
     displaced = [old for old in map(Run, record.previous or record.replaces) if is_good(old, or_same=not has_served)]
     if displaced:
         return list({old.plan.name: old for old in displaced}.values())
     earlier = (old for old, _ in runs.newest_first() if old.id < run.id)
-    return next(([old] for old in earlier if is_near(old) and is_good(old)), [])
+    return next(([old] for old in earlier if had_its_clients(old) and is_good(old)), [])
 
 
 def prune(keep: int, older_than: float = 0) -> int:

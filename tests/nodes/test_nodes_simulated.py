@@ -44,6 +44,17 @@ def test_a_broken_link_spares_the_engine_and_a_cut_check_may_pass(machine, nodes
     assert machine.pid(name=RUN) == engine
 
 
+def test_a_rollback_does_not_take_the_same_port_of_another_node_for_its_own(machine, nodes):
+    port = f"PORT={free_port()}"
+    machine.config("other", "LAUNCH_USE=ssh", "LAUNCH_NODES=node1", port)
+    machine.launch("other")
+    machine.launch("stop", "other")
+    machine.config("a", "LAUNCH_USE=ssh", "LAUNCH_NODES=node0", port)
+    machine.launch("a")
+    assert "No earlier good Plan" in machine.launch("rollback", "a", code=1).stderr
+    assert [(row["name"], row["state"]) for row in machine.json("status")] == [("a", "ready")]
+
+
 @pytest.mark.parametrize("nodes_forget", [False, True])
 @pytest.mark.slow
 def test_one_ensure_is_enough_after_all_nodes_went_down_in_a_first_start(machine, nodes, nodes_forget):
