@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from launcher import units
-from launcher.engines.catalogue import Catalogue
+from launcher.engines.catalogue import Catalogue, key_of
 from launcher.errors import Findings, LaunchError
 from launcher.plan.model import Plan
 from launcher.preflight.deep import Report
@@ -117,6 +117,6 @@ def judge(
         warn((engine.cache_size_flag, engine.fraction_flag), f"It may not fit: it needs {amounts}. {advice}")
     elif fit.tokens is not None and fit.tokens < fit.context:
         amounts = f"about {fit.tokens:,} tokens, and one request may have {fit.context:,}"
-        advice = "Lower MAX_MODEL_LEN, or give the KV cache more memory."
+        advice = f"Lower {key_of(engine.context_flag)}, or give the KV cache more memory."
         warn((engine.context_flag, engine.cache_size_flag), f"It may not start: the KV cache holds {amounts}. {advice}")
     return fit

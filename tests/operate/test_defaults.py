@@ -142,15 +142,17 @@ def test_adapters_need_lora_to_be_on(composed):
     assert errors(composed("LORA_MODULES=sql=/adapter", "ENABLE_LORA=1")) == []
 
 
-def test_status_names_the_adapters_that_a_crash_has_lost(machine):
-    machine.config("a", "ENABLE_LORA=1")
+@pytest.mark.parametrize(("engine", "key"), [("vllm", "LORA_MODULES"), ("sglang", "LORA_PATHS")])
+def test_status_names_the_adapters_that_a_crash_has_lost(machine, engine, key):
+    machine.config("a", f"LAUNCH_ENGINE={engine}", "ENABLE_LORA=1")
     machine.launch("a")
     machine.post("/v1/load_lora_adapter", lora_name="sql")
     until(lambda: machine.json("runs", "a").get("adapters") == ["sql"], 10)
     os.kill(machine.pid(), signal.SIGKILL)
-    assert "sql" in machine.reaches("ready", restarts=1)["warnings"]["adapters"]
+    warning = machine.reaches("ready", restarts=1)["warnings"]["adapters"]
+    assert "sql" in warning and key in warning
     machine.post("/v1/load_lora_adapter", lora_name="sql")
-    until(lambda: not machine.status()["warnings"])
+    until(lambda: "adapters" not in machine.status()["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from fake_nodes import FakeNodes
 from imitation import GIB, SHARDS, Bench
 
-from launcher.errors import ConfigError, LaunchError
+from launcher.errors import ConfigError, Findings, LaunchError
 from launcher.preflight import deep, fit, problems
 from launcher.preflight.sandbox import harmless
 
@@ -124,6 +124,13 @@ def test_doctor_says_what_is_needed_and_warns_without_refusing(bench):
     assert "holds about 4,096 tokens, and one request may have 8,000" in short["message"]
     assert "may not fit" in bench.doctor("GPU_MEMORY_UTILIZATION=0.5")["findings"][0]["message"]
     assert bench.doctor("GPU_MEMORY_UTILIZATION=0.5", "TENSOR_PARALLEL_SIZE=2")["findings"] == []
+
+
+def test_the_advice_on_a_short_cache_names_the_engines_own_key(composed):
+    composition, findings = composed("LAUNCH_ENGINE=sglang"), Findings()
+    report = deep.Report(weights=GIB, context=8000, token_bytes=GIB, memory=80 * GIB)
+    fit.judge(composition.plan, composition.installation.known_flags(), {"": report}, lambda key: "", findings)
+    assert "Lower CONTEXT_LENGTH," in findings[0].message
 
 
 def test_an_earlier_run_of_the_model_corrects_the_estimate(bench):

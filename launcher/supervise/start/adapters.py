@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from launcher.engines.catalogue import key_of
 from launcher.errors import LaunchError
 from launcher.state.runs import Run
 from launcher.supervise.context import Context
@@ -33,4 +34,5 @@ async def check(context: Context) -> None:
     lost = tuple(name for name in context.current.lost_adapters if name not in served)
     context.update(adapters=served, lost_adapters=lost)
     text = f"Adapters that were loaded at run time are gone since the last start: {', '.join(lost)}."
-    context.warn(_WARNING, f"{text} Load them again, and add them to LORA_MODULES." if lost else "")
+    advice = f"Load them again, and add them to {key_of(context.plan.kind.adapters_flag)}."
+    context.warn(_WARNING, f"{text} {advice}" if lost else "")
