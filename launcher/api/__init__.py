@@ -84,9 +84,8 @@ def _info(name: str, is_new: bool = False) -> RunInfo:
 
 def _request(source: "Source", name: str, verb: str, say: Say) -> "Request":
     from launcher.lifecycle.request import Request
-    from launcher.plan.compose import compose
 
-    composition = compose(source, name, has_door=intent.has_door)
+    composition = sources.composed(source, name)
     say(f"{composition.plan.name}: {sources.where_from(composition)}")
     if NOTIFY in composition.variables.secret_values:
         from launcher.preflight.setups import of_settings
@@ -132,7 +131,7 @@ def check(
     """Return everything that is wrong with a set-up. Mistakes are findings, and are not raised."""
     from launcher.preflight import setups
 
-    findings = setups.check(lambda: source_of(name, set, gpus, site, root, replicas=replicas), deep)
+    findings = setups.check(lambda: sources.composed(source_of(name, set, gpus, site, root, replicas=replicas)), deep)
     return Checked(name, not findings.failed, tuple(findings))
 
 

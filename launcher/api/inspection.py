@@ -23,7 +23,7 @@ from launcher.plan.model import CALLER
 from launcher.preflight import setups
 from launcher.preflight.fit import Fit
 from launcher.standby import room
-from launcher.state import diff, intent, provenance, runs
+from launcher.state import diff, provenance, runs
 from launcher.state.diff import Difference, Facts
 from launcher.state.runs import Run
 from launcher.storage import Json
@@ -154,7 +154,7 @@ class Examination:
 
 
 def doctor(source: Source, deep: bool, on_deep_check: Callable[[str], None]) -> Examination:
-    composition = compose(source, has_door=intent.has_door)
+    composition = sources.composed(source)
     plan, installation = composition.plan, composition.installation
     findings, code, fit = setups.of_settings(composition), ConfigError.code, None
     if not findings.failed:

@@ -14,11 +14,10 @@ from launcher.operate import displacement, preparation, sources
 from launcher.operate.observe import observe
 from launcher.operate.predecessor import Predecessor
 from launcher.plan import machine, replicas
-from launcher.plan.compose import Composition, compose
+from launcher.plan.compose import Composition
 from launcher.plan.invocation import invocation
 from launcher.plan.model import Plan, Program
 from launcher.plan.placement import Placement, ports_to_choose
-from launcher.state import intent
 from launcher.storage import Json
 
 _EXAMPLE_SPARE_PORT = 18620
@@ -93,7 +92,7 @@ class DryRun:
 
 def dry_run(source: Source, name: str, displace: bool, verify: bool, say: Say) -> DryRun:
     """Run every check of a start, and take nothing."""
-    composition = compose(source, name, has_door=intent.has_door)
+    composition = sources.composed(source, name)
     plan = composition.plan
     say(f"{plan.name}: {sources.where_from(composition)}")
     composition.findings.raise_errors()

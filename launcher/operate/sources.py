@@ -51,10 +51,15 @@ def overrides(sets: list[str] | None, gpus: str | None) -> tuple[str, ...]:
     return (*(sets or ()), *([f"LAUNCH_GPUS={gpus}"] if gpus else ()))
 
 
-def for_reading(wanted: names.Source, name: str = "") -> "Composition":
+def composed(wanted: names.Source, name: str = "", to_run: bool = True) -> "Composition":
+    """Compose a set-up as this state folder would run it, where a name keeps the door that it has."""
     from launcher.plan.compose import compose
 
-    composition = compose(wanted, name, to_run=False, has_door=intent.has_door)
+    return compose(wanted, name, to_run, has_door=intent.has_door)
+
+
+def for_reading(wanted: names.Source, name: str = "") -> "Composition":
+    composition = composed(wanted, name, to_run=False)
     composition.findings.raise_errors()
     return composition
 

@@ -5,20 +5,18 @@ from typing import NamedTuple
 
 from launcher import units
 from launcher.config import secrets
-from launcher.config.names import Source
 from launcher.errors import ConfigError, Finding, Findings
 from launcher.notify.targets import problems
-from launcher.plan.compose import Composition, compose
+from launcher.plan.compose import Composition
 from launcher.plan.model import Plan
 from launcher.preflight import deep as deep_check
 from launcher.preflight import fit
-from launcher.state import intent
 
 
-def check(source: Callable[[], Source], deep: bool = False) -> Findings:
+def check(compose: Callable[[], Composition], deep: bool = False) -> Findings:
     """A set-up that cannot even be found or composed has that as its one finding."""
     try:
-        composition = compose(source(), has_door=intent.has_door)
+        composition = compose()
     except ConfigError as error:
         return Findings([Finding("error", "", str(error))])
     findings = of_settings(composition)

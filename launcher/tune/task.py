@@ -9,7 +9,6 @@ from launcher.operate import sources
 from launcher.plan.compose import compose
 from launcher.preflight import deep, setups
 from launcher.preflight.fit import Fit
-from launcher.state import intent
 from launcher.state.status import Shape
 from launcher.sweep.lineup import PRIVATE_ADDRESS, Arm, varied_keys
 from launcher.sweep.run.arms import Arms, identity
@@ -43,7 +42,7 @@ class Task:
             raise ConfigError(f"--starts takes {LEAST_STARTS} to {_MOST_STARTS}, since a proof needs 4 of them.")
         for_the_load = [text for text in source.sets if text.startswith("SWEEP_")]
         source = replace(source, sets=tuple(text for text in source.sets if text not in for_the_load))
-        served = compose(source, name, has_door=intent.has_door)
+        served = sources.composed(source, name)
         served.findings.raise_errors()
         say(f"tune {name}: {sources.where_from(served)}")
         gpu, settings = deep.gpu_for(served.plan), goal.settings(source, for_the_load)
