@@ -20,6 +20,7 @@ from launcher.operate.displacement import try_placement
 from launcher.plan import machine
 from launcher.plan.compose import Composition, compose
 from launcher.plan.model import CALLER
+from launcher.plan.options import ROLE_KEY
 from launcher.preflight import setups
 from launcher.preflight.fit import Fit
 from launcher.standby import room
@@ -100,8 +101,8 @@ def _became(composition: Composition, key: str) -> str:
         return shlex.join(Flags(given.options).words) if given and given.options else f"no --{flag}"
     if variable := next((name for name, entry in composition.variables.entries.items() if entry.key == key), None):
         return f"variable {variable}"
-    if composition.plan.has_roles and key.startswith(("ROLE_PREFILL_", "ROLE_DECODE_")):
-        _, role, plain = key.split("_", 2)
+    if composition.plan.has_roles and (match := ROLE_KEY.fullmatch(key)):
+        role, plain = match.groups()
         return f"{plain} for {role.lower()}"
     kinds = {"MODEL": "the model", "EXTRA_ARGS": "more arguments"}
     return kinds.get(key, "helper" if key.startswith("_") else "launcher setting")

@@ -13,10 +13,12 @@ from launcher import units
 from launcher.config.expansion import LATE, split_words
 from launcher.config.secrets import ON_EVENT
 from launcher.config.settings import COMMAND_LINE, Settings
+from launcher.engines.pairing import ROLES
 from launcher.errors import did_you_mean
 from launcher.plan.model import OFF, STANDBYS, Policy
 
 NODE_VARIABLE = re.compile(r"LAUNCH_NODE_(\d+)_ENV_(.+)")
+ROLE_KEY = re.compile(rf"ROLE_({'|'.join(ROLES).upper()})_(.+)")
 _LEAST_FLOOR = 2**20
 
 

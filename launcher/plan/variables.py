@@ -9,7 +9,7 @@ from launcher.engines.interface import Engine
 from launcher.plan import options
 from launcher.plan.model import CALLER, SUPERVISOR, TUNING, Secret
 
-_NOT_VARIABLES = ("_", "LAUNCH_", "SERVICE_", "SWEEP_", "ROLE_PREFILL_", "ROLE_DECODE_")
+_NOT_VARIABLES = ("_", "LAUNCH_", "SERVICE_", "SWEEP_")
 _CONTRIBUTING = re.compile(
     r"(CUDA|NVIDIA|HF|TRITON|FLASHINFER|TRANSFORMERS|LD|SSL)_\w+|PATH|PYTHONPATH|DO_NOT_TRACK|\w+_CA_BUNDLE"
     r"|(?i:(https?|all|no)_proxy)"
@@ -30,7 +30,7 @@ class Variables:
         self.secret_values: dict[str, str] = {}
         not_ours = {*flag_keys, "MODEL", "EXTRA_ARGS", "CUDA_VISIBLE_DEVICES", "ENV_CUDA_VISIBLE_DEVICES"}
         for entry in sorted(settings.current.values(), key=lambda entry: entry.order):
-            if entry.key not in not_ours and not entry.key.startswith(_NOT_VARIABLES):
+            if not (entry.key in not_ours or entry.key.startswith(_NOT_VARIABLES) or options.ROLE_KEY.match(entry.key)):
                 name = (engine.api_key_variable or "API_KEY") if entry.key == "API_KEY" else entry.key
                 self.entries[name.removeprefix("ENV_")] = entry
         for name, entry in sorted(self.entries.items()):

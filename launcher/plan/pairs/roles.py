@@ -12,7 +12,6 @@ from launcher.plan.model import Plan, Program
 
 KEY, ROUTER_KEY = "LAUNCH_ROLES", "LAUNCH_ROUTER_CMD"
 _MOST = 32
-_ROLE_KEY = re.compile(rf"ROLE_({'|'.join(ROLES).upper()})_(.+)")
 _OF_THE_WHOLE = re.compile(r"(LAUNCH_(?!(GPUS|CPUS|NODES)$)|SERVICE_|SWEEP_|SSL_(CERT|KEY)FILE).*|HOST|PORT")
 _NOT_WITH_ROLES = {
     "LAUNCH_REPLICAS": ("1", f"For more engines, raise the numbers in {KEY}."),
@@ -61,7 +60,7 @@ def for_each_engine(settings: Settings) -> list[RoleSettings]:
     """Return prefill's, then decode's. Without roles there are none."""
     if not (counts := settings.parse(KEY, _counts, None)):
         for key, entry in settings.current.items():
-            if (_ROLE_KEY.fullmatch(key) or key == ROUTER_KEY) and entry.value and not settings.findings.failed:
+            if (options.ROLE_KEY.fullmatch(key) or key == ROUTER_KEY) and entry.value and not settings.findings.failed:
                 settings.findings.error(entry.where, f"{key} does nothing without {KEY}. Add the profile pd.")
         return []
     _check_keys(settings)
@@ -84,7 +83,7 @@ def _check_keys(settings: Settings) -> None:
             findings.error(entry.where, f"With {KEY}, the launcher starts that program itself. Remove {key}.")
         if not key.startswith("ROLE_"):
             continue
-        if not (match := _ROLE_KEY.fullmatch(key)):
+        if not (match := options.ROLE_KEY.fullmatch(key)):
             findings.error(entry.where, f"{key} names no role. If it is a variable, write ENV_{key}.")
         elif _OF_THE_WHOLE.fullmatch(match[2]) or settings.is_hidden(entry):
             findings.error(entry.where, f"{match[2]} cannot differ between the roles. Set it for both.")
@@ -116,7 +115,8 @@ def _for_one_engine(settings: Settings, name: str, role: str, position: int, nod
         elif not key.startswith(("ROLE_", "LAUNCH_DOOR")) and key not in (KEY, ROUTER_KEY, *_NOT_WITH_ROLES):
             current[key] = entry
     for key, entry in settings.current.items():
-        if (match := _ROLE_KEY.fullmatch(key)) and match[1] == role.upper() and not _OF_THE_WHOLE.fullmatch(match[2]):
+        match = options.ROLE_KEY.fullmatch(key)
+        if match and match[1] == role.upper() and not _OF_THE_WHOLE.fullmatch(match[2]):
             current[match[2]] = entry._replace(key=match[2], order=len(settings.history) + entry.order)
     listed = current.pop("LAUNCH_NODES", settings.current[KEY])
     if node:
