@@ -1,6 +1,7 @@
 """The result of `launch verify`, as text."""
 
 from launcher.cli.output import shortened, table
+from launcher.verify import wording
 from launcher.verify.outcome import Verified
 from launcher.verify.results import Verdict
 
@@ -13,8 +14,7 @@ def as_table(found: Verified) -> str:
     lines = [f"{found.name} (run {found.run_id})", table(("CHECK", "STORED", "NOW", "ANSWER"), rows)]
     for one in found.checks:
         if one.verdict is Verdict.LOST:
-            lines += ["", f"{one.name}:", f"  request  {one.request}"]
-            lines += [f"  before   {one.stored_answer}", f"  now      {one.answer}"]
+            lines += ["", *wording.of_loss(one.name, one.request, one.stored_answer, one.answer)]
     return "\n".join(lines)
 
 

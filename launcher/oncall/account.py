@@ -9,14 +9,12 @@ from datetime import datetime
 from launcher import storage, units
 from launcher.config import secrets
 from launcher.door import history
-from launcher.engines.pairing import DECODE
 from launcher.errors import LaunchError
 from launcher.host import gpus
 from launcher.oncall import disclosure, log_reading
 from launcher.oncall.events import in_words
 from launcher.oncall.incident import Incident, seconds
 from launcher.oncall.outages import Episode
-from launcher.plan.model import ENGINE
 from launcher.state import diff, provenance
 from launcher.state.runs import DOOR_DIED, Run
 from launcher.state.status import HostMemory
@@ -192,16 +190,12 @@ def _steps(incident: Incident) -> list[str]:
     return [*steps, f"Read on: `launch logs {run.id}`, `launch runs {run.id}`."]
 
 
-def _usual_program(incident: Incident) -> str:
-    return DECODE if incident.run.log(DECODE).exists() and not incident.run.log(ENGINE).exists() else ENGINE
-
-
 def log_lines(incident: Incident) -> tuple[str, list[str]]:
     """Return the program, and the end of its log: as it was saved at the failure, or else as it is."""
+    program = incident.run.plan.ranks[0].name
     if evidence := incident.evidence:
-        program = evidence.get("program") or _usual_program(incident)
+        program = evidence.get("program") or program
         return program, log_reading.each_traceback_once(log_reading.choose(evidence.get("logs", {}).get(program, ())))
-    program = _usual_program(incident)
     path = incident.run.log(program)
     if incident.episode and incident.episode.first_failure.state == DOOR_DIED:
         program, path = "door", history.log_path(incident.run.read_record().door_port)

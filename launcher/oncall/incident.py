@@ -9,6 +9,7 @@ from datetime import datetime
 from launcher import storage
 from launcher.errors import LaunchError
 from launcher.oncall import outages
+from launcher.oncall.events import in_words
 from launcher.oncall.outages import Change, Episode
 from launcher.operate import overview
 from launcher.state import runs
@@ -89,7 +90,7 @@ def _changes(run: Run) -> list[Change]:
             death = replace(changes[-1], at=event["died_at"], state=DOOR_DIED, reason=event["reason"], is_trouble=True)
             changes += [death, replace(changes[-1], at=seconds(event["at"]), is_trouble=False)]
         if event["event"] == ROLLED_BACK and event["reason"] and changes:
-            why = f"rolled back: {event['reason']}"
+            why = in_words(event).strip()
             changes.append(
                 replace(changes[-1], at=seconds(event["at"]), state=ROLLED_BACK, reason=why, is_trouble=True)
             )

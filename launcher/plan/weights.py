@@ -1,7 +1,6 @@
 """A model's weights on this machine's disk: where they are, and reading them before they are needed."""
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from launcher.engines.interface import USUAL_WEIGHTS
 from launcher.errors import LaunchError, Say
 from launcher.host import gpus, memory
 from launcher.plan.model import Plan
+from launcher.plan.pins import COMMIT
 
 _CHUNK = 2**24
 _MOST_OF_MEMORY = 0.8
@@ -28,7 +28,7 @@ def _folder(plan: Plan, environ: Mapping[str, str]) -> Path:
     cache = Path(rank.flags.value("download-dir") or env.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
     repository = hub.repository_folder(cache, plan.model)
     commit = pin.commit if (pin := rank.model_pin) else rank.flags.value("revision", "main")
-    if not re.fullmatch(r"[0-9a-f]{40}", commit):
+    if not COMMIT.fullmatch(commit):
         commit = (repository / "refs" / commit).read_text().strip()
     return repository / "snapshots" / commit
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 ENDED = ("stopped", "failed")
 SERVING = ("ready", "degraded")
+RETURNS = ("rollback", "ensure", "restore")  # These verbs bring back a Plan that should have been serving all along.
 DOOR_DIED = "door died"  # This names an event.
 ROLLED_BACK = "rolled back"  # So does this, which marks a run that has served as not good.
 _RESERVE_BYTES = 2**15  # Given back at the end, so that even a full disk has room for how a run ended.

@@ -7,12 +7,11 @@ from typing import Any, Protocol
 
 from launcher import units
 from launcher.errors import LaunchError
-from launcher.state.runs import Record, Run
+from launcher.state.runs import RETURNS, Record, Run
 from launcher.state.status import Downtime, Status
 from launcher.supervise.process import lifetime
 
 NOTICING, STOPPING, WAITING = "noticing", "stopping", "waiting"
-_RETURNS = ("rollback", "ensure", "restore")  # These verbs bring back a Plan that should have been serving all along.
 
 
 def _last_marks(run_ids: list[str]) -> list[tuple[str, float]]:
@@ -57,7 +56,7 @@ class Stopwatch:
         """Take over the marks from the runs that had to go before this one could start."""
         record = self._context.record
         earlier = [*record.replaces, *record.previous]
-        if record.verb in _RETURNS:
+        if record.verb in RETURNS:
             earlier.append(record.plan_of)
         if any(earlier) and not (self._marks or record.overlaps or record.measured):
             self._marks = await lifetime.in_thread(_last_marks, earlier)

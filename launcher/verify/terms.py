@@ -4,12 +4,10 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 from launcher import storage
-from launcher.state.runs import Run
+from launcher.state.runs import RETURNS, Run
 from launcher.state.status import Status
 from launcher.verify import results
 from launcher.verify.results import Results
-
-_RETURNS = ("rollback", "restore", "ensure")
 
 
 class Mode(StrEnum):
@@ -44,7 +42,7 @@ def of_repeat(run: Run, verb: str) -> Terms:
     """Return the terms of a new run with this one's Plan. What was refused is not let in by a retry."""
     if not (status := run.read_status()).ready_at:
         return recorded(run)
-    mode = Mode.AFTERWARDS if verb in _RETURNS else Mode.DEGRADE if verb == "restart" else Mode.REFUSE
+    mode = Mode.AFTERWARDS if verb in RETURNS else Mode.DEGRADE if verb == "restart" else Mode.REFUSE
     return Terms(mode, results.of_run(run, status))
 
 

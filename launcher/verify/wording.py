@@ -8,7 +8,7 @@ WAY_PAST = "If you mean it, add --no-verify."
 _MOST_TOLD = 3
 
 
-def _names(results: list[Result]) -> str:
+def names(results: list[Result]) -> str:
     return ", ".join(f'"{result.name}"' for result in results)
 
 
@@ -20,16 +20,18 @@ def reason(results: Results) -> str:
         return losses[0].answer
     was_passed = all(result.verdict is Verdict.LOST for result in losses)
     checks = "the check" if len(losses) == 1 else "the checks"
-    return f"it fails {checks} {_names(losses)}{', which its predecessor passed' if was_passed else ''}"
+    return f"it fails {checks} {names(losses)}{', which its predecessor passed' if was_passed else ''}"
 
 
 def evidence(results: Results) -> list[str]:
-    """Return the request, the old answer and the new one for each loss."""
-    lines = []
-    for result in results.losses[:_MOST_TOLD]:
-        said = {"request": result.request, "before": result.before, "now": result.answer}
-        lines += [f"{result.name}:", *(f"  {title:<8} {text}" for title, text in said.items() if text)]
-    return lines
+    losses = results.losses[:_MOST_TOLD]
+    return [line for loss in losses for line in of_loss(loss.name, loss.request, loss.before, loss.answer)]
+
+
+def of_loss(name: str, request: str, before: str | None, now: str) -> list[str]:
+    """Return the lines that show a check's request, the old answer and the new one."""
+    said = {"request": request, "before": before, "now": now}
+    return [f"{name}:", *(f"  {title:<8} {text}" for title, text in said.items() if text)]
 
 
 def warning(results: Results) -> str:
@@ -37,7 +39,7 @@ def warning(results: Results) -> str:
     failed = [result for result in results.checks if result.verdict is Verdict.FAILED and not result.is_fatal]
     if not failed:
         return ""
-    return f"It fails {_names(failed)}. Its answer was {failed[0].answer}. `launch verify` shows each check."
+    return f"It fails {names(failed)}. Its answer was {failed[0].answer}. `launch verify` shows each check."
 
 
 def summary(results: Results) -> str:

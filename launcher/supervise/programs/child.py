@@ -60,7 +60,7 @@ class Child(ABC):
 
     @property
     def is_first_rank(self) -> bool:
-        """Its log tells the phases of a start."""
+        """Its log tells the phases of a start. This goes by name, since on a node any rank is first in its Plan."""
         return self.name in (ENGINE, DECODE) and self.program.is_rank
 
     def set_state(self, state: str) -> None:

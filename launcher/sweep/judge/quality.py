@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from launcher import storage
 from launcher.storage import Json
-from launcher.verify import garbage
+from launcher.verify import garbage, wording
 from launcher.verify.probabilities import Reading
 from launcher.verify.results import Results, Verdict
 
@@ -41,9 +41,9 @@ def lost_checks(facts: Json, arm: str, other: str) -> str:
     """Say what the arm fails and the other passes. Garbage and a failed check of the user's always count."""
     own, theirs = (storage.decode(Results, facts.get("checks", {}).get(label, {})) for label in (arm, other))
     failed = (result for result in own.checks if result.verdict is Verdict.FAILED)
-    lost = [result.name for result in failed if result.is_fatal or theirs.good_answer(result.name) is not None]
+    lost = [result for result in failed if result.is_fatal or theirs.good_answer(result.name) is not None]
     if lost:
-        return "it fails " + ", ".join(f'"{name}"' for name in lost)
+        return f"it fails {wording.names(lost)}"
     broken, broken_too = _degenerate(facts, arm), _degenerate(facts, other)
     if math.isfinite(margin_of(facts)) and len(broken) - len(broken_too) >= _MORE_DEGENERATE:
         return f"{len(broken)} of its greedy outputs are empty or repeat themselves, such as {broken[0][:40]!r}"
