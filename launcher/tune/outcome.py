@@ -68,8 +68,7 @@ class Tuned:
     @property
     def failures(self) -> list[str]:
         """A finalist that fails is a reason to keep the present settings, and no failure of the tuning."""
-        own = tuple(self.report.sweep["arms"][1:])
-        return [line for line in self.report.failures if not (own and line.startswith(own))]
+        return self.report.failures_without(self.report.sweep["arms"][1:])
 
     def as_json(self) -> Json:
         names = ("verdict", "settings", "change", "interval", "starts", "profile", "deploy", "failures")

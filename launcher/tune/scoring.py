@@ -10,7 +10,7 @@ from launcher.sweep.judge.objective import Bound
 from launcher.sweep.judge.statistics import METRICS, Point, point_of
 from launcher.tune.space import Candidate, Signals, Trial
 
-GIVEN_UP = "given up as clearly slower"
+GIVEN_UP = "given up as clearly slower"  # A stored cell has no other mark than these words in its reason.
 _GIVEN_UP_AS = math.log(1.5)
 _NO_ANSWER = 0.2  # A load under which requests have failed counts as missing the objective by this factor.
 _LONGEST_NOTE = 200

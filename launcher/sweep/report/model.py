@@ -1,7 +1,7 @@
 """A stored sweep, judged."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -115,16 +115,21 @@ class Report:
 
     @property
     def failures(self) -> list[str]:
+        return self.failures_without(())
+
+    def failures_without(self, arms: Collection[str]) -> list[str]:
         """A search is meant to overload the engine, unless that is all that it ever did."""
-        sound = {(cell["arm"], cell["round"]) for cell in self.cells if cell["ok"]}
+        cells = [cell for cell in self.cells if cell["arm"] not in arms]
+        sound = {(cell["arm"], cell["round"]) for cell in cells if cell["ok"]}
         reasons = Counter(
             (cell["arm"], cell["reason"])
-            for cell in self.cells
+            for cell in cells
             if not (cell["ok"] or (cell.get("overloaded") and (cell["arm"], cell["round"]) in sound))
         )
         invalid = [f"{arm}: {count} invalid cell(s): {why}" for (arm, why), count in reasons.items()]
         unfinished = [] if self.sweep["ended_at"] else ["the sweep has not ended: it is running, or was killed"]
-        damaged = [f"{row.arm} fails the quality check: {row.fault}" for row in self.quality if row.verdict == "failed"]
+        failed = (row for row in self.quality if row.verdict == "failed" and row.arm not in arms)
+        damaged = [f"{row.arm} fails the quality check: {row.fault}" for row in failed]
         return [*invalid, *damaged, *self.sweep["problems"], *unfinished]
 
     @property
