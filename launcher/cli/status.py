@@ -28,40 +28,39 @@ def answer_quickly(arguments: list[str]) -> int | None:
 
 def show_status(name: str | None, form: str, hosts: str = "") -> int:
     """Print the status, and return the exit code."""
-    rows, notes, rendered = _view(name, form, hosts)
+    found, notes, rendered = _view(name, form, hosts)
     if form == "json":
-        print_json(rows)
+        print_json(found)
         say(*notes)
     else:
         print(rendered)
-    states = {row["state"] for row in rows} - {"stopped"}
+    states = {row["state"] for row in found} - {"stopped"}
     return 0 if states == {"ready"} or form == "prometheus" else 1 if states else NotRunning.code
 
 
 def _view(name: str | None, form: str, hosts: str) -> tuple[list[Json], list[str], str]:
+    """Return the rows, the notes, and both as text or metrics."""
     if not hosts:
-        rows, notes = monitoring.status_here(name)
-        return rows, notes, prometheus(rows) if form == "prometheus" else text(rows, notes, name)
-    from launcher.oncall import metrics
-
+        found, notes = monitoring.status_here(name)
+        return found, notes, _as_metrics(found, {}) if form == "prometheus" else as_text(found, notes, name)
     answers = monitoring.status_of_hosts(hosts, name)
-    rows = [row for answer in answers for row in answer.shown_rows]
+    found = [row for answer in answers for row in answer.shown_rows]
     notes = [f"{answer.host}: {note}" for answer in answers for note in answer.notes]
     if form == "prometheus":
         hosts_up = {answer.host: not answer.problem for answer in answers}
-        return rows, notes, metrics.render([row for row in rows if hosts_up[row["host"]]], hosts_up)
-    return rows, notes, "\n".join([of_hosts(answers), *notes])
+        return found, notes, _as_metrics([row for row in found if hosts_up[row["host"]]], hosts_up)
+    return found, notes, "\n".join([of_hosts(answers), *notes])
 
 
-def text(rows: list[Json], notes: list[str], name: str | None = None) -> str:
-    lines = [line for row in rows for line in of_row(row)] + notes
-    return "\n".join(lines if rows or name else ["Nothing is running.", *lines])
+def as_text(found: list[Json], notes: list[str], name: str | None = None) -> str:
+    lines = [line for row in found for line in of_row(row)] + notes
+    return "\n".join(lines if found or name else ["Nothing is running.", *lines])
 
 
-def prometheus(rows: list[Json]) -> str:
+def _as_metrics(found: list[Json], hosts_up: dict[str, bool]) -> str:
     from launcher.oncall import metrics
 
-    return metrics.render(rows)
+    return metrics.render(found, hosts_up)
 
 
 def watch_status(name: str | None, hosts: str = "") -> None:

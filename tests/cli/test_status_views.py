@@ -55,13 +55,13 @@ def samples(text):
 )
 def test_not_serving_is_told_apart_from_serving_slowly(state, health, word, value):
     row = ROW | {"state": state, "health": health}
-    assert f"serving    {word}" in status.text([row], [])
+    assert f"serving    {word}" in status.as_text([row], [])
     assert samples(metrics.render([row])).get(("serving", "a")) == value
 
 
 def test_latency_the_queue_and_a_sharers_own_memory_show():
     memory = [{"index": 0, "used": 70 * 2**30, "total": 80 * 2**30, "own": 30 * 2**30}]
-    text = status.text([ROW | {"health": HEALTH | {"gpu_memory": memory}}], [])
+    text = status.as_text([ROW | {"health": HEALTH | {"gpu_memory": memory}}], [])
     for expected in (
         "50.0 s to the first token, 12 ms a token",
         "2 running, 18 waiting",
@@ -76,7 +76,7 @@ def test_replicas_are_told_apart():
     found = samples(metrics.render([REPLICAS]))
     assert [found["serving", "a"], found["door_waiting", "a"]] == [1, 3]
     assert [found["replica_serving", "a", number] for number in "01"] == [1, 0]
-    assert "replica 1  restarting  https://127.0.0.1:2  run R1" in status.text([REPLICAS], [])
+    assert "replica 1  restarting  https://127.0.0.1:2  run R1" in status.as_text([REPLICAS], [])
     assert [(entry["targets"], *entry["labels"].values()) for entry in metrics.scrape_targets([REPLICAS])] == [
         (["127.0.0.1:1"], "a", "0", "http"),
         (["127.0.0.1:2"], "a", "1", "https"),
