@@ -12,7 +12,7 @@ from launcher import api, units
 from launcher.cli.options import AnyRoot, AnySite, AsJson, Gpus, Name, NoDeep, Root, Sets, Site
 from launcher.cli.output import print_json, print_result, say, table
 from launcher.config import names
-from launcher.errors import ConfigError, Interrupted, LaunchError, Say
+from launcher.errors import ConfigError, Interrupted, LaunchError, Say, ignore
 
 if TYPE_CHECKING:
     from launcher.api.sweeps import Preview
@@ -50,7 +50,7 @@ def sweep(
     """
     from launcher.api import sweeps
 
-    tell = (lambda line: None) if quiet else say
+    tell = ignore if quiet else say
     source = api.source_of(name, sets, gpus, site, root)
 
     if dry_run:
@@ -108,7 +108,7 @@ def tune(
     from launcher.api import tuning
     from launcher.tune.goal import Goal
 
-    tell = (lambda line: None) if quiet else say
+    tell = ignore if quiet else say
     goal = Goal(input_tokens, output_tokens, concurrency, objective, metric, sweep)
     options = tuning.Options(goal, starts, lossy, save, resume, not no_deep, sets or [], gpus, site, root)
     if dry_run:

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,9 +11,6 @@ from launcher.api import monitoring
 from launcher.cli.options import Alias, AnyRoot, AnySite, AsJson, Gpus, Name, Root, Sets, Site
 from launcher.cli.output import print_json, print_result, say
 from launcher.errors import ConfigError
-
-if TYPE_CHECKING:
-    pass
 
 _NEXT_STEPS = """\
 Next, after `cd {folder}`:

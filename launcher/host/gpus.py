@@ -155,14 +155,11 @@ def refresh(gpus: list[Gpu]) -> list[Gpu]:
 
 
 class XidWatch:
-    """The driver's error events. It has to listen before the engine starts, since earlier events are not delivered."""
+    """The driver's error events, from the first `take` after it was made or closed. Earlier ones are not delivered."""
 
-    def __init__(self, gpus: list[Gpu], listens: bool = True) -> None:
-        """One that does not listen yet, or has been closed, begins to with its next `take`."""
+    def __init__(self, gpus: list[Gpu]) -> None:
         self._gpus = gpus
         self._events: Any = None
-        if listens:
-            self._listen()
 
     def _listen(self) -> None:
         self._events = _ask("EventSetCreate") if self._gpus and _nvml() else None

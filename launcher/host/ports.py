@@ -73,9 +73,8 @@ def is_listener(held: Container[str], port: int) -> bool:
     return any(listener in held for listener in _listening_sockets(port))
 
 
-def in_use(port: int, advises: bool = True) -> str:
-    advice = " Stop that program yourself, or choose another PORT." if advises else ""
-    return f"Port {port} is in use by {describe_listener(port)}.{advice}"
+def in_use(port: int) -> str:
+    return f"Port {port} is in use by {describe_listener(port)}. Stop that program yourself, or choose another PORT."
 
 
 def describe_listener(port: int) -> str:

@@ -32,7 +32,8 @@ LAUNCHER = "launcher"  # A secret of this origin is made up by the launcher.
 TUNING = (*VARIABLE_PREFIXES, "NCCL_", "GLOO_", "OMP_", "TORCH_", "PYTORCH_", "CUDA_MODULE_", "CUDA_LAUNCH_")
 _INCIDENTAL = ("name", "source", "folder", "link", "world_size", "hurries_stop", "checks_file")
 OFF, IMPORTED, ASLEEP = STANDBYS = ("off", "imported", "asleep")
-PREFIX, LEAST = BALANCES = ("prefix", "least")
+PREFIX = "prefix"
+BALANCES = (PREFIX, "least")
 _LONGEST_DRAIN, _LONGEST_DRAIN_BESIDE_SUCCESSOR = 600, 3600
 _LATER_POLICY = ("gpu_allow", "warmup_prompt", "standby", "probation")
 

@@ -94,10 +94,10 @@ def _way_out(holder: Lease, other: str) -> str:
     return f" Use --replace, or {other}."
 
 
-def port_obstacle(host: str, port: int, held: list[Lease], advises: bool = True) -> str:
+def port_obstacle(host: str, port: int, held: list[Lease]) -> str:
     if holder := next((lease for lease in held if port in lease.ports), None):
-        return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto') if advises else ''}"
-    return "" if ports.is_free(host, port) else ports.in_use(port, advises)
+        return f"Port {port} is held by {holder}.{_way_out(holder, '--set PORT=auto')}"
+    return "" if ports.is_free(host, port) else ports.in_use(port)
 
 
 def _may_stay(pid: int, allowed: tuple[str, ...]) -> bool:

@@ -10,7 +10,7 @@ from launcher.config.expansion import fill
 from launcher.engines import scripts
 from launcher.engines.interface import ConfigCheck, Problem
 from launcher.engines.pairing import ROLES
-from launcher.errors import Finding, Findings, LaunchError, Say
+from launcher.errors import Finding, Findings, LaunchError, Say, ignore
 from launcher.host import gpus
 from launcher.nodes.requests import Task
 from launcher.plan.machine import host_memory
@@ -65,7 +65,7 @@ def reports(plan: Plan, secrets: dict[str, str]) -> dict[str, Report]:
             return Report((Problem.unchecked(result),), is_asked=True)
         return result if isinstance(result, Report) else storage.decode(Report, result)
 
-    return {node: as_report(result) for node, result in TASK.everywhere(plan, secrets, lambda line: None).items()}
+    return {node: as_report(result) for node, result in TASK.everywhere(plan, secrets, ignore).items()}
 
 
 def findings_of(plan: Plan, by_node: dict[str, Report], where: Callable[[str], str]) -> Findings:

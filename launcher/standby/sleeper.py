@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from launcher.engines.client import ProbeFailed
+from launcher.errors import ignore
 from launcher.plan import path
 from launcher.plan.model import ASLEEP
 from launcher.standby.base import PREPARING, READY, Standby, StandbyLost
@@ -57,7 +58,7 @@ class SleepingStandby(Standby[LocalChild]):
 
     async def _pass_checks(self) -> None:
         await readiness.until_token(self.context, self.child, self._api)
-        await gates.warm_up(self._api, self.context.policy, str)
+        await gates.warm_up(self._api, self.context.policy, ignore)
         if wrong := garbage.in_answer(await self._ask(self._api.sample, self._patience)):
             raise StandbyLost(wrong)
 

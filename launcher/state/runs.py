@@ -208,7 +208,6 @@ class Record:
     previous: tuple[str, ...] = ()  # A rollback returns to the Plans of these runs.
     plan_of: str = ""  # A repeat names the run whose Plan it has.
     terms: Json | None = None  # `verify.terms` reads this.
-    managed: bool = False  # An intent or a sweep manages the run.
     follow_up: bool = False  # Its first `ready` and its end may make another step due.
     foreground: bool = False
     owner: Identity | None = None  # An arm's owner is its sweep, with which it ends.

@@ -41,7 +41,7 @@ class Actions:
 
     async def watch(self) -> Event:
         self._starter.prepare()
-        watch = Watch(self._context, self._group, self._context.driver.xids, self._post)
+        watch = Watch(self._context, self._group, self._post)
         has_started, self._has_started = self._has_started, False
         await lifetime.all_of(watch.run(), *([verification.once_serving(self._context)] if has_started else []))
         return Event.DIED

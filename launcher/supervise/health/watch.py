@@ -29,8 +29,8 @@ _APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)  # These are a program's faults, n
 
 
 class Watch:
-    def __init__(self, context: Context, group: Group, xids: gpus.XidWatch, post: Callable[[Event, str], None]) -> None:
-        self._context, self._group, self._xids, self._post = context, group, xids, post
+    def __init__(self, context: Context, group: Group, post: Callable[[Event, str], None]) -> None:
+        self._context, self._group, self._post = context, group, post
         self._policy = context.policy
         self._health = EngineHealth(context, group.engine) if group.engine else None
         pair = context.api if context.role_engines else None
@@ -228,7 +228,7 @@ class Watch:
         context = self._context
         while True:
             try:
-                for code in await context.driver.ask(self._xids.take, list[int]()):
+                for code in await context.driver.ask(context.driver.xids.take, list[int]()):
                     context.note("GPU Xid error", xid=code)
                     if code not in _APPLICATION_XIDS:
                         self._troubles["xid"] = f"the GPU reported Xid error {code}"

@@ -20,7 +20,7 @@ class Driver:
     def __init__(self, chosen: list[Gpu], patience: float) -> None:
         self._chosen, self._patience = chosen, patience
         self._thread = ThreadPoolExecutor(1)
-        self.xids = gpus.XidWatch(chosen, listens=False)
+        self.xids = gpus.XidWatch(chosen)
 
     async def ask(self, question: Callable[[], T], without_gpus: T, patience: float = 0) -> T:
         """Raises Busy where the driver is broken or does not answer."""

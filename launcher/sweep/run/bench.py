@@ -20,7 +20,7 @@ from launcher.engines import scripts
 from launcher.engines.installation import Installation
 from launcher.engines.registry import QUIET
 from launcher.engines.vllm import benchmark
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, ignore
 from launcher.host import containers, ports, processes
 from launcher.host.processes import MARKER, Identity
 from launcher.lifecycle.request import Request
@@ -100,8 +100,8 @@ class Bench:
             refusing.bind(("127.0.0.1", 0))
             arguments = load.arguments(plan, ports.url("127.0.0.1", refusing.getsockname()[1], plan.tls))
             if self._stays_loaded:
-                return int(self._ask_server(load, arguments, _CHECK_TIMEOUT, lambda: None, check=True)["longest"])
-            self._run_command([*self._vllm_bench, *arguments], {MARKER: self._marker}, _CHECK_TIMEOUT, lambda: None)
+                return int(self._ask_server(load, arguments, _CHECK_TIMEOUT, ignore, check=True)["longest"])
+            self._run_command([*self._vllm_bench, *arguments], {MARKER: self._marker}, _CHECK_TIMEOUT, ignore)
         return 0
 
     def measure(self, run: Run, cell: Cell, timeout: float, tick: Tick, is_repeat: bool = False) -> Measured:

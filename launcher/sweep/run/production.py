@@ -1,6 +1,5 @@
 """Taking the node from production for a sweep, and giving it back."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from launcher.plan import pins, recovery
 from launcher.state import holds, intent, runs
 from launcher.state.intent import Intent
 from launcher.state.runs import Run
-from launcher.state.status import State, Status
+from launcher.state.status import State
 from launcher.verify import probabilities
 
 _GREEDY_TIMEOUT = 30
@@ -118,9 +117,6 @@ class ProductionPause:
         if pinned := next((pinned for arm, pinned in self._pinned if arm is request), None):
             return pinned
         return replace(request, plan=pins.with_pins(request.plan, pins.by_node(self._pinned[0][1].plan)))
-
-    def wait_until_up(self, run: Run, progress: Callable[[Status], None]) -> Status:
-        return waiting.until_up(run, progress)
 
     def stop_arms(self) -> None:
         stop_arms()

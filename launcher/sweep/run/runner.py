@@ -10,6 +10,7 @@ from launcher import units
 from launcher.config import secrets
 from launcher.engines.client import EngineClient, ProbeFailed
 from launcher.errors import Busy, LaunchError, Say, ignore
+from launcher.lifecycle import waiting
 from launcher.plan import path
 from launcher.state import runs
 from launcher.state.runs import Run
@@ -35,7 +36,7 @@ _BUSY_PATIENCE = 300  # GPU memory can return minutes after the last arm's exit.
 
 def run_sweep(
     spec: Spec, arms: Arms, displace: bool, anywhere: bool, resume: bool, say: Say,
-    on_cleanup: Callable[[], None] = lambda: None, deep: bool = True,
+    on_cleanup: Callable[[], None], deep: bool,
 ) -> Sweep:  # fmt: skip
     with ProductionPause(spec.name, list(arms.requests.values()), displace, anywhere, say, deep) as pause:
         sweep = resumed(spec, arms) if resume else Sweep(runs.new_id())
@@ -110,7 +111,7 @@ class Runner:
         warm_ups: dict[int, WarmUp] = {}  # An engine that has restarted is cold again.
         has_worked, failures = False, 0
         while (left := self.cells_left(arm, number)) and (has_worked or failures < _FRUITLESS_CELLS):
-            status = self._pause.wait_until_up(run, self._rig.check_deadline)
+            status = waiting.until_up(run, self._rig.check_deadline)
             if not status.is_serving:
                 raise LaunchError(status.reason or status.phase)
             if status.restarts not in warm_ups:
