@@ -46,9 +46,9 @@ class StandbyPool:
 
     def _publish(self) -> None:
         standbys, sleeper = list(self.standbys.values()), self.sleeper
-        states = {standby.state for standby in standbys} | (
-            {NONE} if len(standbys) < len(self._group.standbys) else set()
-        )
+        states = {standby.state for standby in standbys}
+        if len(standbys) < len(self._group.standbys):
+            states.add(NONE)
         state = next(state for state in (NONE, PREPARING, READY) if state in states)
         kind = standbys[0].kind if standbys else self._context.policy.standby
         memory = sum(standby.memory for standby in standbys)

@@ -27,14 +27,14 @@ class StandbyStarter(Starter):
         super().__init__(context, group)
         self.pool = StandbyPool(context, group)
         self._factory = self.pool.factory
-        self.used: set[str] = set()
+        self._used: set[str] = set()  # The start under way has drawn on standbys of these kinds.
         self._has_failed_over = False
         self._installation = ""  # This signature is from before the engine's start.
         context.learn_now = self._learn
 
     @property
     def wakes(self) -> bool:
-        return self.pool.sleeper is not None or ASLEEP in self.used
+        return self.pool.sleeper is not None or ASLEEP in self._used
 
     async def prewarm(self) -> None:
         """Import while the predecessor still serves. A node run goes on when the head calls it."""
@@ -79,15 +79,15 @@ class StandbyStarter(Starter):
     async def bring_up(self, patience: float, is_planned: bool) -> None:
         """Only a start that `is_planned` takes the time to put a sleeper ahead of its engine."""
         context, group = self._context, self._group
-        self.used, self._has_failed_over = {ASLEEP} if self._has_failed_over else set(), False
+        self._used, self._has_failed_over = {ASLEEP} if self._has_failed_over else set(), False
         await self._drop_unfit_sleeper()
         try:
             await Startup(context, group, self).run(patience)
         except Failure as failure:
             # On nodes, the head starts all ranks again.
-            if not self.used or context.record.is_node_run or failure.cause is Cause.REFUSED:
+            if not self._used or context.record.is_node_run or failure.cause is Cause.REFUSED:
                 raise
-            blamed, self.used = self.used, set()
+            blamed, self._used = self._used, set()
             context.note("standby lost", why=(why := self._why(failure)))
             await group.clear()
             await Startup(context, group).run(patience)
@@ -132,12 +132,11 @@ class StandbyStarter(Starter):
         if context.policy.standby == ASLEEP and not self.wakes:
             self._installation = await lifetime.in_thread(context.plan.location.signature)
         if standby and standby.is_usable:
-            why = await self._hand_over(standby, engine)
-            if not why or standby.kind == ASLEEP:
-                self.used.add(standby.kind)
-            if not why:
+            if not (why := await self._hand_over(standby, engine)):
+                self._used.add(standby.kind)
                 return context.note("started from a standby", kind=standby.kind)
             if standby.kind == ASLEEP:
+                self._used.add(ASLEEP)
                 raise Failure(why)  # The ordinary start runs the hook, and waits for the memory.
         await self.pool.lose(child, StandbyLost("it was not fit for use"))
         if isinstance(child, LocalChild) and not self._factory.no_imported:

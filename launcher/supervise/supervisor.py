@@ -179,16 +179,14 @@ class Supervisor:
             await asyncio.sleep(self.context.policy.health_interval)
 
     async def _act(self, action: Action, is_resumed: bool) -> Event:
-        actions, engine = (
-            self._actions,
-            self.group.children.get(self.context.plan.server.name if self.context.plan.server else ""),
-        )
+        actions, server = self._actions, self.context.plan.server
+        is_loading = server and self.group.children[server.name].state == "starting"
         match action:
             case Action.START:
                 return await actions.start()
             case Action.WATCH:
                 return await actions.watch()
-            case Action.RECOVER if is_resumed and engine and engine.state == "starting":
+            case Action.RECOVER if is_resumed and is_loading:
                 return await actions.restart()  # An adopted engine that is loading is left to finish.
             case Action.RECOVER:
                 return await actions.recover(self._machine)

@@ -106,6 +106,8 @@ def _has_older_requests(context: Context, seconds: float) -> bool:
 async def counting_cuts(context: Context, patience: float, why: str) -> AsyncIterator[None]:
     """Around the end of an engine that may be busy: record the requests that it has when its time is nearly up."""
     plan = context.plan
+    finishes_requests = plan.kind.drains_by_itself or context.role_engines
+    grace = patience if finishes_requests else min(patience, plan.shutdown_timeout)
 
     async def count(after: float) -> None:
         await asyncio.sleep(max(0, after))
@@ -113,11 +115,7 @@ async def counting_cuts(context: Context, patience: float, why: str) -> AsyncIte
 
     if plan.door or not why or context.current.cause is not Cause.ASKED:  # A door counts for itself.
         yield
-    elif (
-        grace := patience
-        if plan.kind.drains_by_itself or context.role_engines
-        else min(patience, plan.shutdown_timeout)
-    ) <= _LAST_LOOK:
+    elif grace <= _LAST_LOOK:
         await count(0)
         yield
     else:

@@ -161,25 +161,20 @@ class LocalChild(Child):
     async def terminate(self, patience: float, drain: bool = False) -> None:
         was_serving = self.has_served and bool(await lifetime.call_with_timeout(self.family)) and not self.trouble()
         patience = patience if was_serving else min(patience, BRIEF_PATIENCE)
-        has_clients = (
-            was_serving
-            and self.program == path.entrance(self.context.plan)
-            and self.state == "ready"
-            and not self.is_standby
-        )
-        why_busy = await draining.until_idle(self.context, self) if drain and has_clients else ""
+        is_entrance = self.program == path.entrance(self.context.plan) and not self.is_standby
+        why_cut = ""  # This says why clients' requests could not be waited for.
+        if was_serving and is_entrance and self.state == "ready":
+            why_cut = await draining.until_idle(self.context, self) if drain else draining.HURRIED
         if self.leader and self.leader.stat():
             self.set_state("stopping")
-            hurries = self.context.plan.hurries_stop and self.program.is_rank and not (self.is_standby or why_busy)
-            why_cut = "" if not has_clients else why_busy if drain else draining.HURRIED
-            grace = _LAST_WORDS if hurries else patience
-            async with draining.counting_cuts(self.context, grace, why_cut):
+            is_busy = drain and bool(why_cut)
+            hurries = self.context.plan.hurries_stop and self.program.is_rank and not (self.is_standby or is_busy)
+            async with draining.counting_cuts(self.context, _LAST_WORDS if hurries else patience, why_cut):
                 await self._end_leader(patience, hurries, drain)
             if not self.container and (self.context.plan.hurries_stop or not self.leader.stat()):
                 # Python's resource tracker needs this moment to remove what is left in /dev/shm.
-                await lifetime.ask_to_end(
-                    await lifetime.call_with_timeout(self.family), min(patience, BRIEF_PATIENCE) / 2
-                )
+                rest = await lifetime.call_with_timeout(self.family)
+                await lifetime.ask_to_end(rest, min(patience, BRIEF_PATIENCE) / 2)
         if self.container and self.leader:
             await lifetime.in_thread(
                 self.container.remove, containers.run_label(self.context.run.id), self._other_places

@@ -74,18 +74,21 @@ class Starter:
 
 
 class Startup:
-    def __init__(self, context: Context, group: Group, source: Starter | None = None) -> None:
-        self._source = source or Starter(context, group)
+    def __init__(self, context: Context, group: Group, starter: Starter | None = None) -> None:
+        self._starter = starter or Starter(context, group)
         self._context, self._group, self._policy = context, group, context.policy
         # The sound engines of a pair outlast the restart of another.
         is_ready = (child.program.role and child.state == "ready" for child in group.children.values())
         self._has_kept_roles = bool(context.current.restarts) and any(is_ready)
         self._ready = {name: asyncio.Event() for name in group.children}
         self._unread: dict[str, list[str]] = defaultdict(list)
-        self._gates = gates.LogGates(
-            context.policy, bool(group.engine) and not (self._source.wakes or self._has_kept_roles)
-        )
+        has_new_engine = bool(group.engine) and not (self._starter.wakes or self._has_kept_roles)
+        self._gates = gates.LogGates(context.policy, has_new_engine)
         self._progress = Progress(context, group)
+
+    @property
+    def _loads_engine_here(self) -> bool:
+        return not self._starter.wakes and any(program.is_rank for program in self._context.plan.local)
 
     async def run(self, patience: float) -> None:
         """Programs that already run, as after an adoption, are only waited for."""
@@ -95,18 +98,12 @@ class Startup:
         context.update(host_memory=None, sample_seconds=())
         if group.engine:
             context.update(health={"serving": False, "asleep": False})
-        if self._has_kept_roles and not (group.engine and group.engine.is_running):
+        if is_new or (self._has_kept_roles and not (group.engine and group.engine.is_running)):
             await resources.wait_for(context, group, patience)
-        elif is_new:
-            await resources.wait_for(context, group, patience)
-            if not context.current.ready_at:
-                await context.downtime.take_over()
-            if (
-                context.current.restarts
-                and not self._source.wakes
-                and any(program.is_rank for program in context.plan.local)
-            ):
-                await self._check_pins()
+        if is_new and not context.current.ready_at:
+            await context.downtime.take_over()
+        if is_new and context.current.restarts and self._loads_engine_here:
+            await self._check_pins()
         began, context.drafts = time.monotonic(), context.fresh_draft_health()
         stalls = context.background(self._progress.tell_stalls())
         try:
@@ -137,12 +134,11 @@ class Startup:
         raise await self._group.exits.get()
 
     async def _bring_up(self, is_new: bool) -> None:
-        is_hooked = self._policy.before_start and any(program.is_rank for program in self._context.plan.local)
-        if is_new and is_hooked and not self._source.wakes:
+        if is_new and self._policy.before_start and self._loads_engine_here:
             await self._before_start()
         await lifetime.all_of(*map(self._start, self._group.children.values()))
         if self._group.engine:
-            if not self._source.wakes:
+            if not self._starter.wakes:
                 await gates.warm_up(self._context.api, self._policy, self._progress.enter)
             await self._inspect()
         self._read_logs()
@@ -164,9 +160,9 @@ class Startup:
         for name in self._awaited_by(child):
             await self._ready[name].wait()
         if not child.is_running:
-            if self._source.wakes and child is self._group.engine:
+            if self._starter.wakes and child is self._group.engine:
                 self._progress.enter(WAKING)
-            await self._source.start(child)
+            await self._starter.start(child)
         if child.state != "ready":
             self._progress.enter(f"starting {child.name}")
             if child is self._group.engine:
