@@ -47,12 +47,8 @@ class Export:
         return [str(script)] if script.exists() else [sys.executable, "-P", "-m", "launcher"]
 
     def argv(self, *command: str) -> list[str]:
-        return [
-            *self.launch,
-            *(("sweep",) if self.is_sweep else command[:1]),
-            *self.options,
-            *(() if self.is_sweep else command[1:]),
-        ]
+        verb, *further = ("sweep",) if self.is_sweep else command
+        return [*self.launch, verb, *self.options, *further]
 
     def exports(self) -> list[str]:
         return [f"export {name}={shlex.quote(value)}" for name, value in self.env.items()]
@@ -142,9 +138,8 @@ def slurm(export: Export) -> str:
     nodes = max(len(ranks), export.plan.replicas)
     directives = [f"--job-name={export.plan.name}", f"--nodes={nodes}", "--ntasks-per-node=1", "--exclusive"]
     directives += ["--mem=0", f"--time={_longest_job()}"]  # --exclusive alone does not give a node's memory.
-    directives += (
-        [f"--gpus-per-node={wanted.count}"] if wanted.count and not (wanted.optional and _cluster_has_no_gpus()) else []
-    )
+    if wanted.count and not (wanted.optional and _cluster_has_no_gpus()):
+        directives.append(f"--gpus-per-node={wanted.count}")
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives), *export.exports()]
     return "\n".join([*lines, f"exec {shlex.join(export.argv('up', '--foreground'))}"])
 

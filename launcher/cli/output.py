@@ -130,9 +130,7 @@ def as_commands(description: Json) -> str:
     if description["overlay"]:
         blocks.append(f"# A launch also lays {len(description['overlay'])} overlay files over the engine.")
     for number, rank in enumerate(description["ranks"]):
-        title, where = (
-            rank["name"] if "role" in rank else f"Rank {number}",
-            f" on {rank['node']}" if rank["node"] else "",
-        )
+        title = rank["name"] if "role" in rank else f"Rank {number}"
+        where = f" on {rank['node']}" if rank["node"] else ""
         blocks.append((f"# {title}{where}\n" if where or "role" in rank else "") + command_text(rank))
     return "\n".join(blocks)

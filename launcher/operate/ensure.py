@@ -92,11 +92,8 @@ def _reconcile_name(reconciler: Reconciler, asked: str) -> Intent | None:
         snapshot = reconciler.settle([name])
         stored = snapshot.intents.get(name)
         is_left_over = stored is not None and _is_failed_candidate_of_version_0_1(snapshot, stored)
-        if (
-            stored
-            and not is_left_over
-            and (revived := changes.revived(snapshot, stored, "ensure", time.time())) != stored
-        ):
+        revived = changes.revived(snapshot, stored, "ensure", time.time()) if stored and not is_left_over else None
+        if revived and revived != stored:
             revived.write()
     if stored and is_left_over:
         name = rollback.rollback(reconciler, stored.run, wait=False, deep=False)[0]

@@ -137,10 +137,9 @@ class Owner:
         """A change that is under way ends too, and brings nothing back. A second interruption skips the drain."""
         snapshot = self._reconciler.run(self._names[-1:], starts=False)
         successor = self._successor(snapshot)
-        names = (
-            [entry.name for entry in snapshot.fallbacks(successor) if entry.name in self._names] if successor else []
-        )
-        names = list(dict.fromkeys([*names, self._names[-1]]))
+        fallbacks = snapshot.fallbacks(successor) if successor else []
+        followed = (entry.name for entry in fallbacks if entry.name in self._names)
+        names = list(dict.fromkeys([*followed, self._names[-1]]))
         with suppress(NotRunning):
             try:
                 stop.stop(self._reconciler, names, why="interrupted")

@@ -72,10 +72,9 @@ class Predecessor(NamedTuple):
     def probation_for(self, wanted: Intent, plan: Plan) -> Probation | None:
         """Only a change that a rollback would undo has one."""
         old = self.intent
-        if (
-            not (old and old in wanted.fallback and self.is_verified and plan.policy.probation)
-            or wanted.verb in _REPEATS
-        ):
+        if not (old and old in wanted.fallback) or wanted.verb in _REPEATS:
+            return None
+        if not (self.is_verified and plan.policy.probation):
             return None
         if any(wanted.runs):  # Only the number of replicas changes. Those that stay would bring their earlier crashes.
             return None

@@ -138,11 +138,8 @@ class Reconciler:
         """Returns whether that operation was still under way, and had a fallback."""
         with intent.lock():
             snapshot = self.settle([name])
-            if (
-                not (current := snapshot.intents.get(name))
-                or current.id != intent_id
-                or not snapshot.fallbacks(current)
-            ):
+            current = snapshot.intents.get(name)
+            if not (current and current.id == intent_id and snapshot.fallbacks(current)):
                 return False
             self.keep_credentials(current)
             way_back.write(snapshot, current, changes.rolled_back(snapshot, current, why), self.credentials, pages)

@@ -107,11 +107,8 @@ def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
         return f"{key} is not a {title} flag. Use {meant}."
     if key in catalogue.removed:
         return f"{key} is not a {title} flag: it was removed, came later, or is another engine's. Take it out."
-    if (
-        (bare := key.removeprefix(DEFAULT.variable_prefix)) != key
-        and key not in catalogue.variables
-        and bare in catalogue.keys
-    ):
+    bare = key.removeprefix(DEFAULT.variable_prefix)
+    if bare != key and key not in catalogue.variables and bare in catalogue.keys:
         meant = bare
     return f"{key} would do nothing. Use {meant}." if meant else ""
 

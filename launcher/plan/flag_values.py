@@ -64,9 +64,8 @@ def _check_range(name: str, text: str) -> None:
     if name.endswith("port") and text.lstrip("-").isdigit() and not 0 < int(text) < 65536:
         raise ValueError("expected a port from 1 to 65535")
     is_context = any(name == engine.context_flag for engine in engines) and text != "-1"  # That asks for what fits.
-    if (is_context or any(re.fullmatch(engine.counting_flags, name) for engine in engines)) and re.fullmatch(
-        r"0|-\d+", text
-    ):
+    counts_from_one = is_context or any(re.fullmatch(engine.counting_flags, name) for engine in engines)
+    if counts_from_one and re.fullmatch(r"0|-\d+", text):
         raise ValueError("expected a number from 1")
     if any(name == engine.cache_size_flag for engine in engines) and units.size(text) < 2**20:
         raise ValueError("that is in bytes; give a unit, such as 6GiB")

@@ -107,20 +107,23 @@ def _check_commands(plan: Plan, where: Callable[[str], str], findings: Findings)
         )
     if plan.policy.on_event and "://" not in plan.policy.on_event[0]:
         needed["LAUNCH_ON_EVENT"] = plan.policy.on_event
+    paths = plan.programs[0].env.get("PATH"), plan.inherited.get("PATH"), os.environ.get("PATH", os.defpath)
+    search = os.pathsep.join(filter(None, paths))
     for key, argv in needed.items():
         program = fill(argv[0], {"LAUNCH_PYTHON": sys.executable}) if argv else ""
-        search = os.pathsep.join(
-            filter(
-                None, (plan.programs[0].env.get("PATH"), plan.inherited.get("PATH"), os.environ.get("PATH", os.defpath))
-            )
-        )
         if program and not shutil.which(os.path.join(plan.folder, program) if "/" in program else program, path=search):
-            if Path(program).is_relative_to(demo_dir()):
-                what = "router" if key == "LAUNCH_ROUTER_CMD" else "engine"
-                options = f" --engine {plan.engine}" * (plan.engine != DEFAULT_ENGINE) + " --pd" * plan.has_roles
-                findings.error(where(key), f"The demo {what} is not installed. Run `launch demo install{options}`.")
-            else:
-                findings.error(where(key), f"{program} was not found, or is not executable. Set {key} to its path.")
+            findings.error(where(key), _not_found(plan, key, program))
+
+
+def _not_found(plan: Plan, key: str, program: str) -> str:
+    if not Path(program).is_relative_to(demo_dir()):
+        return f"{program} was not found, or is not executable. Set {key} to its path."
+    command = "launch demo install"
+    if plan.engine != DEFAULT_ENGINE:
+        command += f" --engine {plan.engine}"
+    if plan.has_roles:
+        command += " --pd"
+    return f"The demo {'router' if key == 'LAUNCH_ROUTER_CMD' else 'engine'} is not installed. Run `{command}`."
 
 
 def survey(plan: Plan, installation: Installation) -> dict[str, str]:

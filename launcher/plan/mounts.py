@@ -53,9 +53,8 @@ def caches(plan: Plan, environ: Mapping[str, str]) -> dict[Path, Path]:
 def _named_caches(plan: Plan, environ: Mapping[str, str]) -> list[Path]:
     env, flags = (plan.ranks[0].env, plan.ranks[0].flags) if plan.ranks else ({}, Flags())
     env = variables_inside(plan, environ) | env
-    named = [env.get(name, "") for name in (*_CACHE_VARIABLES, *plan.kind.cache_variables)] + flags.values(
-        "download-dir"
-    )
+    named = [env.get(name, "") for name in (*_CACHE_VARIABLES, *plan.kind.cache_variables)]
+    named += flags.values("download-dir")
     return [Path(folder) for folder in named if folder.startswith("/") and "${" not in folder]
 
 

@@ -56,7 +56,7 @@ class Placement:
 
 def port_name(program: str, is_second: bool = False) -> str:
     """An engine of a role has a port for HTTP and a second for the KV cache. The router's second has its metrics."""
-    return f"LAUNCH_PORT_{program.upper().replace('-', '_')}{'_SIDE' * is_second}"
+    return f"LAUNCH_PORT_{program.upper().replace('-', '_')}{'_SIDE' if is_second else ''}"
 
 
 def ports_to_choose(programs: Iterable[Program]) -> list[str]:

@@ -55,11 +55,8 @@ class Found:
 
 def named_by(plan: Plan) -> list[Model]:
     engine, flags = plan.kind, plan.ranks[0].flags
-    patterns, revision, cache = (
-        engine.weight_patterns(flags),
-        flags.value("revision", "main"),
-        flags.value("download-dir"),
-    )
+    patterns = engine.weight_patterns(flags)
+    revision, cache = flags.value("revision", "main"), flags.value("download-dir")
     models = [Model("", plan.model, revision, patterns, weights_cache=cache)]
     flag, name, draft_revision = engine.draft_model(flags)
     if "/" in name:  # Without one, it names a method or a class.

@@ -92,9 +92,8 @@ class Arms:
         plan = self.control.plan
         command = fill(spec.bench_cmd[0], {"LAUNCH_PYTHON": sys.executable}) if spec.bench_cmd else ""
         command = command or benchmark.program_for(plan.command, is_own=False)[0]
-        if (spec.bench_cmd or not plan.kind.has_benchmark) and not shutil.which(
-            os.path.join(plan.folder, command) if "/" in command else command
-        ):
+        is_the_engines_own = plan.kind.has_benchmark and not spec.bench_cmd
+        if not (is_the_engines_own or shutil.which(os.path.join(plan.folder, command) if "/" in command else command)):
             raise ConfigError(f"{spec.path}: the benchmark {command} was not found. Set SWEEP_BENCH_CMD to its path.")
 
     def check_benchmark(self, spec: Spec) -> None:

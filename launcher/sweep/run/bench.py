@@ -80,13 +80,9 @@ class Bench:
         env = {"PYTHONPATH": location.python_path} if location.python_path else {}
         if container := self._plan.container:
             options = ["--interactive", "--label", containers.run_label(self._marker)]
-            mounted = with_mounts(
-                replace(self._plan.for_node(self._plan.ranks[0]), overlay=None), container, self._folder, os.environ
-            )
-            argv, env = (
-                mounted.wrap(argv, options, mounts.variables_inside(self._plan, os.environ) | self._env | env),
-                {},
-            )
+            local = replace(self._plan.for_node(self._plan.ranks[0]), overlay=None)
+            inside = mounts.variables_inside(self._plan, os.environ) | self._env | env
+            argv, env = with_mounts(local, container, self._folder, os.environ).wrap(argv, options, inside), {}
         self._start(argv, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._tell({"environ": self._secrets})  # `sudo docker` would drop them as variables.
 
