@@ -20,7 +20,8 @@ from launcher.cli.options import (
     Sets,
     Site,
 )
-from launcher.cli.output import as_commands, print_result, say
+from launcher.cli.output import print_result, say
+from launcher.cli.plan_text import as_commands
 from launcher.cli.terminal import ForegroundTerminal, Terminal, announce_start
 from launcher.errors import ConfigError
 

@@ -9,7 +9,8 @@ import typer
 
 from launcher import api, units
 from launcher.cli.options import AsJson, Gpus, Name, Names, Replicas, Root, Sets, Site
-from launcher.cli.output import as_commands, print_json, print_result, say, table
+from launcher.cli.output import print_json, print_result, say, table
+from launcher.cli.plan_text import as_commands
 from launcher.config import names
 from launcher.errors import ConfigError, Findings
 

@@ -5,7 +5,7 @@ import pytest
 
 from launcher.host.processes import Identity
 from launcher.supervise.process import cores
-from launcher.supervise.process.cores import Activity, Use
+from launcher.supervise.process.activity import Activity, Use
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from launcher.supervise.context import Context
 from launcher.supervise.health.drafter_stats import DrafterStats
 from launcher.supervise.health.ranks import Queues, RankHealth
 from launcher.supervise.process import lifetime
-from launcher.supervise.process.cores import Activity
+from launcher.supervise.process.activity import Activity
 from launcher.supervise.programs.local_child import LocalChild
 from launcher.verify import garbage, results
 

@@ -13,7 +13,6 @@ from launcher.supervise.process import lifetime
 from launcher.supervise.programs.child import Child, Failure
 from launcher.supervise.programs.local_child import BRIEF_PATIENCE
 from launcher.supervise.start import readiness
-from launcher.supervise.start.startup import until_ready
 from launcher.supervise.states import Machine
 
 _LAST_WORDS = 300
@@ -65,7 +64,7 @@ class Revivals:
             await until_released(context, tell_hold)
             await child.start()
             async with asyncio.timeout(context.policy.start_timeout):
-                await lifetime.first_of(_read_while_running(child, lines), until_ready(context, child, lines))
+                await lifetime.first_of(_read_while_running(child, lines), readiness.until_ready(context, child, lines))
         except TimeoutError:
             return f"it was not ready within {units.span(context.policy.start_timeout)} (LAUNCH_START_TIMEOUT)"
         except LaunchError as error:

@@ -10,7 +10,7 @@ from launcher.engines.diagnosis import STALLED, undecorated
 from launcher.engines.interface import Engine
 from launcher.supervise.context import Context
 from launcher.supervise.process import lifetime
-from launcher.supervise.process.cores import Activity
+from launcher.supervise.process.activity import Activity
 from launcher.supervise.programs.group import Group
 
 _COMPILING = "compiling"

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from urllib.parse import urlsplit
 
 from launcher.engines.client import EngineClient, ProbeFailed, fetch, preload
@@ -21,11 +22,27 @@ _STILL_STARTING = (None, 503)
 _CLOCK_TICK = 0.02  # File times come from a coarser clock.
 
 
+async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
+    """Wait for a service or a rank. `lines` is its log so far, which the caller keeps extending."""
+    if child.program.role and child.name in context.role_engines:
+        await _until_token_of_role(context, child)
+    elif child.program.node:
+        while not (child.node_status and child.node_status.is_serving):
+            await asyncio.sleep(POLL)
+    elif child.program.ready.startswith("log:"):
+        pattern = re.compile(child.program.ready.removeprefix("log:"))
+        while not any(map(pattern.search, lines)):
+            lines.clear()
+            await asyncio.sleep(POLL)
+    else:
+        await _until_service(context, child)
+
+
 async def until_token(context: Context, engine: LocalChild, api: "EngineClient | None" = None) -> None:
     await _until_token(context, engine, context.plan.host, engine.placement.port, api or context.api)
 
 
-async def until_token_of_role(context: Context, engine: Child) -> None:
+async def _until_token_of_role(context: Context, engine: Child) -> None:
     """The engine is asked by itself, since the router starts later."""
     pair, role_engine = context.api, context.role_engines[engine.name]
     assert isinstance(pair, PairClient)
@@ -64,8 +81,7 @@ def answers(url: str, timeout: float) -> bool:
         return False
 
 
-async def until_service(context: Context, service: Child) -> None:
-    """Wait for every check but `log:`, which the reader of the log decides."""
+async def _until_service(context: Context, service: Child) -> None:
     check = context.fill(service.program.ready, service.name)
     if not check:
         await asyncio.sleep(0 if service.program.is_rank else _SETTLE)

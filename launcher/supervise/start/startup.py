@@ -1,7 +1,6 @@
 """One start: the programs in order, their readiness, the gates and the warm-up."""
 
 import asyncio
-import re
 import time
 from collections import defaultdict
 
@@ -24,22 +23,6 @@ from launcher.supervise.start.progress import Progress
 
 WAKING = "waking the standby"
 _LOG_POLL = 0.05
-
-
-async def until_ready(context: Context, child: Child, lines: list[str]) -> None:
-    """Wait for a service or a rank. `lines` is its log so far, which the caller keeps extending."""
-    if child.program.role and child.name in context.role_engines:
-        await readiness.until_token_of_role(context, child)
-    elif child.program.node:
-        while not (child.node_status and child.node_status.is_serving):
-            await asyncio.sleep(readiness.POLL)
-    elif child.program.ready.startswith("log:"):
-        pattern = re.compile(child.program.ready.removeprefix("log:"))
-        while not any(map(pattern.search, lines)):
-            lines.clear()
-            await asyncio.sleep(readiness.POLL)
-    else:
-        await readiness.until_service(context, child)
 
 
 class Starter:
@@ -169,7 +152,7 @@ class Startup:
                 await self._until_token(self._group.engine)
                 self._context.note("first token")
             else:
-                await until_ready(self._context, child, self._unread[child.name])
+                await readiness.until_ready(self._context, child, self._unread[child.name])
             if not child.is_running:
                 await asyncio.Future()  # Its exit is on the way, with the reason.
             self._read_logs()  # The phases are taken only from a program that is starting.
