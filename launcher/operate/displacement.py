@@ -172,9 +172,9 @@ def runs_leaving_for(
     leaving = [run_id for run_id in kept if not snapshot.run(run_id).door_port == wanted.door_port != 0]
     if not plan.door or not replicas.can_overlap(setup):
         leaving += [*before, *namesakes]
-    spare = [*(run_id for run_id in kept if run_id not in before), *before]
-    spare += [run.id for run in dying] if waits_for_others else namesakes
-    others = runs.readable(map(Run, spare))
+    may_leave = [*(run_id for run_id in kept if run_id not in before), *before]
+    may_leave += [run.id for run in dying] if waits_for_others else namesakes
+    others = runs.readable(map(Run, may_leave))
     leaving += [run.id for run in others if is_rival_on_a_node(plan, run)]
     candidates = [run.id for run in others if run.id not in leaving]
     returning = [wanted.run_id, *(entry.run_id for entry in snapshot.fallbacks(wanted))]

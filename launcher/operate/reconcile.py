@@ -15,7 +15,7 @@ from launcher.lifecycle.request import Request
 from launcher.lifecycle.waiting import Progress
 from launcher.notify.alarms import Kind
 from launcher.notify.pages import page
-from launcher.operate import changes, way_back
+from launcher.operate import changes, fallback
 from launcher.operate.doors import reconcile
 from launcher.operate.next_step import Adopt, RollBack, Save, Start, Step, Stop, TakeBack, due, next_step
 from launcher.operate.observe import observe
@@ -43,7 +43,9 @@ class Reconciler:
         names = list(names)
         while isinstance(step := next_step(snapshot := observe(), names), Save):
             if isinstance(step, RollBack):
-                way_back.write(snapshot, snapshot.intents[step.intent.name], step.intent, self.credentials, pages=True)
+                fallback.store_rollback(
+                    snapshot, snapshot.intents[step.intent.name], step.intent, self.credentials, pages=True
+                )
             else:
                 step.intent.write()
         return snapshot
@@ -142,7 +144,9 @@ class Reconciler:
             if not (current and current.id == intent_id and snapshot.fallbacks(current)):
                 return False
             self.keep_credentials(current)
-            way_back.write(snapshot, current, changes.rolled_back(snapshot, current, why), self.credentials, pages)
+            fallback.store_rollback(
+                snapshot, current, changes.rolled_back(snapshot, current, why), self.credentials, pages
+            )
         return True
 
     def _take_back(self, step: TakeBack, snapshot: Snapshot) -> None:
@@ -151,10 +155,10 @@ class Reconciler:
         self.keep_credentials(failed)
         for entry in snapshot.fallbacks(failed):
             try:
-                found = way_back.with_rotated_keys(
+                found = fallback.with_rotated_keys(
                     entry, self.credentials_of(entry), failed, self.credentials_of(failed)
                 )
-                way_back.require_open(entry, found, failed)
+                fallback.require_startable(entry, found, failed)
                 self.credentials[entry.run_id] = found
             except (LaunchError, OSError) as error:
                 obstacle = f"{entry.name} cannot come back: {error}"
@@ -169,7 +173,7 @@ class Reconciler:
                 page(Kind.NOT_ROLLED_BACK, failed.plan, cause, run_id=step.run_id)
             else:
                 back = changes.rolled_back(snapshot, changes.reopened(current), step.why, step.run_id)
-                way_back.write(snapshot, current, back, self.credentials, pages=True)
+                fallback.store_rollback(snapshot, current, back, self.credentials, pages=True)
 
 
 def _tidy(snapshot: Snapshot) -> None:

@@ -68,7 +68,7 @@ def traffic_of(name: str) -> Shape | None:
     return Shape(**stored) if stored else None
 
 
-def of_run(run: Run) -> Facts:
+def _setup_of(run: Run) -> Facts:
     record, status, everything = run.read_record(), run.read_status(), diff.run_facts(run.whole())
     engine, git = status.engine or record.engine, record.git or {}
     return {
@@ -83,19 +83,19 @@ def of_run(run: Run) -> Facts:
     }
 
 
-def keep(sweep: Sweep, arm: str, run: Run) -> None:
+def keep_setup(sweep: Sweep, arm: str, run: Run) -> None:
     if arm not in (kept := _kept(sweep)):
-        storage.write_json(sweep.dir / "setups.json", {"arms": kept | {arm: of_run(run)}})
+        storage.write_json(sweep.dir / "setups.json", {"arms": kept | {arm: _setup_of(run)}})
 
 
-def read(sweep: Sweep) -> dict[str, Facts]:
+def setups(sweep: Sweep) -> dict[str, Facts]:
     """Return the set-ups by arm. For a sweep that kept none, from those of its runs that are still there."""
-    setups = _kept(sweep)
+    found = _kept(sweep)
     for arm, run_id in {cell["arm"]: cell["run_id"] for cell in sweep.cells() if cell["ran"]}.items():
-        if arm not in setups:
+        if arm not in found:
             with suppress(OSError, LaunchError):
-                setups[arm] = of_run(Run(run_id))
-    return setups
+                found[arm] = _setup_of(Run(run_id))
+    return found
 
 
 def _kept(sweep: Sweep) -> dict[str, Facts]:

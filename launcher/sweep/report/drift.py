@@ -110,7 +110,7 @@ def _levels(cells: list[Json], arm: str, control: str, metric: str) -> dict[Poin
 
 
 def _differences(then: Sweep, now: Sweep, arm: str) -> list[Difference]:
-    found = diff.compare(*(store.read(night).get(arm, {}) for night in (then, now)))
+    found = diff.compare(*(store.setups(night).get(arm, {}) for night in (then, now)))
     before, after = _clock(then, arm), _clock(now, arm)
     if before and after and abs(after / before - 1) > _CLOCK_TOLERANCE:
         found.append(Difference("clocks", "SM clock, MHz", before, after))

@@ -49,7 +49,7 @@ class Report:
         qualities = tuple(quality.judge(facts))
         failed = {row.arm for row in qualities if row.verdict == "failed"}
         rows = [_without_a_win(row) if row.arm in failed else row for row in method.compare(cells)]
-        report = cls(facts, cells, rows, quality=qualities, explored=explored, setups=store.read(sweep))
+        report = cls(facts, cells, rows, quality=qualities, explored=explored, setups=store.setups(sweep))
         if not against:
             return report
         before = observations(against, method.metric)

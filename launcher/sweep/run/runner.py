@@ -143,7 +143,7 @@ class Runner:
 
     def examine(self, label: str, run: Run, api: EngineClient) -> None:
         """Examine the engine once for each arm, outside the timed cells."""
-        store.keep(self._sweep, label, run)
+        store.keep_setup(self._sweep, label, run)
         facts, timeout = self._sweep.read(), self._rig.timeout
         if label not in facts["outputs"]:
             self._sweep.update(outputs=facts["outputs"] | {label: probabilities.greedy_outputs(api, timeout())})

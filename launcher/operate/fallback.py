@@ -21,13 +21,15 @@ def with_rotated_keys(returning: Intent, its_own: Credentials, failed: Intent, n
     return secrets | {key: rotated[key] for key in shared if rotated.get(key)}, environ
 
 
-def require_open(returning: Intent, credentials: Credentials, failed: Intent) -> None:
+def require_startable(returning: Intent, credentials: Credentials, failed: Intent) -> None:
     """Raise unless the predecessor could start once the change has stopped."""
     Request.again(returning.run, "rollback", *credentials, plan=returning.plan)
     displacement.require_room(returning.plan, list(filter(None, failed.runs)), Findings())
 
 
-def write(snapshot: Snapshot, failed: Intent, back: Intent, credentials: dict[str, Credentials], pages: bool) -> None:
+def store_rollback(
+    snapshot: Snapshot, failed: Intent, back: Intent, credentials: dict[str, Credentials], pages: bool
+) -> None:
     served = [run_id for run_id in failed.runs if snapshot.run(run_id).has_served]
     history.mark_rolled_back(map(Run, served), back.failure if pages else "")
     back.write()
