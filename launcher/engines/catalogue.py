@@ -52,9 +52,7 @@ def other_flags(engine: str) -> Json:
 
 
 def _of_any_version(engine: str) -> Json:
-    """Make a catalogue for a version that could not be asked: every flag is passed on, and its choices and keys are
-    left to it.
-    """
+    """Make a catalogue for a version that could not be asked. It has every flag, with no choices or keys."""
     shipped = bundled(engine)
     flags = other_flags(engine) | shipped["flags"]
     lenient = {name: flag | {"choices": (), "keys": ()} for name, flag in flags.items()}

@@ -150,9 +150,7 @@ def fit_for_env_file(variables: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def env_file(variables: Mapping[str, str]) -> Iterator[int]:
-    """Return standard input for `--env-file /dev/stdin`: a 0600 file in memory, with no name, so that no crash leaves
-    it.
-    """
+    """Give standard input for `--env-file /dev/stdin`. The file is in memory and unnamed, so no crash leaves it."""
     if not variables:
         yield subprocess.DEVNULL
         return

@@ -53,9 +53,7 @@ def _along(mount: Path, group: str, limit_file: str, usage_file: str, prefix: st
 
 
 def held_by(pids: Iterable[int]) -> int:
-    """Return what the kernel cannot take back from these processes, which leaves out the weights that they
-    have mapped.
-    """
+    """Return what the kernel cannot take back from these processes. Mapped weights do not count."""
     kibibytes = 0
     for pid in pids:
         with suppress(OSError):

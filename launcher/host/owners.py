@@ -53,7 +53,7 @@ def _start_here(argv: Sequence[str], env: Mapping[str, str], stdin: int, log: in
 def _start_in_owner(
     name: str, argv: Sequence[str], env: Mapping[str, str], stdin: int, log: int, listener: int
 ) -> int | None:
-    """Start it in the owner as `_start_here`. None where no owner claims the name."""
+    """Have an owner start the daemon, and return its pid. Return None where no owner claims the name."""
     request = json.dumps({"name": name, "argv": list(argv), "env": dict(env)}).encode() + b"\n"
     for path in sorted(_folder().glob("*.sock"), key=lambda path: path != _socket_of(name)):
         with suppress(OSError, ValueError), unix_sockets.connect_to(path, _PATIENCE) as link:

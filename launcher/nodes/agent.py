@@ -65,7 +65,7 @@ def _leftovers(plan: Plan, request: Json) -> list[Run]:
     """Return earlier node runs of the same name from the same head, which it may have failed to reach."""
     found = []
     for run in runs.unfinished():
-        with suppress(OSError, LaunchError):  # A damaged part of another run must not block this one.
+        with suppress(OSError, LaunchError):  # Another head's damaged node run must not block this one.
             record = run.read_record()
             is_namesake = (record.name, record.origin) == (plan.name, request["origin"])
             if is_namesake and record.group not in request.get("siblings", ()):

@@ -44,10 +44,7 @@ def seconds(stamp: str) -> float:
 
 
 def gather(wanted: str | None) -> Incident:
-    """Gather, for a name, its latest trouble, also in a run that has ended since.
-
-    For a run, the latest that it was part of.
-    """
+    """Gather a name's latest trouble, even from a run that has ended, or the latest that a run was part of."""
     asked = runs.find(wanted) if wanted else overview.find(None, stopped_too=True)
     name, related = asked.read_status().name, _related(asked)
     changes = sorted((change for run in related for change in _changes(run)), key=lambda change: change.at)

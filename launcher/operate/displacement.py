@@ -66,7 +66,7 @@ def require_room(plan: Plan, leaving: list[str], findings: Findings) -> Placemen
 
 
 def fewest_needed(plan: Plan, leaving: list[str], candidates: list[str], returning: Iterable[str] = ()) -> list[str]:
-    """Return those of the candidates that have to leave too. The earlier one stands, the more likely it is spared."""
+    """Return the candidates that have to leave too. Those early in the list are spared first."""
 
     def fits(more: Iterable[str]) -> bool:
         try:

@@ -117,7 +117,7 @@ def _is_failed_candidate_of_version_0_1(snapshot: Snapshot, stored: Intent) -> b
 
 
 def _wait_for_result(reconciler: Reconciler, wanted: Intent, retries: bool = True) -> list[str]:
-    """Wait for what it has touched, and for what nobody else waits for."""
+    """Wait for runs that `ensure` has touched or nobody else waits for. Return the names that came up."""
     name, runs = wanted.name, [Run(run_id) for run_id in wanted.runs if run_id]
     is_touched = bool(reconciler.touched & set(wanted.runs))
     if is_touched or _is_unattended(wanted) or _is_recovering(runs):

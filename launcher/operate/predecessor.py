@@ -39,7 +39,10 @@ class Predecessor(NamedTuple):
         return cls(is_verified=is_verified)
 
     def compare(self, request: Request) -> Findings:
-        """An error means that the new Plan would certainly fail clients. One that has stopped has none to warn of."""
+        """An error means that the new Plan would certainly fail clients.
+
+        A predecessor that has stopped has no clients to warn of, so only its errors count.
+        """
         if not (self.intent and self.baseline and self.is_verified) or request.facts["verb"] in _REPEATS:
             return Findings()
         findings = comparison.compare(self.intent.plan, request.plan, self._traffic, self.baseline, request.where)
@@ -57,7 +60,7 @@ class Predecessor(NamedTuple):
         )
 
     def terms_for(self, request: Request, say: Say) -> Terms:
-        """If it has no results, they are taken now, while it still serves."""
+        """Return the new start's terms. A predecessor without results is checked now, while it still serves."""
         is_repeat = request.facts["verb"] in _REPEATS
         found: Terms = request.facts.get("terms", Terms()) if is_repeat else Terms(Mode.REFUSE, self.baseline)
         if not self.is_verified:
@@ -84,7 +87,7 @@ class Predecessor(NamedTuple):
 
 
 def _fresh_status(run: Run) -> Status:
-    """The stored one may lack clients' latest requests."""
+    """Ask the supervisor, since the stored status may lack clients' latest requests."""
     answer = control.ask(run, "check")
     return Status.from_json(answer) if answer else run.read_status()
 

@@ -97,16 +97,14 @@ class Reconciler:
             page(Kind.SUPERVISOR_DEAD, run.plan, found, run_id=run.id)
 
     def credentials_of(self, wanted: Intent) -> Credentials:
-        """Return the credentials as they were handed on, else from a run of its Plan that lives, else from
-        the files.
-        """
+        """Return the credentials that were handed on, else those of a live run of the Plan, else the files'."""
         if known := self.credentials.get(wanted.run_id):
             return known
         live = (run for run in map(Run, filter(None, wanted.runs)) if not run.read_status().has_ended)
         return adoption.still_in_use(next(live, wanted.run), needs_secrets=False)
 
     def keep_credentials(self, wanted: Intent) -> None:
-        """Keep the credentials of it and its fallback, while their runs live.
+        """Remember the credentials of an intent and its fallback, while their runs live.
 
         A secret from a shell may by now be in the candidate alone.
         """

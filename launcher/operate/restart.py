@@ -50,7 +50,7 @@ def restart(reconciler: Reconciler, run: Run, now: bool = False, wait: bool = Tr
 
 
 def _restart_in_place(reconciler: Reconciler, run: Run, now: bool, wait: bool, verify: bool) -> bool:
-    """Returns whether it had a supervisor to tell."""
+    """Have the run's supervisor restart it, and return whether there was one to tell."""
     if not adoption.adopt(run):
         return False
     requests.check(run.plan, [run.id], Findings())

@@ -112,7 +112,7 @@ def _store(reconciler: Reconciler, stopped: Intent) -> None:
 
 
 def _tell(run: Run, now: bool, reason: str) -> bool:
-    """Returns whether its files are good enough to follow it by."""
+    """Tell a run to stop, and return whether its files are sound enough to follow its end by."""
     try:
         if adoption.adopt(run, needs_secrets=False):
             adoption.tell(run, "stop", now, reason)

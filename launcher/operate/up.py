@@ -29,7 +29,7 @@ class Operation(NamedTuple):
 
 
 def up(reconciler: Reconciler, request: Request, options: Options, wait: bool = True) -> Operation:
-    """An interruption undoes it."""
+    """Start the request's Plan. A KeyboardInterrupt undoes the operation."""
     intent_id = runs.new_id()
     try:
         operation = begin(reconciler, request, options, intent_id)

@@ -34,9 +34,7 @@ def container_name(run_dir: Path, program: Program, slot: int = 0) -> str:
 
 
 def with_mounts(plan: Plan, container: Container, folder: Path, environ: Mapping[str, str]) -> Container:
-    """Return the container ready to run: with the model, one folder of ours, and the caches, which are made if they are
-    missing.
-    """
+    """Return the container with the model, one folder of ours and the caches, which are made if missing."""
     mounts.make_caches(replace(plan, container=container), environ)
     return mounts.mounted(plan, container, folder, environ)
 

@@ -266,8 +266,8 @@ class Plan:
         return keys.strip() if keys.isprintable() else "".join(keys.split()[:1])
 
     def identity(self) -> Json:
-        """The result is equal for two Plans that run the same thing, whatever they are called and wherever they came
-        from.
+        """Return a value that is equal for two Plans that run the same thing, whatever their names and sources.
+
         Stored sweeps know a Plan by a digest of this, so what later versions added counts only where it is used.
         """
         secrets = sorted(f"{secret.program} {secret.variable}".strip() for secret in self.secrets)

@@ -159,9 +159,7 @@ class Meaning(NamedTuple):
 
 
 def is_read(name: str, catalogue: Catalogue) -> bool:
-    """Return whether the engine, a library beneath it or the system is known to read a variable of this
-    name or family.
-    """
+    """Return whether the engine, a library beneath it or the system is known to read such a variable."""
     if name.startswith("HF_"):  # People coin many of these themselves.
         return bool(_READ_BY_HUGGING_FACE.match(name))
     return name in catalogue.variables or contributes(name) or bool(_READ_BY_SOMETHING.fullmatch(name))
@@ -187,9 +185,7 @@ def _phrases(engine: str, keys: frozenset[str]) -> dict[frozenset[str], Meaning]
 
 
 def _agrees(key: str, setting: str, catalogue: Catalogue) -> bool:
-    """Return whether they agree in the words that were passed over: MODEL_SIZE is no MODEL, and ENABLE_TOOLS no
-    TOOL_SERVER.
-    """
+    """Compare the words that were passed over: MODEL_SIZE is no MODEL, and ENABLE_TOOLS no TOOL_SERVER."""
     written, flag = set(key.upper().split("_")), catalogue.keys.get(setting, (None,))[0]
     is_text = (flag.type == "text" and not flag.optional_value) if flag else "__" not in setting
     is_amount_or_switch = written & {*_COUNTING, "SIZE", "ENABLE", "ENABLED", "USE"} - set(setting.split("_"))
@@ -197,9 +193,7 @@ def _agrees(key: str, setting: str, catalogue: Catalogue) -> bool:
 
 
 def meaning(key: str, catalogue: Catalogue) -> Meaning | None:
-    """Return the setting with the same words; else the longest whose words it holds, or the one that holds all of its
-    own.
-    """
+    """Return the setting with the same words, else the longest within the key, else the shortest that holds it."""
     words, phrases = words_of(key), _phrases(catalogue.engine, frozenset(catalogue.keys))
     if found := phrases.get(words):
         return Meaning(found.key, found.is_certain and _agrees(key, found.key, catalogue))

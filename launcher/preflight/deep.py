@@ -25,7 +25,7 @@ _MEMORY_NEEDED = 3 * 2**30  # Two interpreters that have imported vLLM need this
 
 @dataclass(frozen=True)
 class Report:
-    """Of one rank's machine."""
+    """What the deep check has found on one rank's machine."""
 
     problems: tuple[Problem, ...] = ()
     is_asked: bool = False

@@ -20,7 +20,7 @@ _RUNS_SEARCHED = 200
 
 @dataclass(frozen=True)
 class Fit:
-    """Bytes, on each GPU."""
+    """The memory that a Plan needs and may take, in bytes on each GPU."""
 
     total: int
     allowed: int  # The engine may take this much of the total.
@@ -65,8 +65,9 @@ def _from_sizes(plan: Plan, report: Report, total: int) -> Fit:
 
 
 def corrected(fit: Fit, earlier: Fit, tokens: int, run_id: str) -> Fit:
-    """Correct the estimate by what an earlier run really got: the cost of a token if its cache had a fixed size, else
-    the rest.
+    """Correct the estimate by the KV cache that an earlier run really got.
+
+    A cache of a fixed size shows the cost of a token. Any other shows the working memory.
     """
     if earlier.fixed_cache:
         return replace(fit, token_bytes=earlier.fixed_cache // tokens, learnt_from=run_id)

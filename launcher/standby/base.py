@@ -43,11 +43,11 @@ class Standby(ABC, Generic[C]):
 
     @abstractmethod
     async def keep(self) -> NoReturn:
-        """Make it, and watch it until it is Lost."""
+        """Make the standby, and watch it until that raises StandbyLost."""
 
     @abstractmethod
     async def hand_over(self, engine: C) -> None:
-        """Its processes become those of `engine`, which has none. Raises Lost."""
+        """Give the standby's processes to `engine`, which has none. Raises StandbyLost."""
 
     async def discard(self) -> None:
         await self.child.terminate(0)

@@ -18,9 +18,9 @@ class StandbyFactory:
         self._context, self._changed = context, changed
         self._traces = traces.ImportTraces(context.plan, context.run.dir)
         self._trace: ImportTrace | None = None
-        # This reason holds for good.
+        # This is why there can be no imported standby, for the rest of the run.
         self.no_imported = "" if context.plan.ranks[0].node else against_imported(context.plan)
-        self.no_sleeper = ""  # This reason holds until the next restart.
+        self.no_sleeper = ""  # This is why there can be no sleeper until the next restart.
 
     def warn(self, trouble: str = "") -> None:
         said = []
@@ -31,7 +31,7 @@ class StandbyFactory:
         self._context.warn("standby", " ".join(said))
 
     async def parked(self, child: LocalChild) -> ImportedStandby:
-        """Raises Lost where there can be none just now."""
+        """Raises StandbyLost where there can be no standby just now."""
         plan = self._context.plan
         self._trace = self._trace or await lifetime.call_with_timeout(self._traces.recall)
         if why := self.no_imported or room.host_shortage(plan, room.for_interpreters(plan)):
@@ -41,7 +41,7 @@ class StandbyFactory:
         return ImportedStandby(self._context, child, self._changed, self._trace)
 
     def recorder_only(self, child: LocalChild) -> ImportedStandby:
-        """It imports nothing ahead."""
+        """Return a standby that imports nothing ahead, and only records the start's imports."""
         self._trace = None
         return ImportedStandby(self._context, child, self._changed, ImportTrace())
 
@@ -68,7 +68,7 @@ class StandbyFactory:
         await lifetime.call_with_timeout(self._traces.keep, self._trace)
 
     async def blame(self, kinds: set[str], why: str) -> None:
-        """An ordinary start has worked where one from these has failed."""
+        """Give up these kinds of standby, since a start from them has failed."""
         if IMPORTED in kinds:
             self.no_imported = f"a start from it failed, and an ordinary one did not ({why})"
             await lifetime.call_with_timeout(self._traces.forget)

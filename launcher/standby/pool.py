@@ -119,7 +119,7 @@ class StandbyPool:
         return not factory.no_sleeper
 
     async def take(self, name: str) -> Standby[Any] | None:
-        """It is no longer watched or made again."""
+        """Stop watching and remaking a rank's standby, and return it if there is one."""
         if keeper := self._keepers.pop(name, None):
             await lifetime.cancel(keeper)
         return self.standbys.get(name)

@@ -117,7 +117,7 @@ class StandbyStarter(Starter):
         return str(evidence.explain(self._context, self._group, failure)["reason"])
 
     async def _drop_unfit_sleeper(self) -> None:
-        """One that is still loading holds the GPU memory that the next engine needs."""
+        """A sleeper that is still loading holds the GPU memory that the next engine needs."""
         if sleeper := self.pool.sleeper:
             try:
                 await sleeper.require_fit()
@@ -146,7 +146,7 @@ class StandbyStarter(Starter):
         return await engine.start()
 
     async def _hand_over(self, standby: Standby[Any], engine: Child) -> str:
-        """Returns why it has failed."""
+        """Return why the hand-over has failed, or "" if it has worked."""
         self.pool.standbys[engine.name] = standby
         try:
             await standby.hand_over(engine)

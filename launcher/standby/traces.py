@@ -33,7 +33,7 @@ class ImportTrace:
 
 
 class ImportTraces:
-    """Of one Plan's rank on this machine."""
+    """The traces that are stored on this machine for one rank of one installation."""
 
     def __init__(self, plan: Plan, run_dir: Path) -> None:
         installation = [plan.command, plan.container and plan.container.image_id, plan.ranks[0].name]

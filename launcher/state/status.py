@@ -91,7 +91,7 @@ class StandbyStatus:
 
 @dataclass(frozen=True)
 class Downtime:
-    """The latest, from the last token to the first."""
+    """The latest gap from a last token to the next first one."""
 
     seconds: float
     phases: dict[str, float]
@@ -109,7 +109,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class HostMemory:
-    """In bytes."""
+    """A run's use of host memory, in bytes."""
 
     used: int  # The run's processes hold this much, without the files that they have mapped.
     at_start: int

@@ -49,7 +49,7 @@ class Stopwatch:
             self._context.update(down_since=at or time.time())
 
     def tokens_came_back(self) -> None:
-        """Note that they came back by themselves."""
+        """Note that tokens have come back without a restart."""
         self._context.update(down_since=None)
 
     async def take_over(self) -> None:

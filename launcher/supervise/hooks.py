@@ -126,7 +126,7 @@ def _spellings(hidden: Iterable[str]) -> list[str]:
 
 
 async def copy(descriptor: int, path: Path, hidden: Iterable[str]) -> None:
-    """Until every writer has closed the pipe."""
+    """Copy a pipe to a log without the secrets, until every writer has closed it."""
     reader, rest = asyncio.StreamReader(), b""
     spellings = [os.fsencode(text) for text in _spellings(hidden)]
     with open(descriptor, "rb", buffering=0) as pipe:

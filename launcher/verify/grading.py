@@ -25,7 +25,7 @@ _SHOWN = 240
 
 
 class Mark(Enum):
-    """The first here tells most of a check that has not passed."""
+    """The mark of one answer. The earlier in this list, the more it tells of a check that has not passed."""
 
     GARBAGE = auto()
     WRONG = auto()

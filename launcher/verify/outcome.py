@@ -22,7 +22,7 @@ class Compared:
 
 @dataclass(frozen=True)
 class Verified:
-    """One replica."""
+    """The checks of one replica, beside its stored results."""
 
     name: str
     run_id: str

@@ -53,9 +53,7 @@ def weights_in(folder: Path, patterns: list[str]) -> tuple[int, str]:
 
 
 def companions(names: list[str], weights: list[str]) -> list[str]:
-    """Return what a model needs besides its weights: its configuration, its tokenizer, and parts such as a pooling
-    head.
-    """
+    """Return what a model needs besides its weights: its configuration, its tokenizer, a pooling head and so on."""
     ours = [name for name in names if name not in weights and not matching([name], _OTHER_COPIES)]
     # An encoder's head is in a folder such as 2_Dense, and an image model's projector beside the weights.
     parts = matching(ours, ["[0-9]*_*/*.safetensors", "*-lora/*.safetensors"])

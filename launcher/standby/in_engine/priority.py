@@ -11,7 +11,7 @@ _ATTEMPTS = 20
 
 
 class Priority:
-    """Of this process's group, which holds all of a standby."""
+    """The CPU priority of this process's group, which holds all of a standby."""
 
     def __init__(self) -> None:
         self._usual: int | None = None

@@ -26,7 +26,10 @@ class Verdict(NamedTuple):
 
 
 async def verdicts(context: Context, group: Group) -> AsyncGenerator[Verdict, None]:
-    """One at each poll while something is wrong, and one when that has passed. Serving ends as this does."""
+    """Yield a verdict at each poll while something is wrong, and one when that has passed.
+
+    When this ends, the status says that the engine no longer serves.
+    """
     cores, since = context.cores, 0.0
     try:
         await group.census()

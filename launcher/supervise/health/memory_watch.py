@@ -32,7 +32,7 @@ def _warning(figures: HostMemory) -> str:
 
 
 class MemoryWatch:
-    """For one start of the programs."""
+    """Watches the host memory of one start of the programs."""
 
     def __init__(self, context: Context, group: Group) -> None:
         self._context, self._children = context, list(group.children.values())

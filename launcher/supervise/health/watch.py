@@ -37,10 +37,9 @@ class Watch:
         self._roles = RoleHealth(pair, context.plan) if isinstance(pair, PairClient) else None
         self._memory = MemoryWatch(context, group)
         self._revivals = Revivals(context, self._see_program)
-        # Apart, since a service may have any name.
         self._troubles = {"probe": self._health.trouble if self._health else ""}
         self._restart_reasons: dict[str, str] = {}
-        self._program_troubles: dict[str, str] = {}
+        self._program_troubles: dict[str, str] = {}  # These are kept apart, since a service may have any name.
         self._sick_since: dict[str, float] = {}
         self._served_at = time.time()
         self._garbage = ""  # This is what the last check found.

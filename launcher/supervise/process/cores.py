@@ -75,7 +75,7 @@ class Cores:
                 asyncio.get_running_loop().add_reader(descriptor, self._ended, member)
 
     def first_death(self) -> Death | None:
-        """The others follow from it."""
+        """Return the first end of a core, since the later ones follow from it."""
         for member in [member for member in self.living if not member.stat() or member.is_dying]:
             self._ended(member)
         return self._death

@@ -78,7 +78,7 @@ async def ask_to_end(identities: list[Identity], patience: float) -> None:
 
 
 async def kill_all(members: Callable[[], list[Identity]]) -> None:
-    """Until none is left, since one may fork while it is being killed."""
+    """Kill until no member is left, since one may fork while it is being killed."""
     began = time.monotonic()
     while alive := await call_with_timeout(members):
         processes.kill(alive, began)
@@ -124,9 +124,7 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
 
 
 async def call_with_timeout(function: Callable[..., T], *arguments: Any) -> T:
-    """This is for what takes milliseconds, but can hang: on a dead disk, or in /proc behind a process stuck in a
-    driver.
-    """
+    """Call what takes milliseconds, but can hang on a dead disk or on a process that is stuck in a driver."""
     try:
         async with asyncio.timeout(CALL_TIMEOUT):
             return await in_thread(function, *arguments)

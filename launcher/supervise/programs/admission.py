@@ -68,7 +68,7 @@ class Admission:
         if not await lifetime.in_thread(ports.accepts, address.hostname or "", context.placement.port):
             raise Failure(f"the door cannot reach the engine at {address.netloc}; check HOST and the node's firewall")
         if not is_fit(self._status):
-            context.update(health=None)  # The last engine's.
+            context.update(health=None)  # That was the last engine's health.
         self._has_passed, self._server = True, None
         await self._tell()
         await self._count_requests()

@@ -47,7 +47,7 @@ class Drain:
             await self.read()
 
     def reason_to_end(self, requests: float | None, has_successor: bool = False) -> str:
-        """While there is none, the run's phase says what it waits for."""
+        """Return why the drain has to end. Until then, the run's phase says what it waits for."""
         policy = self._policy
         limit = units.span(policy.longest_drain(has_successor))
         if self.seconds >= policy.longest_drain(has_successor):

@@ -77,9 +77,12 @@ class Group:
         return members
 
     def _all_but(self, kept: list[Child]) -> list[Identity]:
-        """podman's monitor of a container is an orphan with no marker, and may be a standby's."""
+        """Return the run's processes, without those of the kept programs and the standbys.
+
+        Orphans may be left out too: podman's monitor of a container has no marker, and may be a standby's.
+        """
         waiting = [*kept, *(standby for standby in self.standbys.values() if standby.is_running)]
-        # First, so that a process that a standby starts meanwhile is in neither or both.
+        # The members are listed first, so that a process that a standby starts meanwhile is never killed.
         members = self.members(takes_orphans=not (waiting and self.context.plan.container))
         spared = {member for standby in waiting for member in standby.family()}
         return [member for member in members if member not in spared]

@@ -81,13 +81,11 @@ class LocalChild(Child):
     def _prepare(self, through: Callable[[list[str]], list[str]]) -> Invocation:
         """For a container, this takes the runtime and a walk through the model's folder."""
         assert self.container
-        self.container.remove(containers.name_label(self.context.plan.name), self._no_leftovers)
+        self.container.remove(containers.name_label(self.context.plan.name), self._labels_in_use)
         return self._invocation(through)
 
-    def _no_leftovers(self) -> list[str]:
-        """Return the labels to spare, whatever their containers' name: a replica's, or a predecessor's that still
-        serves.
-        """
+    def _labels_in_use(self) -> list[str]:
+        """Return the labels of this name's containers that are in use: a replica's, or a serving predecessor's."""
         others = [containers.run_label(run_id) for run_id in names_in("live") if run_id != self.context.run.id]
         return [*others, *self._other_places()]
 

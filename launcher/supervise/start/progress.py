@@ -79,7 +79,7 @@ class Progress:
 
 
 async def stalls(context: Context, group: Group) -> AsyncIterator[str]:
-    """Return what there is to say as a stall begins, and "" as it ends."""
+    """Yield a description when the start stalls, and "" when it goes on."""
     limit = min(QUIET_FOR, context.policy.start_timeout / 4)
     ranks = [child for child in group.children.values() if child.program.is_rank and not child.program.node]
     activity, size, told = Activity(time.monotonic(), {}), 0, ""

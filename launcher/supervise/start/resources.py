@@ -72,8 +72,9 @@ async def _find_obstacle(context: Context, group: Group) -> str:
 
 
 async def _take_turn(context: Context, group: Group) -> str:
-    """Take a turn with no lock, which a suspended process could keep: of two that claim a GPU, then look, one sees the
-    other.
+    """Claim the GPUs for loading, or return what is in the way.
+
+    There is no lock, which a suspended process could keep. Of two runs that claim and then look, one sees the other.
     """
     if reason := await _find_obstacle(context, group):
         return reason

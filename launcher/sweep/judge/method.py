@@ -28,7 +28,7 @@ class Method:
     arms: tuple[str, ...]
     metric: str
     margin: float
-    looks: tuple[int, ...] = ()  # None means a fixed number of rounds.
+    looks: tuple[int, ...] = ()  # With no looks, the number of rounds is fixed.
     bounds: tuple[Bound, ...] = ()
     ladder: Ladder | None = None
 

@@ -188,7 +188,7 @@ def _in_use(snapshot: Snapshot) -> list[Intent]:
 
 
 def stop_arms() -> None:
-    """Return those of this process's sweep, or of one that has gone."""
+    """Stop the arms of this process's sweep, and those of a sweep that has gone."""
     with intent.lock():
         owners = {run: run.read_record().owner for run in runs.readable(runs.unfinished())}
     done = [run for run, owner in owners.items() if owner and (owner == Identity.own() or not owner.alive)]

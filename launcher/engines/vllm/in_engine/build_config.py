@@ -37,9 +37,7 @@ _KV_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1
 
 
 def stand_back() -> None:
-    """Behave as a guest beside a serving engine: no GPU, no Ray, none of its files, and the first to go if memory runs
-    out.
-    """
+    """Leave a serving engine its GPU, its Ray and its files, and be the first to go if memory runs out."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     for variable in ("VLLM_LOGGING_CONFIG_PATH", "PROMETHEUS_MULTIPROC_DIR"):
@@ -177,9 +175,7 @@ def certainty(error: BaseException, text: str, options: Options) -> str:
 
 
 def culprit(step: Callable[[Options], Any], options: Options, text: str) -> str:
-    """Return a flag that the text names and without which it changes, else the one whose removal helps
-    most; or none.
-    """
+    """Return a flag that the text names and depends on, else the one whose removal helps most, else none."""
 
     def outcome(without: list[str]) -> str:
         try:

@@ -30,9 +30,7 @@ def flexible_parser() -> argparse.ArgumentParser:
 
 
 def serve_parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    """Return two parsers: that of `vllm`, which takes ["serve", MODEL, …], and that of `vllm serve`, which has the
-    flags.
-    """
+    """Return the parser of `vllm`, which takes ["serve", MODEL, …], and that of `vllm serve`, with the flags."""
     do_without_gpu()
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
