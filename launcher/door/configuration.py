@@ -78,7 +78,7 @@ def _reply(status: int, kind: str, message: str) -> str:
 
 
 def render(setup: Setup, servers: list[Server], descriptors: dict[str, int]) -> str:
-    """`descriptors` are those that HAProxy inherits: listener, admin, pem, and the scripts inner and outer."""
+    """`descriptors` are those that HAProxy inherits: its three sockets, pem, and the scripts inner and outer."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     clients = min(_MOST_CLIENTS, (files - _SPARE_FILES) // _FILES_A_CLIENT)
     tls = f"ssl crt /proc/self/fd/{descriptors['pem']} alpn http/1.1"

@@ -57,7 +57,9 @@ class Haproxy:
         return cls(unix_sockets.connect_to(folder / _ADMIN, _PATIENCE))
 
     @classmethod
-    def start(cls, folder: Path, setup: Setup, listener: socket.socket, servers: list[Server]) -> "Haproxy":
+    def start(
+        cls, folder: Path, setup: Setup, listener: socket.socket, inner: socket.socket, servers: list[Server]
+    ) -> "Haproxy":
         """It holds all requests until it is steered.
 
         Its files are in memory, so that no key is stored, and it comes back also on a full disk.
@@ -72,7 +74,7 @@ class Haproxy:
 
             admin = stack.enter_context(unix_sockets.listen_at(draft))
             link = unix_sockets.connect_to(draft, _PATIENCE)
-            inherited = {"listener": listener.fileno(), "admin": admin.fileno()}
+            inherited = {"listener": listener.fileno(), "inner_listener": inner.fileno(), "admin": admin.fileno()}
             inherited |= {tier: in_memory(configuration.script(tier)) for tier in ("inner", "outer")}
             inherited["pem"] = in_memory(setup.pem)
             text = configuration.render(setup, servers, inherited)

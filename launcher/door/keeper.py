@@ -12,7 +12,7 @@ from launcher.door import history, protocol
 from launcher.door.configuration import CODE, Setup
 from launcher.door.haproxy import Haproxy
 from launcher.door.history import Requests
-from launcher.door.listener import borrow, listen_on
+from launcher.door.listener import InnerSocket, borrow, listen_on
 from launcher.door.outliers import GARBAGE, SOUND, Outliers, Verdict
 from launcher.door.protocol import Server, Standing
 from launcher.errors import Busy, LaunchError
@@ -58,6 +58,7 @@ class Keeper:
         self.retired: list[Haproxy] = []
         self.saved = Saved()
         self._listener: socket.socket | None = None
+        self._inner = InnerSocket(self.folder)
         self._host = self._name = ""
         self._outliers, self._verdicts, self._judged_at = Outliers(), dict[str, Verdict](), 0.0
         self._limit_reached, self._had_room_at = 0, time.monotonic()
@@ -98,7 +99,10 @@ class Keeper:
 
     def _start(self, setup: Setup) -> None:
         self._on_current(Haproxy.hand_over)
-        old, listener = self.current, self._listener
+        old, listener, inner = self.current, self._listener, self._inner.prepare()
+        # An HAProxy that serves on keeps its inner socket for now, since the new one may fail to start.
+        if not (old and listener and self._inner.path.exists()):
+            self._inner.publish()
         if old and not listener:  # HAProxy was adopted without its socket, so the port is closed for a moment.
             ports.is_free(setup.host, self.port)  # This raises for an address that is not this machine's.
             self._retire(old)
@@ -109,7 +113,8 @@ class Keeper:
         elif setup.host != self._host:
             listener = listen_on(setup.host, self.port, beside=listener)
         self.saved.servers = {server.name: server for server in self.admitted}
-        started = Haproxy.start(self.folder, setup, listener, self.admitted)
+        started = Haproxy.start(self.folder, setup, listener, inner, self.admitted)
+        self._inner.publish()
         say(f"started HAProxy, pid {started.process.pid}")
         if self.current:
             self._retire(self.current)
@@ -253,7 +258,7 @@ class Keeper:
         for server in self.admitted:
             if server.process and not server.process.alive:  # Its supervisor may be dead too.
                 self.steer(replace(server, is_admitted=False))
-        if self.setup and not (self.current and (self.folder / "inner.sock").exists()):
+        if self.setup and not (self.current and self._inner.path.exists()):
             self._start(self.setup)
         if self.setup:
             self._keep_lease()

@@ -10,12 +10,14 @@ import time
 
 import psutil
 import pytest
-from door_parts import certificate, connect, needs_haproxy, read, send
+from door_parts import HAPROXY, certificate, connect, needs_haproxy, read, send
+from door_stories import Load
 from harness import free_port, is_alive, until
 
 from launcher.door import control, history, protocol
 from launcher.door import keeper as sockets
 from launcher.door.configuration import Setup
+from launcher.door.haproxy import Haproxy
 from launcher.door.keeper import Keeper
 from launcher.errors import Busy, ConfigError
 from launcher.host import leases
@@ -205,6 +207,33 @@ def test_new_settings_take_over_without_failing_a_request(door):
     assert read(send(connect(door.port, host="127.0.0.2"))).status == 200
 
 
+def lose_keeper(door):
+    os.kill(pid := door.view.keeper_pid, signal.SIGKILL)
+    until(lambda: not is_alive(pid))
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+@pytest.mark.parametrize("has_new_keeper", [False, True])
+def test_a_successor_that_is_slow_to_listen_fails_no_request(door, has_new_keeper):
+    """On a busy host, HAProxy can lose the CPU between binding a socket and listening on it."""
+    first, _ = door.open(), door.engine()
+    slow = ("strace", "-DD", "-o", os.devnull, "-e", "inject=listen:delay_enter=500000", HAPROXY)
+    with Load(door.port) as load:
+        if has_new_keeper:
+            lose_keeper(door)
+        assert door.open(command=slow).pid != first.pid
+        assert not load.take()
+
+
+def test_a_new_keeper_whose_haproxy_does_not_start_leaves_the_old_one_serving(door):
+    first, _ = door.open(), door.engine()
+    lose_keeper(door)
+    with pytest.raises(ConfigError, match="did not start"):
+        door.open(command=("/bin/false",))
+    assert (door.ask().status, door.view.pid) == (200, first.pid)
+    assert (door.open(wait=5).pid != first.pid, door.ask().status) == (True, 200)
+
+
 def test_haproxy_and_its_keeper_each_outlive_the_other(door, machine):
     first = door.open()
     link = door.send()
@@ -233,15 +262,19 @@ def test_haproxy_and_its_keeper_each_outlive_the_other(door, machine):
 
 
 def test_a_keeper_that_may_not_copy_the_socket_still_takes_over(door, monkeypatch):
-    first, _ = door.open(), door.engine()
-    stream = door.send(stream=True, max_tokens=50)
-    os.kill(first.keeper_pid, signal.SIGKILL)
-    until(lambda: not is_alive(first.keeper_pid))
+    door.open()
+    door.engine()
+    stream, kept = door.send(stream=True, max_tokens=50), door.send()
+    assert read(kept).status == 200
+    lose_keeper(door)
+    start = Haproxy.start
+    monkeypatch.setattr(Haproxy, "start", lambda *arguments: send(kept) and start(*arguments))
     monkeypatch.setattr(sockets, "borrow", lambda *_: None)
     monkeypatch.setenv(MARKER, protocol.lease_id(door.port))
     reply, keeper = stream.getresponse(), Keeper(door.port)
     keeper.open(Setup(door.plan.door, "127.0.0.1", key_digest="new"), "a", is_revival=False)
     assert (door.ask().status, door.ask("/invocations").status, b"[DONE]" in reply.read()) == (200, 401, True)
+    assert read(kept).status == 200  # It was sent after the old HAProxy had retired, and before the new one ran.
     del keeper
 
 
