@@ -112,6 +112,7 @@ class Engine(ABC):
     command_modules: tuple[str, ...] = ()  # These take `serve`.
     listens_everywhere: bool = False  # Without --host it does so.
     drains_by_itself: bool = False  # After SIGTERM it finishes its requests, with no flag to ask for that.
+    successors: Mapping[str, str] = {}  # The key of a removed flag maps to a sentence on what to do now.
     own_keys: Mapping[str, str] = {}  # A key of the default engine maps to this engine's own.
 
     # Its flags.

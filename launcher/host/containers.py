@@ -19,6 +19,30 @@ _PYTHON_PATH = re.compile(r"^(?:-e|--env=)?PYTHONPATH=(.*)", re.MULTILINE)
 _NO_IMAGE = re.compile(r"no such (image|object)|image not known|failed to find image", re.IGNORECASE)
 
 
+def _mounts(args: Sequence[str]) -> Iterator[tuple[Path, range]]:
+    """Yield the target of each mount, with the positions of its words."""
+    for at, (word, following) in enumerate(pairwise([*args, ""])):
+        option, equals, value = word.partition("=")
+        value, targets = value if equals else following, []
+        if option in ("-v", "--volume", "--tmpfs"):
+            targets = [part for part in value.split(":") if part.startswith("/")]
+        elif option == "--mount":
+            targets = re.findall(r"(?:^|,)(?:target|destination|dst)=([^,]+)", value)
+        if targets:
+            yield Path(targets[-1]), range(at, at + (1 if equals else 2))
+
+
+def mount_points(args: Sequence[str]) -> list[Path]:
+    return [target for target, _ in _mounts(args)]
+
+
+def with_last_mounts(args: Sequence[str]) -> tuple[str, ...]:
+    """Keep the last mount for each target. Docker refuses two, and a config's own follows its site's."""
+    last = dict(_mounts(args))
+    replaced = {at for target, positions in _mounts(args) if positions != last[target] for at in positions}
+    return tuple(word for at, word in enumerate(args) if at not in replaced)
+
+
 @dataclass(frozen=True)
 class Container:
     """An image, and how to run a command in it."""
@@ -49,14 +73,7 @@ class Container:
     @property
     def mount_points(self) -> list[Path]:
         """Return where the user's own options mount something."""
-        words = [word for arg in self._own_args() for word in (arg.split("=", 1) if arg[:1] == "-" else [arg])]
-        points = []
-        for option, value in pairwise(words):
-            if option in ("-v", "--volume", "--tmpfs"):
-                points += [part for part in value.split(":") if part.startswith("/")][-1:]
-            elif option == "--mount":
-                points += re.findall(r"(?:^|,)(?:target|destination|dst)=([^,]+)", value)
-        return list(map(Path, points))
+        return mount_points(self._own_args())
 
     def _own_args(self) -> list[str]:
         return [arg.replace("$HOME", os.path.expanduser("~")) for arg in self.args]  # `\$HOME` is each node's own.

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -54,8 +54,15 @@ class Command:
     def noting(self, *notes: str) -> "Command":
         return replace(self, notes=(*self.notes, *notes))
 
+    def listing(self, names: Iterable[str], advice: str) -> "Command":
+        """Note these as left out, if there are any."""
+        return self.noting(f"{listed}: {advice}") if (listed := ", ".join(dict.fromkeys(names))) else self
+
     def setting(self, **settings: str) -> "Command":
         return replace(self, settings={**self.settings, **settings})
+
+    def value_of(self, name: str) -> str:
+        return self.variables.get(name, deferred.reference(name))
 
     def locate(self, path: str) -> str:
         """Return a file's path on this machine. Empty for one that only the image has."""

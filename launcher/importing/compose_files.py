@@ -1,5 +1,6 @@
 """Compose files. Each service becomes the `docker run` that it stands for."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,8 +13,11 @@ from launcher.errors import ConfigError
 from launcher.importing import deferred, env_files
 from launcher.importing.command import Command
 from launcher.importing.documents import at, listed, mapping, pairs, text_of
+from launcher.storage import Json
 
 _MOST_EXTENSIONS = 16
+_USUAL_NAME = re.compile(r"(docker-)?compose\.ya?ml")  # Only beside these does Compose look for an override.
+_TMPFS = "<tmpfs>"  # This stands for the source of a mount that has none.
 _SAME_NAME = "ipc pid user shm_size cap_add cap_drop security_opt group_add tmpfs dns hostname runtime platform cpus"
 _OPTIONS = {name: "--" + name.replace("_", "-") for name in _SAME_NAME.split()} | {
     "devices": "--device", "working_dir": "--workdir", "mem_limit": "--memory", "memswap_limit": "--memory-swap",
@@ -31,35 +35,64 @@ _ADVICE = {
 }
 
 
-def commands(document: Any, origin: Command, given: Mapping[str, str]) -> list[Command]:
-    """`given` outranks the .env beside the file."""
-    variables = {"PWD": origin.folder} | env_files.plain_values(origin.read(".env") or "") | dict(given)
-    services = {
-        name: _extended(service, document, origin) for name, service in mapping(at(document, "services")).items()
-    }
-    project = re.sub(r"[^\w-]", "", text_of(at(document, "name")) or Path(origin.folder).name).lower()
+def commands(document: Any, name: str, origin: Command) -> list[Command]:
+    """The origin's variables outrank the .env beside the file."""
+    given = {"PWD": origin.folder, **origin.variables}
+    variables = env_files.plain_values(origin.read(".env") or "", given) | given
+    origin = replace(origin, variables=variables, assigned=variables)
+    project = _resolved(document, origin)
+    overrides = [f"{Path(name).stem}.override.{suffix}" for suffix in ("yml", "yaml") if _USUAL_NAME.fullmatch(name)]
+    if override := next((file for file in overrides if origin.read(file) is not None), ""):
+        project = _merged(project, _resolved(_load(override, origin), origin))
+    if project.get("include"):
+        origin = origin.noting("include: for what those files add, import the output of `docker compose config`")
+    prefix = re.sub(r"[^\w-]", "", text_of(project.get("name")) or Path(origin.folder).name).lower()
     volumes = {
-        name: text_of(at(volume, "name")) or (name if at(volume, "external") else f"{project}_{name}")
-        for name, volume in mapping(_filled(at(document, "volumes"), variables)).items()
+        name: text_of(at(volume, "name")) or (name if at(volume, "external") else f"{prefix}_{name}")
+        for name, volume in mapping(project.get("volumes")).items()
     }
-    origin = replace(origin, assigned=variables)
-    return [_run(name, _filled(service, variables), origin, variables, volumes) for name, service in services.items()]
+    return [_run(name, service, origin, volumes) for name, service in project["services"].items()]
 
 
-def _extended(written: Any, document: Any, origin: Command, depth: int = 0) -> dict[str, Any]:
-    service = mapping(written)
-    if not (parent := service.get("extends")):
-        return service
-    if file := text_of(at(parent, "file")):
-        document = yaml_text.load(origin.read(file) or "", file)[0]
-    name = text_of(at(parent, "service") or parent)
-    if depth > _MOST_EXTENSIONS or at(document, "services", name) is None:
-        raise ConfigError(f"The service {name} is to be extended, but is missing or extends itself.")
-    base = _extended(document["services"][name], document, origin, depth + 1)
-    merged = {
-        key: listed(base.get(key)) + listed(service.get(key)) for key in ("volumes", "ports", "env_file", "devices")
-    }
-    return base | service | merged | {"environment": pairs(base.get("environment")) | pairs(service.get("environment"))}
+def _load(file: str, origin: Command) -> Any:
+    return yaml_text.load(origin.read(file) or "", file)[0]
+
+
+def _resolved(document: Any, origin: Command) -> Json:
+    """Return the document with its variables filled in, and each service with what it extends."""
+
+    def extended(name: str, document: Any, folder: str, depth: int) -> Json:
+        if depth > _MOST_EXTENSIONS or name not in mapping(at(document, "services")):
+            raise ConfigError(f"The service {name} is to be extended, but is missing or extends itself.")
+        service = _located(mapping(_filled(at(document, "services", name), origin.variables)), folder)
+        if not (parent := service.get("extends")):
+            return service
+        if file := text_of(at(parent, "file")):
+            file = deferred.absolute(folder, file)
+            document, folder = _load(file, origin), os.path.dirname(file)
+        base = extended(text_of(at(parent, "service") or parent), document, folder, depth + 1)
+        return mapping(_merged(base, service))
+
+    services = {name: extended(name, document, origin.folder, 0) for name in mapping(at(document, "services"))}
+    return mapping(_filled(document, origin.variables)) | {"services": services}
+
+
+def _located(service: Json, folder: str) -> Json:
+    """A relative path starts from the file that it is written in."""
+    files = [deferred.absolute(folder, text_of(at(one, "path") or one)) for one in listed(service.get("env_file"))]
+    volumes = map(_short_form, listed(service.get("volumes")))
+    return service | {"env_file": files, "volumes": [f"{folder}/{one}" if one[:1] == "." else one for one in volumes]}
+
+
+def _merged(base: Any, own: Any, key: str = "") -> Any:
+    """Merge as Compose does. Of two mounts for one target, the last counts later on."""
+    if key in ("environment", "sysctls"):
+        return pairs(base) | pairs(own)
+    if isinstance(base, dict) and isinstance(own, dict):
+        return base | {name: _merged(base[name], item, name) if name in base else item for name, item in own.items()}
+    if key not in ("command", "entrypoint") and (isinstance(base, list) or isinstance(own, list)):
+        return [item for item in listed(base) if item not in listed(own)] + listed(own)
+    return base if own is None and key not in ("command", "entrypoint") else own
 
 
 def _filled(value: Any, variables: Mapping[str, str]) -> Any:
@@ -74,22 +107,20 @@ def _words(value: Any) -> list[str]:
     return [text_of(word) for word in value] if isinstance(value, list) else split_words(text_of(value))
 
 
-def _run(
-    name: str, service: dict[str, Any], origin: Command, variables: Mapping[str, str], volumes: Mapping[str, str]
-) -> Command:
-    notes, environment = [], dict[str, str | None]()
-    for path in (text_of(at(entry, "path") or entry) for entry in listed(service.get("env_file"))):
+def _run(name: str, service: Json, origin: Command, volumes: Mapping[str, str]) -> Command:
+    notes, from_files = [], dict[str, str]()
+    for path in service["env_file"]:
         if (text := origin.read(path)) is None:
             notes.append(f"the variables in {path}: there is no such file here. Import it too")
-        environment |= env_files.plain_values(text or "")
-    environment |= pairs(service.get("environment"))
+        from_files |= env_files.plain_values(text or "", {**from_files, **origin.variables})
+    environment = {**from_files, **pairs(service.get("environment"))}
     options = [f"--env={key}" if value is None else f"--env={key}={value}" for key, value in environment.items()]
     options += [*_options(service, volumes), *_resources(service)]
     others = [key for key in service if key not in (*_OPTIONS, *_SWITCHES, *_READ_APART) and not key.startswith("x-")]
     others += [f"deploy.{key}" for key in mapping(service.get("deploy")) if key not in ("resources", "replicas")]
     notes += [f"{key}: {_ADVICE[key]}" for key in others if key in _ADVICE]
-    if ours := [key for key in others if key not in _ADVICE]:
-        notes.append(f"{', '.join(ours)}: the launcher runs and watches the container. For more, LAUNCH_CONTAINER_ARGS")
+    ours = [key for key in others if key not in _ADVICE]
+    origin = origin.listing(ours, "the launcher runs and watches the container. For more, LAUNCH_CONTAINER_ARGS")
     if (replicas := text_of(at(service, "deploy", "replicas"))) not in ("", "1"):
         notes.append(f"deploy.replicas: for {replicas} copies, set LAUNCH_REPLICAS")
     try:
@@ -99,33 +130,34 @@ def _run(
     options += [f"--entrypoint={word}" for word in entrypoint[:1]]
     image = text_of(service.get("image")) or deferred.unknown(f"the build of {name}")
     words = ("docker", "run", *options, image, *entrypoint[1:], *command)
-    return replace(origin, words=words, name=name, variables=variables).noting(*notes)
+    return replace(origin, words=words, name=name).noting(*notes)
 
 
-def _options(service: dict[str, Any], volumes: Mapping[str, str]) -> Iterator[str]:
+def _options(service: Json, volumes: Mapping[str, str]) -> Iterator[str]:
     yield from ("--" + key.replace("_", "-") for key in _SWITCHES if service.get(key) in (True, "true"))
     for key, value in service.items():
         if key in ("sysctls", "extra_hosts") and isinstance(value, dict):
             value = [f"{name}{'=' if key == 'sysctls' else ':'}{item}" for name, item in value.items()]
         for item in listed(value) if key in _OPTIONS else []:
-            if key == "volumes" and at(item, "type") == "tmpfs":
-                yield f"--tmpfs={at(item, 'target')}"
-                continue
-            text = _short_form(item) if isinstance(item, dict) else text_of(item)
-            source, colon, rest = text.partition(":")
-            yield f"{_OPTIONS[key]}={volumes.get(source, source) + colon + rest if key == 'volumes' else text}"
+            source, colon, rest = (text := _short_form(item)).partition(":")
+            if key == "volumes" and source == _TMPFS:
+                yield f"--tmpfs={rest}"
+            else:
+                yield f"{_OPTIONS[key]}={volumes.get(source, source) + colon + rest if key == 'volumes' else text}"
     for name, limit in mapping(service.get("ulimits")).items():
-        yield f"--ulimit={name}=" + (
-            f"{at(limit, 'soft')}:{at(limit, 'hard')}" if isinstance(limit, dict) else text_of(limit)
-        )
+        amount = f"{at(limit, 'soft')}:{at(limit, 'hard')}" if isinstance(limit, dict) else text_of(limit)
+        yield f"--ulimit={name}={amount}"
 
 
-def _short_form(item: dict[str, Any]) -> str:
+def _short_form(item: Any) -> str:
+    if not isinstance(item, dict):
+        return text_of(item)
     parts = [text_of(item.get(key)) for key in ("host_ip", "published", "source", "target")]
+    parts[0] = _TMPFS if item.get("type") == "tmpfs" else parts[0]
     return ":".join(filter(None, [*parts, "ro" if item.get("read_only") else ""]))
 
 
-def _resources(service: dict[str, Any]) -> Iterator[str]:
+def _resources(service: Json) -> Iterator[str]:
     resources = at(service, "deploy", "resources")
     for device in (*listed(at(resources, "reservations", "devices")), *listed(service.get("gpus"))):
         named = ",".join(map(text_of, listed(at(device, "device_ids")))).replace("nvidia.com/gpu=", "")

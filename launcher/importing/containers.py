@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from launcher.engines.registry import ENGINES
+from launcher.host.containers import with_last_mounts
 from launcher.importing import deferred
 from launcher.importing.command import Command, Image
+from launcher.importing.documents import pairs
 
 _CLIENTS = ("docker", "podman", "nerdctl", "nvidia-docker")
 _SWITCHES = re.compile(
@@ -62,9 +64,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str | None]]:
         if re.match(r"-[a-z][^=]", word) and not _SWITCHES.fullmatch(word):
             word = re.sub(r"^-[dit]*(.)(.*)", lambda found: f"-{found[1]}={found[2]}".rstrip("="), word)
         option, equals, value = word.partition("=")
-        takes_next = (
-            not equals and option.startswith("-") and not _SWITCHES.fullmatch(option) and option != "--" and words
-        )
+        takes_next = words and not equals and re.match("-(?!-$)", option) and not _SWITCHES.fullmatch(option)
         yield _LONG.get(option, option), words.pop(0) if takes_next else value if equals else None
 
 
@@ -100,14 +100,13 @@ def enter(command: Command) -> tuple[Command, bool]:
         _take(run, option, value, command)
     if not words:
         return Command(), False
-    if run.ours:
-        run.notes.append(f"{', '.join(dict.fromkeys(run.ours))}: the launcher runs, names and watches the container")
+    command = command.listing(run.ours, "the launcher runs, names and watches the container")
     client = [word for word in command.words[:at] if word != "container"]
     if [command.program, *client[1:]] != ["docker"]:
         run.settings["LAUNCH_CONTAINER_CMD"] = deferred.joined(client)
     last = {option: value or "" for option, value in options}
     ports = tuple(value for option, value in options if option == "--publish" and value)
-    image = Image(words[0], tuple(run.kept), ports, run.mounts, last.get("--network") == "host")
+    image = Image(words[0], with_last_mounts(run.kept), ports, run.mounts, last.get("--network") == "host")
     inside = replace(
         command.noting(*run.notes).setting(**run.settings),
         words=(*filter(None, [last.get("--entrypoint")]), *words[1:]),
@@ -132,11 +131,8 @@ def _take(run: _Run, option: str, value: str | None, command: Command) -> None:
         run.from_files |= _variables([line for line in lines if line and not line.startswith("#")], command)
     elif option == "--volume":
         outer, colon, rest = text.partition(":")
-        outer = (
-            deferred.absolute(run.folder, outer)
-            if outer.startswith(".")
-            else re.sub("^~", deferred.reference("HOME"), outer)
-        )
+        outer = re.sub("^~", deferred.reference("HOME"), outer)
+        outer = deferred.absolute(run.folder, outer) if outer.startswith((".", "/")) else outer
         if outer.startswith("/") or deferred.shown(outer).startswith("$"):
             run.mounts[rest.partition(":")[0] or outer] = outer
         run.kept += ["-v", outer + colon + rest]
@@ -145,17 +141,14 @@ def _take(run: _Run, option: str, value: str | None, command: Command) -> None:
     elif option == "--cpuset-cpus":
         run.settings["LAUNCH_CPUS"] = text
     elif option == "--network" and text != "host":
-        run.notes.append(
-            f"the network {text}: the container uses the host's, so its neighbours need the host's address"
-        )
+        run.notes.append(f"the network {text}: the container uses the host's, so its neighbours need that address")
     elif _OURS.fullmatch(option):
         run.ours.append(option)
     elif not option.startswith("-"):
         run.notes.append(f"the options in {option}, which is not set: add them to LAUNCH_CONTAINER_ARGS")
     elif option not in ("--publish", "--entrypoint", "--network", "--"):
-        run.kept += (
-            [option] if value is None else [f"{option}={value}"] if _SWITCHES.fullmatch(option) else [option, value]
-        )
+        words = [option] if value is None else [option, value]
+        run.kept += ["=".join(words)] if _SWITCHES.fullmatch(option) else words
         if option == "--mount":
             fields = dict(item.partition("=")[::2] for item in text.split(","))
             run.mounts[fields.get("target") or fields.get("dst", "/-")] = fields.get("source") or fields.get("src", "")
@@ -163,11 +156,7 @@ def _take(run: _Run, option: str, value: str | None, command: Command) -> None:
 
 def _variables(items: list[str], command: Command) -> dict[str, str]:
     """A name alone takes the client's own value."""
-    parts = (item.partition("=") for item in items)
-    return {
-        name: value if equals else command.variables.get(name, deferred.reference(name))
-        for name, equals, value in parts
-    }
+    return {name: command.value_of(name) if value is None else value for name, value in pairs(items).items()}
 
 
 def _take_gpus(run: _Run, text: str, is_device: bool) -> None:

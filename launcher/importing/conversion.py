@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 
 from launcher.config import yaml_text
-from launcher.engines.catalogue import Catalogue
-from launcher.engines.registry import DEFAULT, ENGINES, INTERNAL_PORT_VARIABLES
+from launcher.engines.catalogue import key_of
+from launcher.engines.flags import Flags
+from launcher.engines.registry import ENGINES, INTERNAL_PORT_VARIABLES
 from launcher.host import ports
 from launcher.importing import deferred, documents, keys
 from launcher.importing.command import Command, Image, Server
@@ -19,28 +20,23 @@ _GPU_LISTS = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _ONLY_LOCAL = "The original listened on every address, and this listens on 127.0.0.1. For more, set HOST and API_KEY."
 
 
-def begin(engine: str) -> Imported:
-    return Imported(Catalogue(engine), {} if engine == DEFAULT.name else {"LAUNCH_ENGINE": engine})
-
-
 def convert(server: Server) -> Imported:
-    command, result = server.command, begin(server.engine)
+    command, result = server.command, Imported.begin(server.engine)
     result.hide({**command.assigned, **command.variables})
     if command.image:
         result.set("LAUNCH_IMAGE", command.image.name)
     if command.image or server.program != (server.engine,):  # The site's command is not in the image.
         result.set("LAUNCH_ENGINE_CMD", deferred.joined(server.program))
     if server.arguments is None:
-        result.remarks.append(
-            "The image makes its own command, which is not known here, so its variables stand for it."
-        )
-        keys.add_keys(result, command.variables, command.variables, frozenset())
+        result.remarks.append("The image makes its own command, which is not known here. This is a guess at it.")
+        keys.add_keys(result, command.variables, command.variables)
     else:
         _add_arguments(result, server.arguments, command)
         _add_variables(result, server)
     for key, value in command.settings.items():
         if key not in result.keys:
             result.set(key, value)
+    _account_for_nodes(result)
     if command.image:
         _add_container(result, command.image, server.engine)
     elif ENGINES[server.engine].listens_everywhere and "HOST" not in result.keys:
@@ -50,16 +46,26 @@ def convert(server: Server) -> Imported:
 
 
 def _add_arguments(result: Imported, arguments: tuple[str, ...], command: Command) -> None:
-    words = [_located(word, command) for word in arguments]
-    if words and deferred.shown(words[0]) != words[0] and not words[0].startswith("-"):
+    words = [_located(result.as_meant(word), command) for word in arguments]
+    path = Flags.parse(words).value("config")
+    text = command.read(path) if path else None
+    if text is not None:  # The file comes first, since the command line outranks it.
+        documents.add_flags(result, yaml_text.load(text, path)[0], path)
+        result.remarks.append(f"What {path} sets is now in the config.")
+    if words and not words[0].strip().startswith("-") and words[0].strip():
         result.set("MODEL", words.pop(0))
     result.add_arguments(words)
-    if (path := result.keys.get("CONFIG")) and (text := command.read(path)) is not None:
-        given = dict(result.keys)
-        documents.add_flags(result, yaml_text.load(text, path)[0], path)
-        result.keys |= given  # The command line outranks the file.
-        del result.keys["CONFIG"]
-        result.remarks.append(f"What {path} sets is now in the config.")
+    if text is not None:
+        result.keys.pop("CONFIG", None)
+
+
+def _account_for_nodes(result: Imported) -> None:
+    """The launcher gives each of its nodes a rank. Without them, the config is that of one rank."""
+    if "LAUNCH_NODES" in result.keys:
+        for flag in ENGINES[result.catalogue.engine].rank_flags:
+            result.keys.pop(key_of(flag), None)
+    elif (nodes := result.keys.get("NNODES", "1")) != "1":
+        result.remarks.append(f"This is one node of {nodes}. To start all, replace the rank's keys by LAUNCH_NODES.")
 
 
 def _located(word: str, command: Command) -> str:
@@ -84,20 +90,16 @@ def _add_variables(result: Imported, server: Server) -> None:
             result.add_variable(name, value)
         elif name in command.helpers and not is_known and (meant or value in line):
             filled_in.append(name)
-        elif name == "CONDA_ROOT" or (value == deferred.reference(name) and is_inherited):
-            continue  # The one is in the command's path, and the other is inherited here too.
-        elif command.image and (
-            deferred.refers_to(value, name) and (name == "PATH" or value != deferred.reference(name))
-        ):
+        elif name in ("CONDA_ROOT", "HOSTNAME") or (value == deferred.reference(name) and is_inherited):
+            continue  # The first two only stand in for the original's machine, and the last is inherited here too.
+        elif command.image and deferred.refers_to(value, name) and (name == "PATH" or not deferred.is_unset(value)):
             result.left_out.append(f"{name}: it builds on a value that only the image knows. Write the whole value")
         elif command.image and name in _GPU_LISTS:
             continue
         else:
             result.add_variable(name, value)
-            if meant and not is_known:
-                result.remarks.append(
-                    f"The engine does not read the variable {name}. If it should count, set {meant.key}."
-                )
+            if not is_known and (advice := result.hint(meant, value)):
+                result.remarks.append(f"The engine does not read the variable {name}.{advice}")
     if command.image and (gpus := _gpus(command)):
         result.set("LAUNCH_GPUS", gpus)
     if removed := [name for name in command.removed if contributes(name) and name not in command.variables]:

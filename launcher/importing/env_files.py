@@ -13,9 +13,11 @@ from dotenv.parser import parse_stream
 from launcher.config import envfile
 from launcher.config.expansion import check_length
 from launcher.config.values import Home, Part, Quoted, Reference
+from launcher.engines.registry import DEFAULT
 from launcher.errors import ConfigError, Findings
 from launcher.importing import deferred
 from launcher.importing.command import Command
+from launcher.importing.imported import Imported
 from launcher.importing.shell.interpreter import Shell
 from launcher.importing.shell.state import Ended, Trace
 from launcher.importing.shell.syntax import NotShell
@@ -49,13 +51,14 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
     return text.replace(_DOLLAR, "$")
 
 
-def plain_values(text: str, expands: bool = True) -> dict[str, str]:
-    """Read the values of a file that Compose or systemd reads. It holds no commands."""
+def plain_values(text: str, outer: Mapping[str, str] | None) -> dict[str, str]:
+    """Read a file of Compose's, whose references may name the `outer` variables, or with None one of systemd's."""
     values: dict[str, str] = {}
     for binding in parse_stream(io.StringIO(text)):
         if binding.key and binding.value is not None:
-            is_literal = not expands or binding.original.string.partition("=")[2].lstrip().startswith("'")
-            values[binding.key] = binding.value if is_literal else interpolate(binding.value, values)
+            is_literal = outer is None or binding.original.string.partition("=")[2].lstrip().startswith("'")
+            known = {**values, **(outer or {})}
+            values[binding.key] = binding.value if is_literal else interpolate(binding.value, known)
     return values
 
 
@@ -68,16 +71,14 @@ def evaluate(files: list[tuple[str, str]]) -> Evaluated:
         try:
             shell.follow(_for_a_shell(text), path)
         except (Ended, NotShell) as error:
-            raise ConfigError(
-                f"{Path(path).name} did not evaluate to its end, so nothing was imported. {error}"
-            ) from None
+            (refusal := Imported.begin(DEFAULT.name)).hide(before | trace.assigned)
+            said = f'. It says: "{refusal.without_secrets(trace.message.strip())}"' if trace.message.strip() else ""
+            raise ConfigError(f"{Path(path).name} did not evaluate to its end. {error}{said}") from None
         variables = {
             name: deferred.joined(items.values()) if len(items) > 1 else "".join(items.values())
             for name, items in shell.scope.variables.items()
         }
-    changed = {
-        name: variables[name] for name in trace.assigned if name in variables and before.get(name) != variables[name]
-    }
+    changed = {name: variables[name] for name in trace.assigned if variables.get(name) not in (None, before.get(name))}
     return Evaluated(changed, variables, trace)
 
 
@@ -88,16 +89,10 @@ def _for_a_shell(text: str) -> str:
     for statement in envfile.statements(text, "", Findings(), most_errors=len(text)):
         (start, end), value = statement.span, statement.value
         head = re.search(r"[ \t]*\+?=\Z", text[done:start])
-        if head and (
-            value.has_bare_spaces or '"' in value.parts or head[0][0] in " \t" or text[start : start + 1] in (" ", "\t")
-        ):
-            lines = "\n" * text.count("\n", start, end)
-            pieces += [
-                text[done : done + head.start()],
-                head[0].strip(),
-                f'"{_quoted(value.parts, value.has_bare_spaces)}"',
-                lines,
-            ]
+        has_blanks = head and (head[0][0] in " \t" or text[start : start + 1] in (" ", "\t"))
+        if head and (has_blanks or value.has_bare_spaces or '"' in value.parts):
+            quoted, lines = _quoted(value.parts, value.has_bare_spaces), "\n" * text.count("\n", start, end)
+            pieces += [text[done : done + head.start()], head[0].strip(), f'"{quoted}"', lines]
             done = end
     return "".join(pieces) + text[done:]
 

@@ -1,28 +1,22 @@
 """Tells a file's form from its content, and hands it to that form's reader."""
 
+import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from launcher.config import yaml_text
 from launcher.config.envfile import decode_text, read_bytes
+from launcher.config.expansion import split_words
 from launcher.engines.registry import DEFAULT, ENGINES, VARIABLE_PREFIXES
 from launcher.errors import ConfigError
-from launcher.importing import (
-    compose_files,
-    documents,
-    env_files,
-    keys,
-    kubernetes,
-    recipes,
-    scripts,
-    systemd,
-    wrappers,
-)
+from launcher.host.containers import mount_points
+from launcher.importing import compose_files, documents, env_files, keys, kubernetes, recipes, scripts, systemd
 from launcher.importing.command import Command
-from launcher.importing.conversion import begin
 from launcher.importing.imported import Imported
+from launcher.importing.readers import TEMPLATE, where_the_rest_is
 from launcher.importing.request import KNOWN_FORMS, Request, chosen, no_engine, servers_of
 from launcher.importing.shell.state import Trace
 from launcher.importing.shell.syntax import NotShell
@@ -33,11 +27,14 @@ _REFUSED = {
     r"\A\s*(ARG .*\s+)*FROM \S+": "a Dockerfile or a Modelfile. Import the command that runs it",
     r"\{\{-? *(\.Values|\.Release|include )": "a Helm template. Import the output of `helm template`",
     r"(?m)\A\s*^(import \w[\w., ]*$|from [\w.]+ import |\"\"\")": "a Python program. Import the command that it runs",
+    r"(?m)^[ -]*repository:(.*\n){1,4} *tag:": "a Helm chart's values. Import the output of `helm template`",
     r"\A\s*<[?!a-zA-Z]": "XML or HTML",
     r"(?m)^\[Container\]$": "a Quadlet. Import the unit that `systemctl cat` prints for it",
     r"\A\s*\[\[?[\w.:\"-]+\]\]?\s*\n": "an INI or TOML file. Import the command in it",
 }
 _NO_BREAK_SPACE = "\u00a0"  # Text that is copied from a web page often has these.
+# A unit may follow a stray line, but not a here-document's opening or a quote.
+_UNIT = re.compile(r"""(;.*\n|(?!;)[^<"'|\n]*\n)*?[ \t]*\[(Unit|Service)\]\s""")
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*"|(- +)?["']?[\w.-]+["']? *:(\s|$))""")
 
 
@@ -56,10 +53,9 @@ def import_text(text: str, request: Request) -> Imported:
         result.remarks.append("No-break spaces (U+00A0) were taken as plain ones.")
     if (engine := result.keys.get("LAUNCH_ENGINE", DEFAULT.name).lower()) != (request.engine or engine):
         raise ConfigError(f"{request.path.name} starts {engine}, so --engine {request.engine} cannot apply.")
-    if unread := [key for key in result.keys if _is_unread(key, result)]:
-        result.remarks.append(
-            f"Nothing is known to read {', '.join(unread)}. Kept as variables: remove what is not one."
-        )
+    if not (result.keys.keys() - {"LAUNCH_ENGINE"} or result.builds_on):
+        raise ConfigError("\n".join([f"Found no setting of an engine in {request.path.name}.", *result.account()]))
+    result.remarks += [*_on_unread_keys(result), *_on_a_missing_mount(result)]
     return result
 
 
@@ -69,31 +65,33 @@ def _unfenced(text: str) -> str:
     return "\n".join(blocks) if blocks and not text.startswith("#!") else text
 
 
-def _is_unread(key: str, result: Imported) -> bool:
-    if not result.is_plainly_a_variable(key):
-        return False
-    is_the_engines = key.startswith(VARIABLE_PREFIXES)
-    return (
-        key not in result.catalogue.variables
-        if is_the_engines and not result.builds_on
-        else not synonyms.is_read(key, result.catalogue)
-    )
+def _on_unread_keys(result: Imported) -> Iterator[str]:
+    def is_read(key: str) -> bool:
+        if key.startswith(VARIABLE_PREFIXES) and not result.builds_on:
+            return key in result.catalogue.variables
+        return synonyms.is_read(key, result.catalogue)
+
+    if unread := [key for key in result.keys if result.is_plainly_a_variable(key) and not is_read(key)]:
+        yield f"Nothing is known to read {', '.join(unread)}. Kept as variables: remove what is not one."
+
+
+def _on_a_missing_mount(result: Imported) -> Iterator[str]:
+    model = Path(result.keys.get("MODEL", ""))
+    if "LAUNCH_IMAGE" in result.keys and model.is_absolute() and not os.path.exists(model):
+        points = mount_points(split_words(result.keys.get("LAUNCH_CONTAINER_ARGS", "")))
+        if not any(map(model.is_relative_to, points)):
+            yield f"The model's mount is missing. Add -v FOLDER:{model} to LAUNCH_CONTAINER_ARGS, or set MODEL=FOLDER."
 
 
 def _import(text: str, request: Request) -> Imported:
     label, statements = request.path.name, re.sub(r"(?m)^[ \t]*#.*", "", text)
-    if (
-        re.search(r"(?m)^\[Service\]\s*$", text)
-        and re.match(r"(\s*;.*\n)*\s*\[", statements)
-        and "[Container]" not in text
-    ):
-        return chosen(
-            servers_of(systemd.commands(text, str(request.path.absolute()), _origin(request)), request), request
-        )
+    if "[Service]" in text and "[Container]" not in text and _UNIT.match(statements):
+        commands = systemd.commands(text, str(request.path.absolute()), _origin(request))
+        return chosen(servers_of(commands, request), request)
     is_shell = text.startswith("#!") and "sh" in text.partition("\n")[0]
     for pattern, name in _REFUSED.items():
         if not is_shell and re.search(pattern, statements):
-            raise ConfigError(f"{label} looks like {name}. {KNOWN_FORMS}")
+            raise ConfigError(f"{label} looks like {name}.")
     if not is_shell and (_YAML.match(statements) or request.path.suffix in (".yaml", ".yml")):
         return _from_yaml(yaml_text.load(text, label), request)
     return _from_shell(text, request)
@@ -103,9 +101,10 @@ def _origin(request: Request) -> Command:
     """Return the command's origin, with the variables of --base."""
     if not request.base:
         return request.origin
-    return replace(
-        request.origin, variables=env_files.evaluate([(read(request.base), str(request.base.absolute()))]).everything
-    )
+    variables = env_files.evaluate([(text := read(request.base), str(request.base.absolute()))]).everything
+    # It also stands in for the file that it is a template of, which a script or a Compose file may read.
+    copy = TEMPLATE.sub("", str(request.base.absolute()))
+    return replace(request.origin, variables=variables, written={copy: text})
 
 
 def _from_yaml(found: list[Any], request: Request) -> Imported:
@@ -113,19 +112,17 @@ def _from_yaml(found: list[Any], request: Request) -> Imported:
     if any(documents.at(document, "apiVersion") and documents.at(document, "kind") for document in found):
         commands = kubernetes.commands(found, origin)
     elif isinstance(documents.at(first, "services"), dict):
-        commands = compose_files.commands(first, origin, origin.variables)
+        commands = compose_files.commands(first, request.path.name, origin)
     elif recipes.is_llama_swap(first):
         commands = list(recipes.llama_swap(first, origin))
     elif not (commands := list(recipes.recipes(found, origin))):
         if documents.at(first, "model") and documents.at(first, "defaults"):
             return _from_defaults(first, request)
-        results = map(begin, [request.engine] if request.engine else ENGINES)
+        results = map(Imported.begin, [request.engine] if request.engine else ENGINES)
         result = max(results, key=lambda result: documents.flag_share(result, first))
         if len(found) > 1 or documents.flag_share(result, first) < 0.5:
             names = ", ".join(list(documents.mapping(first))[:5]) or "none"
-            raise ConfigError(
-                f"{request.path.name} is YAML or JSON of an unknown form (its keys: {names}). {KNOWN_FORMS}"
-            )
+            raise ConfigError(f"{request.path.name} is YAML of an unknown form (its keys: {names}). {KNOWN_FORMS}")
         documents.add_flags(result, first, request.path.name)
         return result
     return chosen(servers_of(commands, request), request)
@@ -134,10 +131,10 @@ def _from_yaml(found: list[Any], request: Request) -> Imported:
 def _from_defaults(recipe: Any, request: Request) -> Imported:
     """Import a recipe whose launcher writes the command."""
     values, variables, others = recipes.loose_values(recipe)
-    result = begin(
-        request.engine or keys.engine_of(values | {"LAUNCH_ENGINE": documents.text_of(recipe.get("runtime"))})
-    )
-    keys.add_keys(result, values, values, frozenset())
+    runtime = documents.text_of(recipe.get("runtime"))
+    result = keys.choose_engine(values, documents.text_of(recipe), request.engine or runtime)
+    result.rest = "Flags may live elsewhere, in the launcher that this recipe is for."
+    keys.add_keys(result, values, values)
     for name, value in variables.items():
         result.add_variable(name, value)
     result.left_out += others
@@ -153,12 +150,13 @@ def _as_typed(text: str) -> str:
 def _from_shell(text: str, request: Request) -> Imported:
     """Return a script if it starts an engine, and otherwise an env file."""
     path, trace, origin = str(request.path.absolute()), Trace(), _origin(request)
+    directives = re.findall(r"(?m)^(#(?:SBATCH|PBS|BSUB) +\S.*?)(?: +#.*)?$", text)
+    origin = origin.listing(directives, "`launch export slurm` writes a job, to which you can add them")
     is_script = (text.startswith("#!") and ".env" not in request.path.name) or request.path.suffix in (".sh", ".bash")
+    script = origin, _as_typed(text), path, request.arguments
     try:
-        scripts.trace_of(origin, _as_typed(text), path, request.arguments, trace)
-        found = scripts.follow(
-            origin, _as_typed(text), path, request.arguments, lambda command: wrappers.servers(command, request.engine)
-        )
+        scripts.trace_of(*script, trace)
+        found = scripts.follow(*script, request.servers)
     except NotShell as error:
         if not re.search(r"(?m)^\s*(export )?\w+ *\+?=", text) or re.search(r"(?m)^[^#=]*\b(serve|docker run) ", text):
             raise ConfigError(f"{error}. That is no shell text. {KNOWN_FORMS}") from None
@@ -168,26 +166,25 @@ def _from_shell(text: str, request: Request) -> Imported:
     for written, content in trace.written.items():  # An installer may write the real file from a here-document.
         if written.endswith((".service", ".yaml", ".yml")) and trace.started:
             return _import(content, replace(request, path=Path(written)))
-    result = None if is_script and any(map(_may_start_something, trace.started)) else _from_env_file(text, request)
+    starts_something = any(command.program not in ("mkdir", "ulimit", "umask") for command in trace.started)
+    result = None if is_script and starts_something else _from_env_file(text, request)
     if result is None:
-        raise ConfigError(no_engine(request, scripts.not_run(trace.started)))
+        raise ConfigError(no_engine(request, trace.started, scripts.not_run(trace.started)))
     return result
-
-
-def _may_start_something(command: Command) -> bool:
-    return command.program not in ("mkdir", "ulimit", "umask")
 
 
 def _from_env_file(text: str, request: Request) -> Imported | None:
     files = [(read(request.base), str(request.base.absolute()))] if request.base else []
-    evaluated = env_files.evaluate([*files, (text, str(request.path.absolute()))])
+    files.append((text, str(request.path.absolute())))
+    evaluated = env_files.evaluate(files)
     trace = evaluated.trace
     if not trace.assigned:
         return None
     if request.service or request.arguments:
         raise ConfigError(f"{request.path.name} is an env file, which has no services and takes no arguments.")
-    result = begin(request.engine or keys.engine_of(evaluated.everything))
+    result = keys.choose_engine(evaluated.everything, "\n".join(content for content, _ in files), request.engine)
     result.hide(evaluated.everything)
     keys.add_keys(result, evaluated.changed, evaluated.everything, frozenset(trace.read))
     result.left_out += [*trace.notes, *scripts.not_run(trace.started)]
+    result.rest = "" if result.builds_on else where_the_rest_is(request.path, evaluated.changed)
     return result

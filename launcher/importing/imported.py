@@ -9,7 +9,7 @@ from launcher import units
 from launcher.config import secrets
 from launcher.engines.catalogue import Catalogue, Flag, key_of
 from launcher.engines.flags import Flags, is_option
-from launcher.engines.registry import DEFAULT
+from launcher.engines.registry import DEFAULT, ENGINES
 from launcher.importing import deferred
 from launcher.plan import synonyms
 from launcher.plan.arguments import SECRET_FLAGS, near_miss
@@ -26,20 +26,16 @@ _SECRET_VALUE = re.compile(
     r'|"\w*(key|token|secret|password)":\s*"(?!<)'
 )
 _KEY_OF_A_TABLE = re.compile("(MODEL|PROFILE|PRESET|CONFIG|CACHE)_KEY$")
+_FIXED_TAG = re.compile(r":(?!latest|nightly$)[^/]+$")
 _INDISPENSABLE = ("MODEL", "LAUNCH_IMAGE")  # Without these, the site's would be taken in silence.
 _REQUIRED = (*_INDISPENSABLE, "LAUNCH_ENGINE_CMD")
 _ADDED_TO_THE_SITES = ("LAUNCH_CONTAINER_ARGS",)
+_TAKEN = {*synonyms.COMMON, *synonyms.OLD, DEFAULT.internal_port_variable, "MODEL", "EXTRA_ARGS"}
 _OURS = ("_", "LAUNCH_", "SERVICE_", "SWEEP_", "FLAG_", "ENV_")
-_REPLACEMENTS = {
-    "task": "RUNNER and CONVERT do that now",
-    "disable-log-requests": "requests are no longer logged by default",
-    "enable-reasoning": "REASONING_PARSER alone does that now",
-    "guided-decoding-backend": "use STRUCTURED_OUTPUTS_CONFIG__BACKEND",
-    "speculative-model": "use SPECULATIVE_CONFIG__MODEL",
-    "num-speculative-tokens": "use SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS",
-    "rope-scaling": "use HF_OVERRIDES",
-    "rope-theta": "use HF_OVERRIDES",
-}
+
+
+def _plain(value: str) -> str:
+    return {"true": "1", "false": "0"}.get(value.lower(), value)
 
 
 @dataclass
@@ -47,9 +43,14 @@ class Imported:
     catalogue: Catalogue
     keys: dict[str, str] = field(default_factory=dict)
     builds_on: str = ""
+    rest: str = ""  # Where the file is only a part of a set-up, this says where the rest is.
     left_out: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # Remarks are on what was carried over, but not as it stood.
     hidden: list[str] = field(default_factory=list)  # These are the secrets' values.
+
+    @classmethod
+    def begin(cls, engine: str) -> "Imported":
+        return cls(Catalogue(engine), {} if engine == DEFAULT.name else {"LAUNCH_ENGINE": engine})
 
     def is_secret(self, key: str, value: str) -> bool:
         flag = self.catalogue.keys.get(key, (None,))[0]
@@ -98,26 +99,23 @@ class Imported:
         else:
             self.set(name if self.is_plainly_a_variable(name) else f"ENV_{name}", value)
 
+    def hint(self, meant: synonyms.Meaning | None, value: str) -> str:
+        """Return a sentence on the setting that a key comes near, if that is free and the value would do for it."""
+        is_likely = meant and meant.key not in self.keys and synonyms.fits(meant.key, value, self.catalogue)
+        return f" If it is meant as the setting {meant.key}, set that." if meant and is_likely else ""
+
     def is_plainly_a_variable(self, name: str) -> bool:
         """Return whether a config takes it for one without the prefix ENV_."""
-        taken = (
-            *synonyms.COMMON,
-            *synonyms.OLD,
-            *self.catalogue.removed,
-            DEFAULT.internal_port_variable,
-            "MODEL",
-            "EXTRA_ARGS",
-        )
-        if name.partition("__")[0] in self.catalogue.keys or name in taken or name.startswith(_OURS):
+        is_a_flag = name.partition("__")[0] in self.catalogue.keys or name in self.catalogue.removed
+        if is_a_flag or name in _TAKEN or name.startswith(_OURS):
             return False
         if name.startswith(DEFAULT.variable_prefix) and name.partition("_")[2] in self.catalogue.keys:
             return name in self.catalogue.variables
-        return synonyms.is_read(name, self.catalogue) or not (
-            synonyms.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys})
-        )
+        is_near_a_flag = synonyms.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys})
+        return synonyms.is_read(name, self.catalogue) or not is_near_a_flag
 
     def add_arguments(self, words: list[str]) -> None:
-        words = list(map(self._as_meant, words))
+        words = list(map(self.as_meant, words))
         if odd := next((word[0] for word in words if re.match("[\u2013\u2014\u2018\u201c]", word)), None):
             raise ValueError(f"an argument begins with a typographic {odd} (U+{ord(odd):04X}); retype it")
         if strays := list(itertools.takewhile(lambda word: not is_option(word), words)):
@@ -135,7 +133,7 @@ class Imported:
             else:
                 self._add_flag(flag, negated, values)
 
-    def _as_meant(self, word: str) -> str:
+    def as_meant(self, word: str) -> str:
         """In YAML, a flag and its value are often one item, and a folded backslash leaves a blank before a flag."""
         found = re.fullmatch(r" *(--[\w-]+)(?:(?: +|=)(.*))?", word, re.DOTALL)
         if not found or not self.catalogue.option(found[1]):
@@ -147,18 +145,22 @@ class Imported:
         if self.is_secret(key, " ".join(values)) and values:
             self.set(key, " ".join(values))
         elif key in self.catalogue.removed:
-            self.left_out.append(f"{deferred.shown(text)}: {self.why_gone(key)}")
+            self.add_removed(key, deferred.shown(text), "EXTRA_ARGS", text)
         else:
             self.append("EXTRA_ARGS", text)
             near = near_miss(key, {*self.catalogue.keys})
             advice = f"Did you mean {near}?" if near else "That is right for a fork, or for another version."
-            self.remarks.append(
-                f"{option} is no flag of version {self.catalogue.version}, so it is in EXTRA_ARGS. {advice}"
-            )
+            self.remarks.append(f"{option} is no flag of {self.catalogue.version}, so it is in EXTRA_ARGS. {advice}")
 
-    def why_gone(self, key: str) -> str:
-        advice = _REPLACEMENTS.get(key.lower().replace("_", "-"), "for a version that has it, put it in EXTRA_ARGS")
-        return f"version {self.catalogue.version} has no such flag; {advice}"
+    def add_removed(self, flag_key: str, written: str, key: str, value: str) -> None:
+        """Add a flag that the known version lacks. An image with a fixed tag is taken to have it."""
+        gone = f"{written}: version {self.catalogue.version} has no such flag"
+        if _FIXED_TAG.search(self.keys.get("LAUNCH_IMAGE", "")):
+            self.append(key, value)
+            self.remarks.append(f"{gone}, but it is kept for the image that the file names.")
+        else:
+            advice = ENGINES[self.catalogue.engine].successors.get(flag_key, "If yours has it, put it in EXTRA_ARGS")
+            self.left_out.append(f"{gone}. {advice}")
 
     def _add_stray(self, values: list[str], place: str) -> None:
         for value in values:
@@ -179,6 +181,7 @@ class Imported:
         values, strays = values[:used], values[used:]
         if key in SECRET_FLAGS:
             self.hidden += [value for value in values if not deferred.unknown_in(value)]
+        earlier = self.keys.get(key)
         if flag.type == "bool":
             self.set(key, "0" if negated else "1")
         elif not values and not flag.optional_value:
@@ -187,12 +190,13 @@ class Imported:
             self.append(key, deferred.joined(values))
         else:
             self.set(key, deferred.joined(values) if flag.many else values[0] if values else "true")
-        self._add_stray(
-            list(filter(deferred.is_unset, strays)) if key in SECRET_FLAGS else strays, f"after --{flag.name}"
-        )
+        if earlier and not flag.repeats and _plain(earlier) != _plain(self.keys[key]):
+            self.remarks.append(f"{key} is given twice. {self.keys[key]} wins over {earlier}.")
+        strays = list(filter(deferred.is_unset, strays)) if key in SECRET_FLAGS else strays
+        self._add_stray(strays, f"after --{flag.name}")
 
     def text(self, origin: str) -> str:
-        lines = [f"# Imported from {' '.join(origin.splitlines())}."]
+        lines = [" ".join(f"# Imported from {origin}. {self.rest}".split())]
         lines += [f"LAUNCH_USE={self.builds_on}"] if self.builds_on else []
         for key, value in self.keys.items():
             # A setting cannot do without its variable. A list or a search path can.
@@ -206,5 +210,8 @@ class Imported:
         needed = {name: key for key, value in self.keys.items() for name in deferred.unset_in(value) if name != key}
         lines = [f"not carried over: {line}" for line in self.left_out] + [f"note: {line}" for line in self.remarks]
         lines += [f"note: {key} needs ${name}, which the file does not set." for name, key in needed.items()]
-        values = [value for value in self.hidden if not deferred.is_unset(value)]
-        return [deferred.shown(secrets.redact(line, values)) for line in dict.fromkeys(lines)]
+        lines += [f"note: {self.rest}"] if self.rest else []
+        return list(map(self.without_secrets, dict.fromkeys(lines)))
+
+    def without_secrets(self, text: str) -> str:
+        return deferred.shown(secrets.redact(text, [value for value in self.hidden if not deferred.is_unset(value)]))

@@ -38,15 +38,9 @@ def llama_swap(document: Any, origin: Command) -> Iterator[Command]:
         words = split_words(_from_caller(re.sub(r"(?m)^\s*#.*$|\\[ \t]*$", "", text)))
         command = replace(origin, words=tuple(words), variables=variables, name=name)
         if "${PORT}" in text_of([at(model, "cmd"), macros]):
-            command = command.noting(
-                f"${{PORT}}, which llama-swap chose: it is {macros['PORT']} here. PORT=auto chooses too"
-            )
+            command = command.noting(f"llama-swap's choice of a port: it is {macros['PORT']}. PORT=auto chooses too")
         others = [key for key in (*mapping(document), *mapping(model)) if key not in ("models", "macros", "cmd", "env")]
-        yield (
-            command.noting(f"{', '.join(others)}: settings of llama-swap itself, which the engine never saw")
-            if others
-            else command
-        )
+        yield command.listing(others, "settings of llama-swap itself, which the engine never saw")
 
 
 def _from_caller(text: str) -> str:
@@ -102,27 +96,18 @@ def _command(recipe: dict[str, Any], key: str, origin: Command) -> Command:
     }
     image = _image(recipe)
     read = (key, "args", "name", "description", *used, *_VARIABLE_KEYS, *_PARAMETER_KEYS, *_IMAGE_KEYS)
-    if others := [
-        name for name, value in recipe.items() if name not in read and not (name == "model" and text_of(value) in text)
-    ]:
-        origin = origin.noting(f"{', '.join(others)}: not in the command. {_ADVICE}")
-    if unused := [name for name in parameters if name not in used]:
-        origin = origin.noting(
-            f"{', '.join(unused)}: the command does not use these defaults. To apply one, add it in capitals"
-        )
-    client = (
-        ("docker", "run", "--network=host", *(f"--env={name}" for name in variables), image)
-        if image and "docker run" not in text
-        else ()
-    )
+    others = [name for name in recipe if name not in read and not (name == "model" and text_of(recipe[name]) in text)]
+    origin = origin.listing(others, f"not in the command. {_ADVICE}")
+    unused = [name for name in parameters if name not in used]
+    origin = origin.listing(unused, "the command does not use these defaults. To apply one, add it in capitals")
+    run = ("docker", "run", "--network=host", *(f"--env={name}" for name in variables), image)
+    client = run if image and "docker run" not in text else ()
     assigned = {name: text_of(value) for name, value in values.items()}
     return replace(origin, words=(*client, "sh", "-c", text), variables=variables, assigned=assigned)
 
 
 def loose_values(recipe: dict[str, Any]) -> tuple[dict[str, str], dict[str, str], list[str]]:
-    """Read the values of one without a command: its settings as an env file's keys, its variables, and a note on the
-    rest.
-    """
+    """Read a recipe without a command: its settings as an env file's keys, its variables, and a note on the rest."""
     values = {key_of(name): text_of(value) for name, value in mapping(recipe["defaults"]).items()}
     values["MODEL"] = text_of(recipe["model"])
     if image := _image(recipe):

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from launcher.engines.registry import DEFAULT
 from launcher.errors import ConfigError, did_you_mean
 from launcher.importing import deferred, wrappers
 from launcher.importing.command import Command, Server
@@ -28,23 +29,31 @@ class Request:
     def origin(self) -> Command:
         return Command(folder=str(self.path.absolute().parent))
 
+    def servers(self, command: Command) -> list[Server]:
+        return wrappers.servers(command, self.engine)
+
 
 def servers_of(commands: list[Command], request: Request) -> list[Server]:
-    found = [(command, wrappers.servers(command, request.engine)) for command in commands]
-    idle = [command.name for command, servers in found if not servers and command.name]
-    notes = [f"{', '.join(idle)}: no engine. Start that yourself, or as SERVICE_<NAME>_CMD"] if idle else []
-    servers = [replace(server, command=server.command.noting(*notes)) for _, servers in found for server in servers]
-    if not servers:
-        raise ConfigError(no_engine(request, [command.name or command.program for command in commands]))
-    return servers
+    found = [(command, request.servers(command)) for command in commands]
+    idle = [command for command, servers in found if not servers]
+    asked_for = [command for command in idle if command.name == request.service != ""]
+    if asked_for or len(idle) == len(found):
+        others = [command.name or command.program for command in asked_for or idle]
+        raise ConfigError(no_engine(request, asked_for or idle, others))
+    names = [command.name for command in idle if command.name]
+    advice = "no engine was found there. Start that yourself, or as SERVICE_<NAME>_CMD"
+    return [replace(one, command=one.command.listing(names, advice)) for _, servers in found for one in servers]
 
 
-def no_engine(request: Request, others: list[str]) -> str:
+def no_engine(request: Request, commands: list[Command], others: list[str]) -> str:
+    """Advise only what would lead further."""
+    opening = f"Found no `vllm serve` or SGLang command in {request.path.name}"
+    if missing := ", ".join(dict.fromkeys(filter(None, map(wrappers.missing_script, commands)))):
+        return deferred.shown(f"{opening}. It runs {missing}, which is not on this machine. Import that script.")
     only = f", only {'; '.join(others[:8])}" if others else ""
-    advice = "For an engine or an image under another name, give --engine."
-    return deferred.shown(
-        f"Found no `vllm serve` or SGLang command in {request.path.name}{only}. {advice} {KNOWN_FORMS}"
-    )
+    would_help = not request.engine and any(wrappers.servers(command, DEFAULT.name) for command in commands)
+    advice = "If that is an engine or an image under another name, give --engine." if would_help else KNOWN_FORMS
+    return deferred.shown(f"{opening}{only}. {advice}")
 
 
 def chosen(servers: list[Server], request: Request) -> Imported:
@@ -54,9 +63,8 @@ def chosen(servers: list[Server], request: Request) -> Imported:
     for server in certain or servers:
         result = convert(server)
         if all(result.keys != other.keys for other in named.values()) or server.command.name not in ("", *named):
-            name = server.command.name or os.path.basename(
-                result.keys.get("SERVED_MODEL_NAME") or result.keys.get("MODEL", "engine")
-            )
+            model = result.keys.get("SERVED_MODEL_NAME") or result.keys.get("MODEL", "engine")
+            name = server.command.name or os.path.basename(model)
             named[f"{name}-{len(named) + 1}" if name in named else deferred.shown(name)] = result
     choices = ", ".join(named)
     matching = [name for name in named if request.service in (name, *name.split("/"))]

@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.config.expansion import split_words
-from launcher.importing import deferred, env_files
+from launcher.importing import deferred, env_files, wrappers
 from launcher.importing.command import Command, assignments
 from launcher.importing.shell.scanner import unescape
 
+_HOME = deferred.reference("HOME")
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|\S)+""")
 _QUOTED = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|(\\.)""")
+_STOOD_IN = "which is not on this machine: the file of that name beside the unit was read in its place"
 _READ = ("ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory", "CPUAffinity")
 
 
@@ -37,46 +38,44 @@ def _directives(text: str) -> dict[str, list[str]]:
     return directives
 
 
+def _without_specifiers(text: str, unit: Path) -> str:
+    prefix, _, instance = unit.stem.partition("@")
+    known = {"%": "%", "h": _HOME, "u": deferred.reference("USER"), "n": unit.name, "N": unit.stem, "p": prefix}
+    known |= dict.fromkeys("iI", instance)
+    return re.sub(r"%([%a-zA-Z])", lambda found: known.get(found[1]) or deferred.unknown(f"systemd's {found[0]}"), text)
+
+
 def commands(text: str, path: str, origin: Command) -> list[Command]:
     drop_ins = [origin.read(str(file)) or "" for file in sorted(Path(f"{path}.d").glob("*.conf"))]
-    name = Path(path).stem
-    known = {
-        "%": "%",
-        "h": deferred.reference("HOME"),
-        "u": deferred.reference("USER"),
-        "n": Path(path).name,
-        "N": name,
-    }
-    known |= {"p": name.partition("@")[0]} | dict.fromkeys("iI", name.partition("@")[2])
-    directives = {
-        key: [
-            re.sub(
-                r"%([%a-zA-Z])", lambda found: known.get(found[1]) or deferred.unknown(f"systemd's {found[0]}"), value
-            )
-            for value in values
-        ]
-        for key, values in _directives("\n".join([text, *drop_ins])).items()
-    }
-    variables = assignments([word for line in directives.get("Environment", []) for word in _words(line)])
+    directives = _directives(_without_specifiers("\n".join([text, *drop_ins]), Path(path)))
+    own = assignments([word for line in directives.get("Environment", []) for word in _words(line)])
+    variables = own | dict(origin.variables)  # A --base stands for an EnvironmentFile, which outranks the unit.
     for file in (file.lstrip("-") for file in directives.get("EnvironmentFile", [])):
-        if (content := origin.read(_or_beside(file, origin))) is None:
+        if (content := origin.read(found_at := _or_beside(file, origin))) is None:
             origin = origin.noting(f"the variables in {file}: there is no such file here. Put it beside the unit")
-        variables |= env_files.plain_values(content or "", expands=False)
+        elif found_at != file:
+            origin = origin.noting(f"{file}, {_STOOD_IN}")
+        variables |= env_files.plain_values(content or "", None)
     if cpus := directives.get("CPUAffinity"):
         origin = origin.setting(LAUNCH_CPUS=",".join(" ".join(cpus).replace(",", " ").split()))
     if "ExecStartPre" in directives:
         origin = origin.noting("ExecStartPre, not run: if the engine needs it, use LAUNCH_BEFORE_START")
-    if others := [key for key in directives if key not in (*_READ, "ExecStartPre")]:
-        origin = origin.noting(f"{', '.join(others)}: `launch export systemd` writes a unit, to which you can add them")
-    folder = [origin.folder, *directives.get("WorkingDirectory", [])][-1].lstrip("-").replace("~", known["h"])
+    others = [key for key in directives if key not in (*_READ, "ExecStartPre")]
+    origin = origin.listing(others, "`launch export systemd` writes a unit, to which you can add them")
+    folder = [origin.folder, *directives.get("WorkingDirectory", [])][-1].lstrip("-").replace("~", _HOME)
     lines = [line.lstrip("-+!:") for line in directives.get("ExecStart", [])]
     helpers = frozenset(re.findall(r"\$\{?(\w+)", " ".join(lines)))
     start = replace(origin, variables=variables, folder=folder, helpers=helpers, assigned=variables)
-    found = [[word for written in _words(line) for word in _expanded(written, variables)] for line in lines]
-    return [
-        replace(start, words=tuple(_or_beside(word, origin) if word.endswith(".sh") else word for word in words))
-        for words in found
-    ]
+    found = [[word for written in _words(line) for word in _expanded(written, start)] for line in lines]
+    return [_with_scripts_beside(replace(start, words=tuple(words)), origin) for words in found]
+
+
+def _with_scripts_beside(command: Command, origin: Command) -> Command:
+    missing = wrappers.missing_script(command)
+    if (beside := _or_beside(missing, origin)) == missing:
+        return command
+    words = tuple(beside if word == missing else word for word in command.words)
+    return replace(command, words=words).noting(f"{missing}, {_STOOD_IN}")
 
 
 def _or_beside(path: str, origin: Command) -> str:
@@ -85,14 +84,8 @@ def _or_beside(path: str, origin: Command) -> str:
     return beside if os.path.isfile(beside) and not os.path.isfile(origin.locate(path)) else path
 
 
-def _expanded(word: str, variables: Mapping[str, str]) -> list[str]:
+def _expanded(word: str, start: Command) -> list[str]:
     """`$X` alone is split into words, and `${X}` never is."""
     if re.fullmatch(r"\$[A-Za-z_]\w*", word):
-        return split_words(variables.get(word[1:], deferred.reference(word[1:])))
-    return [
-        re.sub(
-            r"\$\$|\$\{(\w+)\}",
-            lambda found: variables.get(found[1], deferred.reference(found[1])) if found[1] else "$",
-            word,
-        )
-    ]
+        return split_words(start.value_of(word[1:]))
+    return [re.sub(r"\$\$|\$\{(\w+)\}", lambda found: start.value_of(found[1]) if found[1] else "$", word)]

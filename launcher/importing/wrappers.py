@@ -20,6 +20,7 @@ _ONLY_MENTION = ("pkill", "pgrep", "grep", "killall", "logger", "pip", "pip3", "
 _TAKE_SHELL_TEXT = ("tmux", "ssh", "su", "runuser", "sbatch", "flock", "sg", "pm2", "script")
 _REPLACED_BY_THE_SUPERVISOR = ("sudo", "nohup", "exec", "env", "setsid", "time", "stdbuf", "tini", "dumb-init")
 _PART_OF_THE_COMMAND = ("apptainer", "singularity", "numactl", "uvx")
+_PROPERTY = ("-p", "--property", "-o")  # These options of systemd-run and ssh take NAME=VALUE.
 _MOST_NESTED = 8
 
 
@@ -53,13 +54,19 @@ def _in_script(command: Command, text: str, path: str, arguments: tuple[str, ...
 
 
 def _may_wrap(command: Command) -> bool:
-    """Return whether it may run its arguments, as opposed to a program such as chmod, for which a script is only a
-    file.
-    """
+    """Return whether it may run its arguments. For a program such as chmod, a script is only a file."""
     wrappers = "uv conda mamba micromamba poetry pixi pipenv timeout nice ionice taskset chrt srun screen gosu doas"
     wrappers += " unbuffer systemd-run nsys start-stop-daemon daemonize setpriv prlimit nvidia_entrypoint.sh"
     known = (*wrappers.split(), *_TAKE_SHELL_TEXT, *_REPLACED_BY_THE_SUPERVISOR, *_PART_OF_THE_COMMAND)
     return command.program in known or any(word in _MODULES or word in ENGINES for word in command.words[1:])
+
+
+def missing_script(command: Command) -> str:
+    """Return the path of a program or script that the command would run, and that is not on this machine."""
+    command = containers.enter(command)[0] if containers.is_run(command) else command
+    words = command.words if _may_wrap(command) or command.program in _SHELLS else command.words[:1]
+    paths = (word for word in words if re.fullmatch(r"(?!(/usr)?/s?bin/)(\.{0,2}/\S+|[^\s=]+\.sh)", word))
+    return next((path for path in paths if not os.path.exists(command.locate(path))), "")
 
 
 def server_at(words: tuple[str, ...], engine: str = "") -> tuple[str, tuple[str, ...], tuple[str, ...]] | None:
@@ -105,7 +112,11 @@ def _server(engine: str, program: tuple[str, ...], arguments: tuple[str, ...], c
 
 def _behind(prefix: tuple[str, ...], command: Command) -> Command:
     """Return the command as its wrappers leave it."""
-    command = replace(command, variables={**command.variables, **assignments(prefix)})
+    spread = [part for word in prefix for part in re.split(r"(?<=^--setenv)=|(?<=^--property)=", word)]
+    properties = [word for option, word in itertools.pairwise(spread) if option in _PROPERTY]
+    command = command.listing(assignments(properties), "not applied. Set that where the launcher is started")
+    variables = assignments([word for word in spread if word not in properties])
+    command = replace(command, variables={**command.variables, **variables})
     words = [word for word in prefix if not ASSIGNMENT.fullmatch(word)]
     for at, name in enumerate(map(os.path.basename, words)):
         rest = words[at + 1 :]
@@ -171,12 +182,13 @@ def _in_container(command: Command, engine: str) -> list[Server]:
     if not inside.image or has_entrypoint:
         return []
     words = inside.words[1:] if inside.words[:1] == ("serve",) else inside.words
-    named = engine or containers.engine_of(inside.image.name) or _engine_by_flags(words)
+    image = inside.image.name
+    if not (named := engine or containers.engine_of(image)) and (named := _engine_by_flags(words)):
+        inside = inside.noting(f"what the image's entrypoint adds: {named} is a guess from the flags")
     if not words:
         return [Server(named, (named,), None, inside)] if named else []
-    begins_with_model = ("/" in words[0] or deferred.is_unset(words[0]) or "-openai" in inside.image.name) and not (
-        words[0].endswith((".sh", ".py")) or "/bin/" in words[0] or inside.program in (*_SHELLS, "sleep", "tail")
-    )
+    is_a_program = re.search(r"\.(sh|py)$|/bin/", words[0]) or inside.program in (*_SHELLS, "sleep", "tail")
+    begins_with_model = ("/" in words[0] or deferred.is_unset(words[0]) or "-openai" in image) and not is_a_program
     return [Server(named, (named,), words, inside)] if named and (words[0][:1] == "-" or begins_with_model) else []
 
 

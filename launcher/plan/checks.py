@@ -67,6 +67,8 @@ def _check_by_words(settings: Settings, entry: Assignment, catalogue: Catalogue,
     meant = synonyms.meaning(entry.key, catalogue)
     if not meant or (only_certain and not meant.is_certain) or secrets.is_secret(entry.key):
         return False
+    if not (meant.is_certain or synonyms.fits(meant.key, entry.value, catalogue)):
+        return False
     advice = f"Did you mean {meant.key}? If it is a variable, write ENV_{entry.key}."
     settings.findings.warn(entry.where, f"{entry.key} is passed on as a variable. {advice}")
     return True
@@ -106,7 +108,8 @@ def _misplaced(key: str, title: str, catalogue: Catalogue) -> str:
     if key in catalogue.removed and (meant := own_keys.get(key) or meant) in catalogue.keys:
         return f"{key} is not a {title} flag. Use {meant}."
     if key in catalogue.removed:
-        return f"{key} is not a {title} flag: it was removed, came later, or is another engine's. Take it out."
+        advice = ENGINES[catalogue.engine].successors.get(key, "Take it out")
+        return f"{key} is not a {title} flag: it was removed, came later, or is another engine's. {advice}."
     bare = key.removeprefix(DEFAULT.variable_prefix)
     if bare != key and key not in catalogue.variables and bare in catalogue.keys:
         meant = bare

@@ -18,7 +18,7 @@ from launcher.engines.interface import Engine
 from launcher.engines.location import Location
 from launcher.engines.registry import DEFAULT, ENGINES
 from launcher.errors import ConfigError, Finding, Findings
-from launcher.host.containers import Container
+from launcher.host.containers import Container, with_last_mounts
 from launcher.overlay.staging import Overlay
 from launcher.overlay.tree import Tree
 from launcher.plan import (
@@ -189,7 +189,8 @@ def engine_location(settings: Settings) -> tuple[Location, list[str]]:
     if image := settings.get("LAUNCH_IMAGE"):
         default = "podman" if not node and shutil.which("podman") and not shutil.which("docker") else "docker"
         client = options.locate_command(settings, "LAUNCH_CONTAINER_CMD", {}, not node, default)
-        container = Container(client, image, args=settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True))
+        args = settings.parse("LAUNCH_CONTAINER_ARGS", options.command, (), True)
+        container = Container(client, image, args=with_last_mounts(args))
     elif settings.get("LAUNCH_CONTAINER_ARGS"):
         settings.findings.warn(settings.where("LAUNCH_CONTAINER_ARGS"), "This does nothing without LAUNCH_IMAGE.")
     is_local = not (node or container)

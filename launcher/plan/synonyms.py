@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from launcher.engines.catalogue import Catalogue
 from launcher.engines.registry import ENGINES
+from launcher.host.gpu_choice import GpuRequest
+from launcher.plan import flag_values
 from launcher.plan.variables import contributes
 
 _READ_BY_SOMETHING = re.compile(
@@ -20,6 +22,7 @@ _READ_BY_SOMETHING = re.compile(
 _READ_BY_HUGGING_FACE = re.compile(
     "HF_(HOME|HUB_|XET_|TOKEN|ENDPOINT|DATASETS_|MODULES_|ASSETS_|DEBUG|ENABLE_|PARALLEL_)"
 )
+DEPTH = "SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS"
 COMMON = {
     **dict.fromkeys(("TP", "TP_SIZE", "TENSOR_PARALLEL", "VLLM_TP", "VLLM_TP_SIZE"), "TENSOR_PARALLEL_SIZE"),
     **dict.fromkeys(("PP", "PP_SIZE", "PIPELINE_PARALLEL"), "PIPELINE_PARALLEL_SIZE"),
@@ -177,7 +180,9 @@ def _phrases(engine: str, keys: frozenset[str]) -> dict[frozenset[str], Meaning]
     for row in map(str.split, _SETTINGS.strip().splitlines()):
         if ours := ENGINES[engine].own_keys.get(row[0], row[0]):
             of_engines = filter(None, (other.own_keys.get(row[0]) for other in ENGINES.values()))
-            phrases |= {words_of(name): Meaning(ours, True) for name in (*row, *of_engines)}
+            # SGLang counts both the steps and the tokens of a draft, so the words alone cannot tell which is meant.
+            meant = Meaning(ours, row[0] != DEPTH or ours == DEPTH)
+            phrases |= {words_of(name): meant for name in (*row, *of_engines)}
     for key, names in _LIKELY.items():
         ours = key if key in keys else phrases.get(words_of(key), Meaning(key, False)).key
         phrases |= {words_of(name): Meaning(ours, False) for name in names}
@@ -205,3 +210,17 @@ def meaning(key: str, catalogue: Catalogue) -> Meaning | None:
     around = [phrase for phrase in phrases if words < phrase and len(words) >= max(2, len(phrase) - 1)]
     nearest = max(within, key=len, default=None) or min(around, key=len, default=None)
     return Meaning(phrases[nearest].key, False) if nearest else None
+
+
+def fits(setting: str, value: str, catalogue: Catalogue) -> bool:
+    """Return whether the value would do for the setting that its key seems to mean."""
+    try:
+        if flag := catalogue.keys.get(setting, (None,))[0]:
+            flag_values.options_for(flag, value, value)
+        elif setting == "LAUNCH_GPUS" and value != "all":
+            GpuRequest.parse(value, 1)
+        elif setting == DEPTH:
+            int(value)
+    except ValueError:
+        return False
+    return setting != "HOST" or "/" not in value

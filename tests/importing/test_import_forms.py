@@ -24,9 +24,9 @@ IMAGE = {"LAUNCH_IMAGE": "vllm/vllm-openai:v1", "LAUNCH_ENGINE_CMD": "vllm"}
         ("SERVER_PORT=9\nMEM_FRACTION=0.7\nMAX_CONCURRENT_REQUESTS=8", {"PORT": "9", "GPU_MEMORY_UTILIZATION": "0.7", "MAX_NUM_SEQS": "8"}),
         ("LLM_CTX_SIZE=4096\nUSE_PREFIX_CACHE=true\nKV_DTYPE=fp8", {"MAX_MODEL_LEN": "4096", "ENABLE_PREFIX_CACHING": "true", "KV_CACHE_DTYPE": "fp8"}),
         ("ADDITIONAL_ARGS=--enforce-eager\nVLLM_OPTS='--seed 1'", {"ENFORCE_EAGER": "1", "SEED": "1"}),
-        ("QWEN_MODEL=m\nQWEN_PORT=9\nQWEN_TP=2", {"MODEL": "m", "PORT": "9", "TENSOR_PARALLEL_SIZE": "2"}),
+        ("PORT=3000\nVLLM_PORT=9\nDEFAULT_MODEL=x:7b\nVLLM_MODEL=m", {"MODEL": "m", "PORT": "9"}),
         ("MTP_NUM_TOKENS=3", {DEPTH: "3", METHOD: "mtp"}),
-        ("X_MODEL=a/b\nX_IMAGE=my/vllm\nTOOL_FLAGS=--seed 1", {"MODEL": "a/b", "LAUNCH_IMAGE": "my/vllm", "SEED": "1"}),
+        ("EAGER=--enforce-eager\nTOOL_FLAGS=--seed 1\nBENCH=--seed 2 --rate 3 --burst 4", {"ENFORCE_EAGER": "1", "SEED": "1", "BENCH": "--seed 2 --rate 3 --burst 4"}),
         ("VLLM_CMD=vllm serve m --api-key hunter2 --seed 1\nTOKENIZER=it's", {"MODEL": "m", "SEED": "1", "TOKENIZER": "it's"}),
         ("DOCKER_ARGS=-e NCCL_DEBUG=INFO -e API_KEY=hunter2 --init", {"NCCL_DEBUG": "INFO", "LAUNCH_CONTAINER_ARGS": "--init"}),
         ("MTP_NUM_TOKENS=0", {"SPECULATIVE_CONFIG": ""}),
@@ -44,12 +44,12 @@ def test_env_files(tmp_path, text, expected):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("WEBUI_PORT=${WEBUI_PORT:-3000}", "WEBUI_PORT: nothing reads it. It probably meant PORT"),
-        ("NUM_GPUS=2", "It probably meant TENSOR_PARALLEL_SIZE"),
-        ("MODEL_NAME=chat", "MODEL_NAME: it probably meant MODEL, which MODEL_PATH sets"),
+        ("WEBUI_PORT=${WEBUI_PORT:-3000}", "WEBUI_PORT: nothing reads it. If it is meant as the setting PORT"),
+        ("NUM_GPUS=2", "the setting TENSOR_PARALLEL_SIZE"),
+        ("MODEL_NAME=chat", "MODEL_NAME: MODEL_PATH sets MODEL too"),
         ("MEM_UTIL=lots", "its value does not fit"),
         ("IMAGE_SIZE=224", "IMAGE_SIZE: nothing reads it"),
-        ("ENABLE_TOOLS=true", "It probably meant ENABLE_AUTO_TOOL_CHOICE"),
+        ("ENABLE_TOOLS=true", "the setting ENABLE_AUTO_TOOL_CHOICE"),
         ("SWAP_SPACE=4", "has no such flag"),
         ("DB_PASS=hunter2-hunter2\nURL=x/$DB_PASS", "URL holds a secret"),
         ("LOGIN=hf_hunter2Hunter2Hunter2", "LOGIN holds a secret"),
@@ -249,7 +249,7 @@ def _compose(argv, env):
 
 def _workload(argv, env):
     container = {"image": "i", "command": argv, "env": [{"name": name, "value": env[name]} for name in env]}
-    return yaml.dump({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container]}})
+    return yaml.dump({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container]}}).replace("$", "$$")
 
 
 def _own_yaml(argv, env):

@@ -49,6 +49,16 @@ class Vllm(Engine):
     adapters_flag = "lora-modules"
     tool_flags = ("enable-auto-tool-choice", "tool-call-parser")
     parallel_flags = (*_SPLITS, "data-parallel-size", "prefill-context-parallel-size")
+    successors = {
+        "TASK": "RUNNER and CONVERT do that now",
+        "DISABLE_LOG_REQUESTS": "Requests are no longer logged by default",
+        "ENABLE_REASONING": "REASONING_PARSER alone does that now",
+        "GUIDED_DECODING_BACKEND": "Use STRUCTURED_OUTPUTS_CONFIG__BACKEND",
+        "SPECULATIVE_MODEL": "Use SPECULATIVE_CONFIG__MODEL",
+        "NUM_SPECULATIVE_TOKENS": "Use SPECULATIVE_CONFIG__NUM_SPECULATIVE_TOKENS",
+        "ROPE_SCALING": "Use HF_OVERRIDES",
+        "ROPE_THETA": "Use HF_OVERRIDES",
+    }
     rank_flags = ("nnodes", "node-rank", "master-addr", "headless")
     worker_flag = "headless"
     portless_flags = ("uds", "grpc")

@@ -45,7 +45,7 @@ def text(scope: Scope, expression: str) -> str:
 
 
 def number(scope: Scope, expression: str) -> int:
-    """Return the number, or Zero for what is not known."""
+    """Return the number, or zero for what is not known."""
     return 0 if deferred.unknown_in(found := text(scope, expression)) else int(found)
 
 
@@ -84,6 +84,8 @@ def _operand(scope: Scope, tokens: list[str]) -> int:
         value = _variable(scope, token)
         if tokens[0] in steps:
             _store(scope, token, value + steps[tokens.pop(0)])
+        elif scope.items(token) is None:  # A shell takes 0, but the real caller, such as Slurm, would have set it.
+            raise ValueError(token)
     else:
         value = int(token.removeprefix("10#"))
     return value

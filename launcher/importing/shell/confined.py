@@ -69,10 +69,7 @@ def _confine(library: ctypes.CDLL, rules: ctypes.c_void_p) -> None:
 
 
 def run(argv: Sequence[str], stdin: str, folder: str, env: Mapping[str, str]) -> tuple[int, str] | None:
-    """Return its exit status and output.
-
-    None if it complained, did not end, or could not be confined and so never ran.
-    """
+    """Return its exit status and output, or None if it complained, did not end, or could not be confined."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as complaints:
         try:
             process = subprocess.Popen(

@@ -4,30 +4,23 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from launcher.config.envfile import MAX_FILE_BYTES
 from launcher.errors import ConfigError
 from launcher.importing import deferred
 from launcher.importing.command import Command
 from launcher.importing.shell import arithmetic, assignments, builtins, conditions, streams, syntax
+from launcher.importing.shell.interface import Caller
 from launcher.importing.shell.parser import parse
 from launcher.importing.shell.state import Ended, LeftLoop, NextPass, Scope, Trace
 from launcher.importing.shell.syntax import Block, Node, Statement
-from launcher.importing.shell.words import Words
 
 _MOST_TRIES = 8  # This ends a loop that starts programs again and again.
 
 
-@dataclass(frozen=True)
-class Shell:
+class Shell(Caller):
     """Redirections make a new one around the same Scope."""
-
-    origin: Command  # This command started the server.
-    scope: Scope
-    stdin: io.StringIO = field(default_factory=io.StringIO)
-    stdout: io.StringIO = field(default_factory=io.StringIO)
-    is_substitution: bool = False
 
     @classmethod
     def start(cls, origin: Command, script: str, arguments: Iterable[str], trace: Trace) -> "Shell":
@@ -35,19 +28,6 @@ class Shell:
         variables = {name: {"0": value} for name, value in origin.variables.items()}
         scope = Scope(trace, origin.folder, script, list(arguments), origin.environment, variables, set(variables))
         return cls(origin, scope)
-
-    @property
-    def words(self) -> Words:
-        return Words(self.scope, self._output_of)
-
-    def command(self, words: Iterable[str] = ()) -> Command:
-        """Return the command as it would be started from here."""
-        scope = self.scope
-        return replace(
-            self.origin, words=tuple(words), variables=scope.environ(), folder=scope.folder,
-            environment=scope.environment, removed=(*self.origin.removed, *scope.removed),
-            stdin=self.stdin.getvalue(), written=dict(scope.trace.written),
-        )  # fmt: skip
 
     def follow(self, text: str, file: str, first_line: int = 1) -> None:
         outer, self.scope.file = self.scope.file, file
@@ -146,6 +126,7 @@ class Shell:
         self.run(condition)
         scope.status = int(not scope.status) if is_reversed else scope.status
         trace.tests.append(node)
+        trace.message = ""
         if (is_reversed or len(trace.doubts) > before) and not self.is_substitution and _sets_something(branches):
             why = "since no engine starts otherwise" if is_reversed else f"though it depends on {trace.doubts[-1]}"
             taken = "false" if scope.status else "true"

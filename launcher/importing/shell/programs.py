@@ -13,9 +13,7 @@ from launcher.importing.shell.interface import Caller
 _TEXT_TOOLS = re.compile(
     "awk|basename|bc|cut|dirname|envsubst|expr|grep|head|id|jq|paste|readlink|realpath|sed|seq|sort|tail|tr|uniq|wc"
 )
-_ENGINE_OR_CONTAINER = re.compile(
-    rf"docker(-compose)?|podman|nerdctl|apptainer|singularity|({'|'.join(ENGINES)})(\..+)?"
-)
+_STARTERS = re.compile(rf"docker(-compose)?|podman|nerdctl|apptainer|singularity|({'|'.join(ENGINES)})(\..+)?")
 _SEARCHES = ("grep", "pgrep", "pidof", "lsof", "fuser")
 _CONDA_ROOTS = ("miniconda3", "anaconda3", "miniforge3", "micromamba", ".conda")
 
@@ -36,7 +34,7 @@ def start(shell: Caller, words: list[str]) -> int:
     if answer is None:
         trace.failures.append(f"`{command.program}`, which fails here, where it may only read")
         trace.notes.append(
-            f"the output of `{command.program}` at {shell.scope.where}: it fails, or needs to do more than read"
+            f"the output of `{command.program}` at {shell.scope.where}: it fails, or does more than read"
         )
         return 1
     shell.stdout.write(answer[1])
@@ -53,9 +51,7 @@ def _may_run(shell: Caller, command: Command) -> bool:
     if _TEXT_TOOLS.fullmatch(command.words[0]):
         return shell.is_substitution or (command.program == "grep" and bool(command.stdin))
     names = map(os.path.basename, " ".join(command.words).split())
-    return (
-        shell.is_substitution and shell.scope.trace.is_env_file and not any(map(_ENGINE_OR_CONTAINER.fullmatch, names))
-    )
+    return shell.is_substitution and shell.scope.trace.is_env_file and not any(map(_STARTERS.fullmatch, names))
 
 
 def conda_environment(command: Command, name: str, notes: list[str]) -> str:

@@ -62,9 +62,7 @@ class Scanner(ABC):
 
     def _read_document(self, parts: list[Node], delimiter: str, is_literal: bool, strips_tabs: bool) -> None:
         tabs = r"\t*" if strips_tabs else ""
-        found = self._take(
-            rf"(.*?)(?:(?<=\n){tabs}{re.escape(delimiter)}(?:\n|(?=\)))|(?<=\n){tabs}{re.escape(delimiter)}\Z|\Z)"
-        )
+        found = self._take(rf"(.*?)(?:(?<=\n){tabs}{re.escape(delimiter)}(?:\n|(?=\))|\Z)|\Z)")
         text = re.sub(rf"(?m)^{tabs}", "", found[1] if found else "")
         parts += [Text(text, True)] if is_literal else self._inner(text)._quoted("")
 
@@ -98,9 +96,7 @@ class Scanner(ABC):
         return DoubleQuoted(parts)
 
     def _quoted(self, end: str) -> list[Node]:
-        """Scan text within double quotes, the word of a `${X:-…}` within them, or a here-document, which
-        has no `end`.
-        """
+        """Scan what is in double quotes, the word of a `${X:-…}` in them, or with no `end` a here-document."""
         parts: list[Node] = []
         special = '"}' if end == "}" else end
         while self._at < len(self._text) and self._text[self._at] != end:

@@ -44,6 +44,7 @@ class Trace:
     tests: list[Node] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # The tests so far depended on these facts outside the script.
     failures: list[str] = field(default_factory=list)  # These programs were asked for output, and gave none.
+    message: str = ""  # This was printed since the last test, such as the complaint of a guard.
     deadline: float = field(default_factory=lambda: time.monotonic() + TIME_LIMIT)
     steps: int = 0
 
@@ -71,7 +72,7 @@ class Scope:
     removed: tuple[str, ...] = ()  # `unset` also takes a variable of the caller's away.
     earlier_folders: tuple[str, ...] = ()  # `pushd` keeps these.
     exports_all: bool = False
-    file: str = ""  # The one being read.
+    file: str = ""  # This file is being read.
     line: int = 0
     status: int = 0
 
@@ -89,15 +90,14 @@ class Scope:
         if name in ("@", "*"):
             return {str(at): word for at, word in enumerate(self.arguments)}
         if name.isdigit():
-            return (
-                {"0": word} if (word := [self.script, *self.arguments, None][: int(name) + 1][-1]) is not None else None
-            )
+            given = [self.script, *self.arguments]
+            return {"0": given[int(name)]} if int(name) < len(given) else None
         if name in self.variables:
             self.trace.read.add(name)
             return self.variables[name]
         own = {
             "#": len(self.arguments), "?": self.status, "-": "hB", "PWD": self.folder, "BASH_SOURCE": self.file,
-            "BASH_VERSION": "5.2", "UID": os.getuid(), "EUID": os.getuid(), "HOSTNAME": os.uname().nodename,
+            "BASH_VERSION": "5.2", "UID": os.getuid(), "EUID": os.getuid(),
             "OSTYPE": "linux-gnu", "SECONDS": 0, "OPTIND": 1, "IFS": " \t\n",
         }  # fmt: skip
         return {"0": str(own[name])} if name in own else None

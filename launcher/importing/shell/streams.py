@@ -12,10 +12,8 @@ from launcher.importing.shell.scanner import unescape
 
 def write(shell: Caller, path: str, text: str, appends: bool) -> None:
     """Write it in memory, where the rest of the script can find it."""
-    written, path = (
-        shell.scope.trace.written,
-        shell.command().locate(path) or deferred.absolute(shell.scope.folder, path),
-    )
+    written = shell.scope.trace.written
+    path = shell.command().locate(path) or deferred.absolute(shell.scope.folder, path)
     if not path.startswith("/dev/"):
         written[path] = (written.get(path, "") if appends else "") + text
         check_length(len(written[path]))
@@ -31,14 +29,19 @@ def cat(shell: Caller, paths: list[str]) -> int:
     if paths and (source := deferred.unknown_in(text)):
         shell.scope.trace.failures.append(source)
         return 1
-    shell.stdout.write(text)
+    _print(shell, text)
     return 0
 
 
 def echo(shell: Caller, words: list[str]) -> None:
     options = list(itertools.takewhile(lambda word: re.fullmatch("-[neE]+", word), words))
     text, letters = " ".join(words[len(options) :]), "".join(options)
-    shell.stdout.write((unescape(text) if "e" in letters else text) + ("" if "n" in letters else "\n"))
+    _print(shell, (unescape(text) if "e" in letters else text) + ("" if "n" in letters else "\n"))
+
+
+def _print(shell: Caller, text: str) -> None:
+    shell.stdout.write(text)
+    shell.scope.trace.message += "" if shell.is_substitution else text
 
 
 def printf(shell: Caller, words: list[str]) -> None:
@@ -58,7 +61,7 @@ def printf(shell: Caller, words: list[str]) -> None:
     if target:
         shell.scope.assign(target, text)
     else:
-        shell.stdout.write(text)
+        _print(shell, text)
 
 
 def read(shell: Caller, words: list[str]) -> int:

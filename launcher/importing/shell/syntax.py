@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import dataclass_transform
 
 from launcher.errors import ConfigError
 
@@ -10,25 +11,24 @@ class NotShell(ConfigError):
     pass
 
 
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class Node:
-    pass
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
 
 
 Word = Sequence[Node]  # The nodes are Text, DoubleQuoted, Parameter, Substitution and Arithmetic.
 
 
-@dataclass(frozen=True, eq=False)
 class Text(Node):
     value: str
     is_quoted: bool = False
 
 
-@dataclass(frozen=True, eq=False)
 class DoubleQuoted(Node):
     parts: Word
 
 
-@dataclass(frozen=True, eq=False)
 class Parameter(Node):
     """`${` sign name `[`index`]` operator operand, and after a second `/` or `:` more."""
 
@@ -40,20 +40,17 @@ class Parameter(Node):
     more: Word | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Substitution(Node):
     body: "Block"
     is_file: bool = False  # It is true for `<(…)`.
 
 
-@dataclass(frozen=True, eq=False)
 class Arithmetic(Node):
     """Within a word its value, and as a command its truth."""
 
     expression: Word
 
 
-@dataclass(frozen=True, eq=False)
 class Assignment(Node):
     name: str
     index: Word | None
@@ -62,14 +59,12 @@ class Assignment(Node):
     items: Sequence[tuple[Word | None, Word]] | None = None  # An array has items, each perhaps with its index.
 
 
-@dataclass(frozen=True, eq=False)
 class Redirection(Node):
     descriptor: str
     operator: str
     word: list[Node] = field(default_factory=list)  # A here-document's arrives once its line has been read.
 
 
-@dataclass(frozen=True, eq=False)
 class Statement(Node):
     command: Node
     line: int
@@ -80,13 +75,11 @@ class Statement(Node):
 Block = Sequence[Statement]
 
 
-@dataclass(frozen=True, eq=False)
 class Call(Node):
     assignments: Sequence[Assignment]
     words: Sequence[Word]
 
 
-@dataclass(frozen=True, eq=False)
 class Declaration(Node):
     """`export`, `local` and their kin, whose assignments are not split into words."""
 
@@ -94,19 +87,16 @@ class Declaration(Node):
     arguments: Sequence[Assignment | Word]
 
 
-@dataclass(frozen=True, eq=False)
 class Function(Node):
     name: str
     body: Statement
 
 
-@dataclass(frozen=True, eq=False)
 class Group(Node):
     body: Block
     is_subshell: bool = False
 
 
-@dataclass(frozen=True, eq=False)
 class Test(Node):
     """One comparison within `[[ … ]]`."""
 
@@ -115,40 +105,34 @@ class Test(Node):
     right: Word | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Joined(Node):
     operator: str  # It is one of &&, || and |.
     left: Statement
     right: Statement
 
 
-@dataclass(frozen=True, eq=False)
 class If(Node):
     condition: Block
     then: Block
     otherwise: Block
 
 
-@dataclass(frozen=True, eq=False)
 class Branch(Node):
     patterns: Sequence[Word]
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
 class Case(Node):
     word: Word
     branches: Sequence[Branch]
 
 
-@dataclass(frozen=True, eq=False)
 class For(Node):
     name: str
     items: Sequence[Word]
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
 class While(Node):
     condition: Block
     body: Block

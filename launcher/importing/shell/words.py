@@ -16,7 +16,7 @@ _JSON_OPENING = re.compile(r"(--?[\w.-]+=)?[\[{]+")
 _BRACES = re.compile(r"\{(?:([0-9]{1,9})\.\.([0-9]{1,9})|([^{},]*(?:,[^{},]*)+))\}")
 _MOST_OF_A_RANGE = 100  # A longer one counts the tries of a wait.
 _CLASSES = {"space": r"\s", "blank": r" \t", "digit": r"\d", "alpha": "a-zA-Z", "alnum": r"a-zA-Z\d"}
-_OF_ONE_PROCESS = ("$", "!", "RANDOM", "PPID", "BASHPID")
+_OF_ONE_START = ("$", "!", "RANDOM", "PPID", "BASHPID", "HOSTNAME")
 _SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")  # They grow from whatever the caller has at the start.
 
 
@@ -83,9 +83,8 @@ class Words:
                 yield _Piece(value, "quoted")
             case Text(value):
                 home = self.scope.variables.get("HOME", {}).get("0") or deferred.reference("HOME")
-                yield _Piece(
-                    re.sub(r"(?<![^:])~(?=/|$)" if is_first else r"(?<=:)~(?=/)", lambda _: home, value), "bare"
-                )
+                tilde = r"(?<![^:])~(?=/|$)" if is_first else r"(?<=:)~(?=/)"
+                yield _Piece(re.sub(tilde, lambda _: home, value), "bare")
             case syntax.DoubleQuoted(parts):
                 yield from self._pieces(parts, True) if parts else [_Piece("", "quoted")]
             case syntax.Parameter() if (items := expand(self, part, quoted)) is not None:
@@ -152,7 +151,7 @@ def expand(words: Words, node: Parameter, quoted: bool) -> list[str] | None:
 
 
 def _from_outside(name: str) -> str:
-    return deferred.unknown(f"${name}") if name in _OF_ONE_PROCESS else deferred.reference(name)
+    return deferred.unknown(f"${name}") if name in _OF_ONE_START else deferred.reference(name)
 
 
 def _choose(words: Words, node: Parameter, name: str, values: list[str], is_list: bool) -> list[str] | None:
@@ -170,6 +169,7 @@ def _choose(words: Words, node: Parameter, name: str, values: list[str], is_list
         words.scope.assign(name, value := words.text(node.operand))
         return [value]
     if action == "?" and words.scope.trace.is_env_file:
+        words.scope.trace.message = words.text(node.operand)
         raise Ended(f"{words.scope.where}: {name} is not set")
     return [_from_outside(name)] if action == "?" else None
 
