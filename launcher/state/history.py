@@ -75,7 +75,8 @@ def prune(keep: int, older_than: float = 0) -> int:
         spared = {*runs.unfinished(), *last_good.values(), *(run for run, _ in everything[:keep])}
         spared |= {Run(run_id) for hold in holds.stored() for run_id in hold.restore}
         for stored in intent.every():
-            entries = (stored, *stored.fallback, *stored.restores)
+            during_probation = stored.probation.fallback if stored.probation else ()
+            entries = (stored, *stored.fallback, *during_probation, *stored.restores)
             spared |= {Run(run_id) for entry in entries for run_id in (entry.run_id, *entry.runs)}
             with suppress(LaunchError, OSError):
                 spared |= set(rollback_targets(stored.run))

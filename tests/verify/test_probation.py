@@ -131,3 +131,14 @@ def test_rollback_passes_over_a_forced_change_that_failed_its_clients(machine, c
     change("FAKE_WORD=mended")
     assert "it failed most of its clients" in machine.launch("rollback").stderr
     assert machine.word() == "old"
+
+
+def test_pruning_spares_what_a_probation_would_return_to(machine, change):
+    change("FAKE_WORD=old", "FAKE_CLIENTS=400", options=("--no-verify",))
+    before = machine.status()["run_id"]
+    send(machine, 12)
+    until(lambda: machine.status()["state"] == "degraded")
+    change("FAKE_WORD=new")
+    assert machine.status()["probation"]
+    machine.launch("runs", "--prune", "--keep", "1")
+    assert machine.json("runs", before)["run_id"] == before
