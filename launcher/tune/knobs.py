@@ -10,6 +10,7 @@ from launcher.errors import ConfigError
 from launcher.host.gpus import Gpu
 from launcher.plan.compose import Composition
 from launcher.plan.model import OFF, Plan
+from launcher.plan.options import ROLE_KEY
 from launcher.sweep.spec import Spec
 from launcher.tune.space import Space
 
@@ -36,7 +37,7 @@ def space_of(served: Composition, gpu: Gpu | None, spec: Spec, varied: dict[str,
         _check_varied(key, served, is_lossy)
         knobs[key] = _varied(key, values, served.settings.get(key), knobs.get(key))
     if not (found := tuple(knob for knob in knobs.values() if len(knob.choices) > 1)):
-        raise ConfigError(f"{plan.name} has no knob for this load. Add your own with SWEEP_VARY_<KEY> and --sweep.")
+        raise ConfigError(f"{plan.name} has no knob for this load. Raise --concurrency, or --set SWEEP_VARY_<KEY>.")
     return Space(found, spec.minds_latency)
 
 
@@ -47,10 +48,11 @@ def _has_its_gpus_alone(plan: Plan) -> bool:
 
 
 def _can_be_set(knob: Knob, served: Composition) -> bool:
-    """A profile cannot override a flag in EXTRA_ARGS."""
+    """A profile's key cannot override a flag in EXTRA_ARGS, or a role's own key."""
     catalogue, arguments = served.installation.known_flags(), served.arguments
+    of_roles = {found[2].partition("__")[0] for found in map(ROLE_KEY.fullmatch, served.settings.current) if found}
     for key in {key.partition("__")[0] for choice in knob.choices for key in choice.settings}:
-        if key not in catalogue.keys:
+        if key not in catalogue.keys or key in of_roles:
             return False
         if arguments.given(flag := catalogue.keys[key][0].name) and flag not in arguments.keyed:
             return False

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from harness import PROXY
+from harness import PROXY, ROUTER
 
 ROLES = "LAUNCH_ROLES='prefill=1 decode=1'"
 SGLANG = ("LAUNCH_ENGINE=sglang", "LAUNCH_ENGINE_CMD=sglang")
@@ -123,3 +123,10 @@ def test_a_missing_router_is_named_before_anything_starts(machine):
     machine.config("a", ROLES, "LAUNCH_ROUTER_CMD=/nowhere/vllm-router")
     assert "Set LAUNCH_ROUTER_CMD to its path" in machine.launch("a", code=2).stderr
     assert not list(machine.state.glob("runs/*"))
+
+
+def test_a_key_that_a_role_overrides_is_no_knob(machine):
+    load = ("--input-tokens=1024", "--output-tokens=64", "--concurrency=32", "--set=SWEEP_BENCH_CMD=true")
+    for line, is_a_knob in (("MAX_NUM_SEQS=2", True), ("ROLE_DECODE_MAX_NUM_SEQS=2", False)):
+        machine.config("a", "LAUNCH_ROLES=prefill decode", f"LAUNCH_ROUTER_CMD={ROUTER}", line)
+        assert ("MAX_NUM_SEQS" in machine.launch("tune", "a", "--dry-run", "--no-deep", *load).stdout) == is_a_knob
