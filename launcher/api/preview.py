@@ -13,7 +13,7 @@ from launcher.lifecycle.request import Request
 from launcher.operate import displacement, preparation, sources
 from launcher.operate.observe import observe
 from launcher.operate.predecessor import Predecessor
-from launcher.plan import machine, replicas
+from launcher.plan import machine, replicas, secret_flags
 from launcher.plan.compose import Composition
 from launcher.plan.invocation import invocation
 from launcher.plan.model import Plan, Program
@@ -53,7 +53,10 @@ def describe(composition: Composition, placement: Placement | None = None) -> Js
         bare = invocation(replace(plan, container=None, overlay=None), program, chosen, _EXAMPLE_RUN_DIR, {})
         env = {name: value for name, value in bare.env.items() if name != "PATH" or name in program.env}
         env |= {secret.variable: MASK for secret in plan.secrets if secret.program in ("", program.name)}
-        facts = {"name": program.name, "argv": bare.argv, "env": env, "node": program.node or None}
+        facts: Json = {"name": program.name, "argv": bare.argv, "env": env, "node": program.node or None}
+        in_file = secret_flags.in_file(plan, program.flags) if program.is_rank else []
+        if keys := [secret.key for secret in in_file if not secret_flags.is_flag(secret)]:
+            facts["keys_in_file"] = keys
         if program.role:
             facts["role"] = program.role
         if plan.container and program.is_rank:

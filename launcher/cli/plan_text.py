@@ -18,6 +18,8 @@ def _command(entry: Json, separator: str = " \\\n  ") -> str:
             lines[-1] += f" {shlex.quote(word)}"
         else:
             lines.append(shlex.quote(word))
+    # Without these, the pasted engine would serve everybody.
+    lines += [f'--{key.lower().replace("_", "-")} "${{{key}:?}}"' for key in entry.get("keys_in_file", ())]
     return separator.join([*assignments, *lines])
 
 
@@ -25,7 +27,7 @@ def as_commands(description: Json) -> str:
     """Pasted into a shell, it runs the engine. Services are comments, since each needs a shell of its own."""
     blocks = []
     if door := description.get("door"):
-        blocks.append(f"# Behind a door at {door['url']}, {door['replicas']} of these, each on a free port:")
+        blocks.append(f"# Behind a door at {door['url']}, {door['replicas']} of this set-up, on free ports:")
     for service in description["services"]:
         own = {name: value for name, value in service["env"].items() if description["env"].get(name) != value}
         where = f" on {service['node']}" if service["node"] else ""
@@ -35,6 +37,8 @@ def as_commands(description: Json) -> str:
         blocks.append(f"# {title}: {line}")
     if description["overlay"]:
         blocks.append(f"# A launch also lays {len(description['overlay'])} overlay files over the engine.")
+    if description["ranks"][0].get("keys_in_file"):
+        blocks.append("# A launch passes the keys in a private file, and not on the command line.")
     for number, rank in enumerate(description["ranks"]):
         title = rank["name"] if "role" in rank else f"Rank {number}"
         where = f" on {rank['node']}" if rank["node"] else ""

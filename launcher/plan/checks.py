@@ -43,6 +43,9 @@ def _known_keys(catalogue: Catalogue) -> set[str]:
 
 def check_variable_names(settings: Settings, variables: Variables, arguments: Arguments, catalogue: Catalogue) -> None:
     known, title, unread = _known_keys(catalogue), arguments.title, []
+    for key in sorted({key_of(flag) for engine in ENGINES.values() for flag in engine.key_flags} - known):
+        if settings.get(key):
+            settings.findings.warn(settings.where(key), f"{title} has no {key}, so it guards nothing. Use API_KEY.")
     for entry in (entry for entry in variables.entries.values() if not entry.key.startswith("ENV_")):
         key, force = entry.key.partition("__")[0], f"If it is a variable, write ENV_{entry.key}."
         if message := _misplaced(key, title, catalogue):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -135,3 +136,15 @@ def test_a_site_for_vllm_still_passes_a_check_of_everything(machine):
     machine.config()
     machine.launch("check")
     assert "Use CONTEXT_LENGTH" in machine.launch("check", "sglang", code=2).stderr
+
+
+def test_a_pasted_command_keeps_its_key(machine):
+    machine.config("a", ENGINE, "LAUNCH_ENGINE_CMD=echo", "API_KEY=key-of-clients")
+    shown = machine.launch("show", "a").stdout
+    assert "key-of-clients" not in shown
+    assert subprocess.check_output(["sh", "-c", shown], env={"API_KEY": "k"}, text=True).endswith("--api-key k\n")
+
+
+def test_its_admin_key_is_not_taken_to_guard_vllm(machine):
+    machine.config("a", "ADMIN_API_KEY=key-of-admins")
+    assert "guards nothing" in machine.launch("check", "a").stderr
