@@ -168,8 +168,10 @@ def check(
 
     Example: launch check D-kv6-async-pack --deep
     """
+    from launcher.preflight.setups import configs_to_check
+
     findings = {}
-    for name in wanted or names.configs_to_check(names.find_root(root)):
+    for name in wanted or configs_to_check(folder := names.find_root(root), names.find_site(folder, site)):
         if deep:
             announce_deep_check(name)
         checked = api.check(name, deep=deep, set=sets, gpus=gpus, replicas=replicas, site=site, root=root)

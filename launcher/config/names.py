@@ -59,12 +59,6 @@ def files_in(folder: Path) -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in folder.glob("[!.]*.env")))
 
 
-def configs_to_check(root: Path) -> list[str]:
-    """A site is written for one engine, so the shipped config for the other counts only once it has been edited."""
-    own, shipped = root / "configs/sglang.env", SHIPPED / "configs/sglang.env"
-    return [name for name in configs(root) if name != own.stem or own.read_bytes() != shipped.read_bytes()]
-
-
 def configs(root: Path) -> dict[str, Path]:
     return {name: path for name, path in files_in(root / "configs").items() if name != "site"}
 

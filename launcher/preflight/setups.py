@@ -1,16 +1,37 @@
 """What `check` and `doctor` find in a set-up."""
 
+import filecmp
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from launcher import units
-from launcher.config import secrets
+from launcher.config import names, secrets
+from launcher.config.settings import Settings
 from launcher.errors import ConfigError, Finding, Findings
 from launcher.notify.targets import problems
 from launcher.plan.compose import Composition
 from launcher.plan.model import Plan
 from launcher.preflight import deep as deep_check
 from launcher.preflight import fit
+
+
+def configs_to_check(root: Path, site: str) -> list[str]:
+    """Leave out the shipped configs that nobody has edited and the site is not written for, if others remain."""
+    settings = Settings(root, os.environ)
+    if site:
+        settings.apply(Path(site))
+    has_a_model = bool(settings.get("_MODEL") or settings.get("MODEL"))
+    has_dspark = "_LOCAL_SPECULATION" in settings.current
+
+    def is_in_use(name: str, path: Path) -> bool:
+        shipped = names.SHIPPED / "configs" / path.name
+        is_as_shipped = shipped.exists() and os.path.isfile(path) and filecmp.cmp(path, shipped, shallow=False)
+        return not is_as_shipped or {"vllm": has_a_model, "sglang": False}.get(name, has_dspark)
+
+    found = names.configs(root)
+    return [name for name, path in found.items() if is_in_use(name, path)] or list(found)
 
 
 def check(compose: Callable[[], Composition], deep: bool = False) -> Findings:

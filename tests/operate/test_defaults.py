@@ -221,3 +221,12 @@ def test_the_drafters_stats_are_read_from_the_container_that_serves(composed, tm
     context = SimpleNamespace(fill=str, run=SimpleNamespace(dir=tmp_path))
     engines = (SimpleNamespace(program=program, container=container, slot=slot) for slot in (0, 1))
     assert len({DrafterStats(context, engine)._read()["container"] for engine in engines}) == 2
+
+
+@pytest.mark.parametrize(("site", "checked"), [("", ["mine"]), ("_MODEL=m", ["mine", "vllm"])])
+def test_a_check_of_everything_leaves_out_shipped_configs_that_the_site_is_not_for(machine, site, checked):
+    root = machine.folder / "own"
+    machine.launch("init", root)
+    (root / "configs/site.env").write_text(f"{site}\nLAUNCH_ENGINE_CMD=true\n")
+    (root / "configs/mine.env").write_text("MODEL=m\n")
+    assert machine.launch("check", "--root", root).stdout.splitlines() == [f"{name}: ok" for name in checked]
