@@ -34,7 +34,7 @@ def _version(wanted: bool) -> None:
 def _top(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    """Run vLLM on your own GPUs. `launch NAME` starts a set-up, and `launch list` shows the names.
+    """Run vLLM or SGLang on your own GPUs. `launch NAME` starts a set-up, and `launch list` shows the names.
 
     A set-up is a config with profiles. Its Plan is the exact commands that its files gave when they were read.
     A run is one Plan from its start to its stop. The door is HAProxy on your port.

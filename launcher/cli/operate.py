@@ -69,7 +69,7 @@ def logs(
         ),
     ] = None,
     process: Annotated[
-        str | None, typer.Option("--process", "-p", help="engine, a service, a rank, door, hook or supervisor.")
+        str | None, typer.Option("--process", "-p", help="engine, a service, rank or role, door, hook or supervisor.")
     ] = None,
     root: AnyRoot = None,
     site: AnySite = None,

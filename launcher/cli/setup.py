@@ -17,7 +17,9 @@ Next, after `cd {folder}`:
   Serve a model    Fill in configs/sites/template.env, then: launch vllm --site template
   Bring a set-up   launch import start.sh > configs/mine.env, then: launch check mine && launch mine
   Try the demo     launch demo install && launch D-kv6-async-pack --site demo"""
-demo = typer.Typer(no_args_is_help=True, help="The bundled engine.\n\nExample: launch demo install")
+demo = typer.Typer(
+    no_args_is_help=True, help="Engines and a small model that need no GPU.\n\nExample: launch demo install"
+)
 overlay = typer.Typer(no_args_is_help=True, help="Pinned patches.\n\nExample: launch overlay verify inputs.lock.json")
 LockFile = Annotated[Path, typer.Argument(metavar="LOCK", help="The lock file.")]
 From = Annotated[

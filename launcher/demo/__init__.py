@@ -1,1 +1,1 @@
-"""The bundled engine's installer and draft proxy."""
+"""The demo's installer, its draft proxy, and what SGLang needs on a CPU."""
