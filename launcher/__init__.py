@@ -1,3 +1,3 @@
 """Compose, start, watch and measure vLLM and SGLang on your own GPUs. Programs use `launcher.api`."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
