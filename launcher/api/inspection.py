@@ -154,6 +154,11 @@ class Examination:
     code: int  # The command exits with this code if a finding is an error.
 
 
+def configs_to_check(root: Path | None, site: str | None) -> list[str]:
+    folder = names.find_root(root)
+    return setups.configs_to_check(folder, names.find_site(folder, site))
+
+
 def doctor(source: Source, deep: bool, on_deep_check: Callable[[str], None]) -> Examination:
     composition = sources.composed(source)
     plan, installation = composition.plan, composition.installation

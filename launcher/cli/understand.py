@@ -11,7 +11,6 @@ from launcher import api, units
 from launcher.cli.options import AsJson, Gpus, Name, Names, Replicas, Root, Sets, Site
 from launcher.cli.output import print_json, print_result, say, table
 from launcher.cli.plan_text import as_commands
-from launcher.config import names
 from launcher.errors import ConfigError, Findings
 
 if TYPE_CHECKING:
@@ -168,10 +167,10 @@ def check(
 
     Example: launch check D-kv6-async-pack --deep
     """
-    from launcher.preflight.setups import configs_to_check
+    from launcher.api import inspection
 
     findings = {}
-    for name in wanted or configs_to_check(folder := names.find_root(root), names.find_site(folder, site)):
+    for name in wanted or inspection.configs_to_check(root, site):
         if deep:
             announce_deep_check(name)
         checked = api.check(name, deep=deep, set=sets, gpus=gpus, replicas=replicas, site=site, root=root)

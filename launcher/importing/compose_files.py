@@ -36,9 +36,9 @@ _ADVICE = {
 
 
 def commands(document: Any, name: str, origin: Command) -> list[Command]:
-    """The origin's variables outrank the .env beside the file."""
-    given = {"PWD": origin.folder, **origin.variables}
-    variables = env_files.plain_values(origin.read(".env") or "", given) | given
+    """The origin's variables take the place of the .env beside the file, as with Compose's --env-file."""
+    place = {"PWD": origin.folder}
+    variables = place | dict(origin.variables or env_files.plain_values(origin.read(".env") or "", place))
     origin = replace(origin, variables=variables, assigned=variables)
     project = _resolved(document, origin)
     overrides = [f"{Path(name).stem}.override.{suffix}" for suffix in ("yml", "yaml") if _USUAL_NAME.fullmatch(name)]

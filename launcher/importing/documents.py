@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.config.yaml_text import typed
-from launcher.engines.catalogue import key_of
+from launcher.engines.catalogue import Catalogue, key_of
 from launcher.errors import ConfigError
 from launcher.importing.imported import Imported
 
@@ -44,10 +44,10 @@ def pairs(value: Any) -> dict[str, str | None]:
     return {name: content if equals else None for name, equals, content in items}
 
 
-def flag_share(result: Imported, document: Any) -> float:
-    """Return how much of it is the engine's flags."""
+def flag_share(catalogue: Catalogue, document: Any) -> float:
+    """Return how much of it is the engine's flags. Those of another version or engine count a little less."""
     keys = [key_of(name) for name in mapping(document)]
-    return sum(key in result.catalogue.keys or key in result.catalogue.removed for key in keys) / max(len(keys), 1)
+    return sum(1 if key in catalogue.keys else 0.9 * (key in catalogue.removed) for key in keys) / max(len(keys), 1)
 
 
 def add_flags(result: Imported, document: Any, label: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from launcher.config import yaml_text
 from launcher.config.envfile import decode_text, read_bytes
 from launcher.config.expansion import split_words
+from launcher.engines.catalogue import Catalogue
 from launcher.engines.registry import DEFAULT, ENGINES, VARIABLE_PREFIXES
 from launcher.errors import ConfigError
 from launcher.host.containers import mount_points
@@ -53,9 +54,13 @@ def import_text(text: str, request: Request) -> Imported:
         result.remarks.append("No-break spaces (U+00A0) were taken as plain ones.")
     if (engine := result.keys.get("LAUNCH_ENGINE", DEFAULT.name).lower()) != (request.engine or engine):
         raise ConfigError(f"{request.path.name} starts {engine}, so --engine {request.engine} cannot apply.")
-    if not (result.keys.keys() - {"LAUNCH_ENGINE"} or result.builds_on):
+    unread = [key for key in result.keys if result.is_plainly_a_variable(key) and not _is_read(key, result)]
+    strangers = (key for key in unread if not key.startswith(VARIABLE_PREFIXES))
+    if result.keys.keys() <= {"LAUNCH_ENGINE", *strangers} and not result.builds_on:
         raise ConfigError("\n".join([f"Found no setting of an engine in {request.path.name}.", *result.account()]))
-    result.remarks += [*_on_unread_keys(result), *_on_a_missing_mount(result)]
+    if names := ", ".join(unread):
+        result.remarks.append(f"Nothing is known to read {names}. Kept as variables: remove what is not one.")
+    result.remarks += _on_a_missing_mount(result)
     return result
 
 
@@ -65,14 +70,10 @@ def _unfenced(text: str) -> str:
     return "\n".join(blocks) if blocks and not text.startswith("#!") else text
 
 
-def _on_unread_keys(result: Imported) -> Iterator[str]:
-    def is_read(key: str) -> bool:
-        if key.startswith(VARIABLE_PREFIXES) and not result.builds_on:
-            return key in result.catalogue.variables
-        return synonyms.is_read(key, result.catalogue)
-
-    if unread := [key for key in result.keys if result.is_plainly_a_variable(key) and not is_read(key)]:
-        yield f"Nothing is known to read {', '.join(unread)}. Kept as variables: remove what is not one."
+def _is_read(key: str, result: Imported) -> bool:
+    if key.startswith(VARIABLE_PREFIXES) and not result.builds_on:
+        return key in result.catalogue.variables
+    return synonyms.is_read(key, result.catalogue)
 
 
 def _on_a_missing_mount(result: Imported) -> Iterator[str]:
@@ -118,14 +119,22 @@ def _from_yaml(found: list[Any], request: Request) -> Imported:
     elif not (commands := list(recipes.recipes(found, origin))):
         if documents.at(first, "model") and documents.at(first, "defaults"):
             return _from_defaults(first, request)
-        results = map(Imported.begin, [request.engine] if request.engine else ENGINES)
-        result = max(results, key=lambda result: documents.flag_share(result, first))
-        if len(found) > 1 or documents.flag_share(result, first) < 0.5:
-            names = ", ".join(list(documents.mapping(first))[:5]) or "none"
-            raise ConfigError(f"{request.path.name} is YAML of an unknown form (its keys: {names}). {KNOWN_FORMS}")
-        documents.add_flags(result, first, request.path.name)
-        return result
+        return _from_own_config(found, request)
     return chosen(servers_of(commands, request), request)
+
+
+def _from_own_config(found: list[Any], request: Request) -> Imported:
+    """Import the file that an engine reads with --config."""
+    shares = {name: documents.flag_share(Catalogue(name), found[0]) for name in ENGINES}
+    result = Imported.begin(engine := request.engine or max(shares, key=shares.__getitem__))
+    if len(found) > 1 or shares[engine] < 0.5:
+        names = ", ".join(list(documents.mapping(found[0]))[:5]) or "none"
+        raise ConfigError(f"{request.path.name} is YAML of an unknown form (its keys: {names}). {KNOWN_FORMS}")
+    if not request.engine and len({*shares.values()}) == 1:
+        result.note_guessed_engine()
+    documents.add_flags(result, found[0], request.path.name)
+    result.rest = "Flags may live elsewhere, in the command that reads this file."
+    return result
 
 
 def _from_defaults(recipe: Any, request: Request) -> Imported:

@@ -52,6 +52,9 @@ class Imported:
     def begin(cls, engine: str) -> "Imported":
         return cls(Catalogue(engine), {} if engine == DEFAULT.name else {"LAUNCH_ENGINE": engine})
 
+    def note_guessed_engine(self) -> None:
+        self.remarks.append(f"{ENGINES[self.catalogue.engine].title} is a guess. For another engine, give --engine.")
+
     def is_secret(self, key: str, value: str) -> bool:
         flag = self.catalogue.keys.get(key, (None,))[0]
         is_named = _SECRET_NAME.search(key) and not (flag and flag.type != "text") and "__" not in key

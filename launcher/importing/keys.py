@@ -29,18 +29,20 @@ def choose_engine(values: _Keys, text: str, given: str) -> Imported:
         return sum(name in flags for name in values) + 2 * text.lower().count(engine)
 
     result = Imported.begin(engine := max(ENGINES, key=signs))
-    if named != [engine] and not _is_old(values):
-        result.remarks.append(f"{ENGINES[engine].title} is a guess. For another engine, give --engine.")
+    if named != [engine] and not _old_keys(values):
+        result.note_guessed_engine()
     return result
 
 
-def _is_old(names: Iterable[str]) -> bool:
-    return any(name in (*synonyms.OLD_VARIABLE_LISTS, *synonyms.OLD_RENAMED, "LABEL") for name in names)
+def _old_keys(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name in (*synonyms.OLD_VARIABLE_LISTS, *synonyms.OLD_RENAMED, "LABEL")]
 
 
 def add_keys(result: Imported, changed: _Keys, everything: _Keys, helpers: frozenset[str] = frozenset()) -> None:
     """`everything` also holds the base file's. `helpers` went into other values."""
-    result.builds_on = "A" if _is_old(changed) else ""
+    if old := _old_keys(changed):
+        result.builds_on = "A"
+        result.remarks.append(f"Going by {old[0]}, this is a file of the DSpark deployment. So it builds on config A.")
     names = [name for name in changed if name != "PROD_KV_BYTES" or not changed.get("KV_BYTES_OVERRIDE")]
     meant, claims = matching.match({name: changed[name] for name in names}, result.catalogue)
 

@@ -30,9 +30,7 @@ def commands(documents: list[Any], origin: Command) -> list[Command]:
         pods = text_of(at(item, "spec", "leaderWorkerTemplate", "size")) or replicas
         if _RANKS.search(text_of(item)) and re.fullmatch(r"[2-9]|[1-9]\d\d?", pods):
             start = start.setting(LAUNCH_NODES=" ".join(["CHANGE_ME"] * int(pods)))
-            start = start.noting(
-                f"the {pods} pods, which are the ranks of one engine: name their hosts in LAUNCH_NODES"
-            )
+            start = start.noting(f"the {pods} pods, which are one engine's ranks: name their hosts in LAUNCH_NODES")
         elif replicas != "1":
             start = start.noting(f"replicas: for {replicas} copies, set LAUNCH_REPLICAS")
         pairs = [(pod, container) for pod in mappings_in(item) for container in listed(pod.get("containers"))]

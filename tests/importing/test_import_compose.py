@@ -75,3 +75,9 @@ def test_compose_agrees(tmp_path):
     imported(tmp_path, MAIN, "compose.yaml", PROJECT)
     theirs = subprocess.check_output(["docker-compose", "config"], cwd=tmp_path, text=True)
     assert in_any_order(imported(tmp_path, theirs, "resolved.yaml")) == EXPECTED
+
+
+def test_a_base_takes_the_place_of_the_env_file_beside_it(tmp_path):
+    text = "services: {a: {image: vllm/vllm-openai, command: '${M} --seed ${SEED:-1}'}}"
+    result = imported(tmp_path, text, beside={".env": "M=a\nSEED=2", "b.env": "M=b"}, base=tmp_path / "b.env")
+    assert (result.values["MODEL"], result.values["SEED"]) == ("b", "1")

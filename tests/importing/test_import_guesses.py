@@ -50,6 +50,8 @@ def test_an_env_file_alone_says_that_flags_may_live_elsewhere(tmp_path):
         ("VLLM_MODEL=m", None, False),
         ("MODEL_PATH=m", None, True),
         ("MODEL=m\nMEM_FRACTION_STATIC=0.8", "sglang", True),
+        ("model: m\nport: 9", None, True),
+        ("model: m\nmax-num-seqs: 9\nport: 9", None, False),
         ("# vLLM or SGLang\nMODEL=m", None, True),
     ],
 )
@@ -117,7 +119,7 @@ def test_the_engine_option_is_advised_only_where_it_would_help(tmp_path, image, 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Description=nothing\nUI_PORT=1", "Found no setting"),
+        ("Description=nothing\nUI_PORT=1\nCOLOUR=red", "Found no setting"),
         ("image:\n  repository: vllm/vllm-openai\n  tag: v1\ncommand: [vllm, serve, m]", "helm template"),
         ("[ -f /absent ] || { echo 'make /absent' >&2; return 1; }\nMODEL=m", 'It says: "make /absent"'),
         ("echo hello\nif true; then printf 'no %s' disk; exit; fi\nMODEL=m", 'It says: "no disk"'),
