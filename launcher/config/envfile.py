@@ -52,6 +52,10 @@ def decode_text(raw: bytes, label: str) -> str:
     return text
 
 
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), str(path))
+
+
 def statements(text: str, label: str, findings: Findings, most_errors: int = _MOST_ERRORS) -> Iterator[Statement]:
     """python-dotenv finds each statement. Where one ends is decided by bash's quoting, not dotenv's."""
     reader = Reader(io.StringIO(text))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from launcher.config.envfile import decode_text, read_bytes
+from launcher.config.envfile import read_text
 from launcher.importing import deferred
 
 ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
@@ -74,7 +74,7 @@ class Command:
         found = self.locate(path)
         if (name := found or deferred.absolute(self.folder, path)) in self.written:
             return self.written[name]
-        return decode_text(read_bytes(Path(found)), found) if os.path.isfile(found) else None
+        return read_text(Path(found)) if os.path.isfile(found) else None
 
 
 @dataclass(frozen=True)

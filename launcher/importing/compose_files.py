@@ -74,7 +74,8 @@ def _resolved(document: Any, origin: Command) -> Json:
         return mapping(_merged(base, service))
 
     services = {name: extended(name, document, origin.folder, 0) for name in mapping(at(document, "services"))}
-    return mapping(_filled(document, origin.variables)) | {"services": services}
+    rest = {key: _filled(value, origin.variables) for key, value in mapping(document).items() if key != "services"}
+    return rest | {"services": services}
 
 
 def _located(service: Json, folder: str) -> Json:
@@ -90,9 +91,11 @@ def _merged(base: Any, own: Any, key: str = "") -> Any:
         return pairs(base) | pairs(own)
     if isinstance(base, dict) and isinstance(own, dict):
         return base | {name: _merged(base[name], item, name) if name in base else item for name, item in own.items()}
-    if key not in ("command", "entrypoint") and (isinstance(base, list) or isinstance(own, list)):
+    if key in ("command", "entrypoint"):
+        return own
+    if isinstance(base, list) or isinstance(own, list):
         return [item for item in listed(base) if item not in listed(own)] + listed(own)
-    return base if own is None and key not in ("command", "entrypoint") else own
+    return base if own is None else own
 
 
 def _filled(value: Any, variables: Mapping[str, str]) -> Any:

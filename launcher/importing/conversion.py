@@ -52,7 +52,7 @@ def _add_arguments(result: Imported, arguments: tuple[str, ...], command: Comman
     if text is not None:  # The file comes first, since the command line outranks it.
         documents.add_flags(result, yaml_text.load(text, path)[0], path)
         result.remarks.append(f"What {path} sets is now in the config.")
-    if words and not words[0].strip().startswith("-") and words[0].strip():
+    if words and re.match(r"\s*[^\s-]", words[0]):
         result.set("MODEL", words.pop(0))
     result.add_arguments(words)
     if text is not None:

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shlex
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,10 +55,10 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
 def plain_values(text: str, outer: Mapping[str, str] | None) -> dict[str, str]:
     """Read a file of Compose's, whose references may name the `outer` variables, or with None one of systemd's."""
     values: dict[str, str] = {}
+    known = ChainMap(dict(outer or {}), values)
     for binding in parse_stream(io.StringIO(text)):
         if binding.key and binding.value is not None:
             is_literal = outer is None or binding.original.string.partition("=")[2].lstrip().startswith("'")
-            known = {**values, **(outer or {})}
             values[binding.key] = binding.value if is_literal else interpolate(binding.value, known)
     return values
 

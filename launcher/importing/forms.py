@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import yaml_text
-from launcher.config.envfile import decode_text, read_bytes
+from launcher.config.envfile import read_text
 from launcher.config.expansion import split_words
 from launcher.engines.catalogue import Catalogue
 from launcher.engines.registry import DEFAULT, ENGINES, VARIABLE_PREFIXES
@@ -37,10 +37,6 @@ _NO_BREAK_SPACE = "\u00a0"  # Text that is copied from a web page often has thes
 # A unit may follow a stray line, but not a here-document's opening or a quote.
 _UNIT = re.compile(r"""(;.*\n|(?!;)[^<"'|\n]*\n)*?[ \t]*\[(Unit|Service)\]\s""")
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*"|(- +)?["']?[\w.-]+["']? *:(\s|$))""")
-
-
-def read(path: Path) -> str:
-    return decode_text(read_bytes(path), str(path))
 
 
 def import_text(text: str, request: Request) -> Imported:
@@ -102,7 +98,7 @@ def _origin(request: Request) -> Command:
     """Return the command's origin, with the variables of --base."""
     if not request.base:
         return request.origin
-    variables = env_files.evaluate([(text := read(request.base), str(request.base.absolute()))]).everything
+    variables = env_files.evaluate([(text := read_text(request.base), str(request.base.absolute()))]).everything
     # It also stands in for the file that it is a template of, which a script or a Compose file may read.
     copy = TEMPLATE.sub("", str(request.base.absolute()))
     return replace(request.origin, variables=variables, written={copy: text})
@@ -183,7 +179,7 @@ def _from_shell(text: str, request: Request) -> Imported:
 
 
 def _from_env_file(text: str, request: Request) -> Imported | None:
-    files = [(read(request.base), str(request.base.absolute()))] if request.base else []
+    files = [(read_text(request.base), str(request.base.absolute()))] if request.base else []
     files.append((text, str(request.path.absolute())))
     evaluated = env_files.evaluate(files)
     trace = evaluated.trace

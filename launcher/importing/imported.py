@@ -114,8 +114,9 @@ class Imported:
             return False
         if name.startswith(DEFAULT.variable_prefix) and name.partition("_")[2] in self.catalogue.keys:
             return name in self.catalogue.variables
-        is_near_a_flag = synonyms.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys})
-        return synonyms.is_read(name, self.catalogue) or not is_near_a_flag
+        if synonyms.is_read(name, self.catalogue):
+            return True
+        return not (synonyms.meaning(name, self.catalogue) or near_miss(name.upper(), {*self.catalogue.keys}))
 
     def add_arguments(self, words: list[str]) -> None:
         words = list(map(self.as_meant, words))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.config.envfile import decode_text, read_bytes
+from launcher.config.envfile import read_text
 from launcher.errors import ConfigError
 
 TEMPLATE = re.compile(r"\.(example|sample|template)$")
@@ -21,7 +21,7 @@ def where_the_rest_is(path: Path, names: Collection[str]) -> str:
     own_name, weights = re.compile(rf"(?<![\w.]){re.escape(TEMPLATE.sub('', path.name))}\b"), {}
     for file in list(_nearby(path))[:_MOST_FILES]:
         with suppress(ConfigError):  # A neighbour that cannot be read is no fault of this file.
-            text = decode_text(read_bytes(file), str(file))
+            text = read_text(file)
             uses = len({*re.findall(r"\$\{?(\w+)", text)} & {*names}) + 2 * bool(own_name.search(text))
             if uses >= min(2, len(names)) and _STARTS_AN_ENGINE.search(text) and file != path.absolute():
                 # A script may be only the entrypoint of a Compose file.

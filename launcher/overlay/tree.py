@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from launcher.config.envfile import decode_text, read_bytes
+from launcher.config.envfile import read_text
 from launcher.errors import ConfigError
 from launcher.storage import Json, digest
 
@@ -32,7 +32,7 @@ def read_inside(root: Path, path: str) -> bytes | None:
 
 def read_document(path: Path) -> Json:
     try:
-        document = json.loads(decode_text(read_bytes(path), str(path)))
+        document = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}:{error.lineno}: not JSON: {error.msg}.") from None
     if not isinstance(document, dict):

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from launcher.config.envfile import read_text
 from launcher.config.settings import Settings
-from launcher.importing.forms import import_text, read
+from launcher.importing.forms import import_text
 from launcher.importing.request import Request
 
 
@@ -18,7 +19,7 @@ def imported(folder, text, name="file", beside=(), **request):
     for path, content in {**dict(beside), name: text}.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(content)
-    result = import_text(read(folder / name), Request(folder / name, **request))
+    result = import_text(read_text(folder / name), Request(folder / name, **request))
     (folder / "profiles").mkdir(exist_ok=True)
     (folder / "profiles/A.env").touch()
     (folder / "result.env").write_text(result.text(name))
