@@ -73,7 +73,8 @@ def evaluate(files: list[tuple[str, str]]) -> Evaluated:
             shell.follow(_for_a_shell(text), path)
         except (Ended, NotShell) as error:
             (refusal := Imported.begin(DEFAULT.name)).hide(before | trace.assigned)
-            said = f'. It says: "{refusal.without_secrets(trace.message.strip())}"' if trace.message.strip() else ""
+            message = refusal.without_secrets("".join(trace.printed).strip())
+            said = f'. It says: "{message}"' if message else ""
             raise ConfigError(f"{Path(path).name} did not evaluate to its end. {error}{said}") from None
         variables = {
             name: deferred.joined(items.values()) if len(items) > 1 else "".join(items.values())

@@ -126,7 +126,7 @@ class Shell(Caller):
         self.run(condition)
         scope.status = int(not scope.status) if is_reversed else scope.status
         trace.tests.append(node)
-        trace.message = ""
+        trace.printed.clear()
         if (is_reversed or len(trace.doubts) > before) and not self.is_substitution and _sets_something(branches):
             why = "since no engine starts otherwise" if is_reversed else f"though it depends on {trace.doubts[-1]}"
             taken = "false" if scope.status else "true"

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from launcher.config.expansion import check_length
@@ -10,7 +11,7 @@ from launcher.importing.shell.syntax import Node, Statement
 
 Items = dict[str, str]  # An array has items by index, and a plain variable has the one item "0".
 TIME_LIMIT = 60
-_MOST_STEPS = 30_000
+_MOST_STEPS, _MOST_PRINTS = 30_000, 20
 
 
 class Ended(Exception):
@@ -44,7 +45,8 @@ class Trace:
     tests: list[Node] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # The tests so far depended on these facts outside the script.
     failures: list[str] = field(default_factory=list)  # These programs were asked for output, and gave none.
-    message: str = ""  # This was printed since the last test, such as the complaint of a guard.
+    # This was printed since the last test, such as the complaint of a guard.
+    printed: deque[str] = field(default_factory=lambda: deque(maxlen=_MOST_PRINTS))
     deadline: float = field(default_factory=lambda: time.monotonic() + TIME_LIMIT)
     steps: int = 0
 

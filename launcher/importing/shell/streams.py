@@ -41,7 +41,8 @@ def echo(shell: Caller, words: list[str]) -> None:
 
 def _print(shell: Caller, text: str) -> None:
     shell.stdout.write(text)
-    shell.scope.trace.message += "" if shell.is_substitution else text
+    if not shell.is_substitution:
+        shell.scope.trace.printed.append(text)
 
 
 def printf(shell: Caller, words: list[str]) -> None:

@@ -169,7 +169,8 @@ def _choose(words: Words, node: Parameter, name: str, values: list[str], is_list
         words.scope.assign(name, value := words.text(node.operand))
         return [value]
     if action == "?" and words.scope.trace.is_env_file:
-        words.scope.trace.message = words.text(node.operand)
+        words.scope.trace.printed.clear()
+        words.scope.trace.printed.append(words.text(node.operand))
         raise Ended(f"{words.scope.where}: {name} is not set")
     return [_from_outside(name)] if action == "?" else None
 
